@@ -1,0 +1,69 @@
+# Finds what onepass builds with. Each dependency is looked for in this order: installed, the pinned
+# upstream release, conda-forge. Downloads go to ONEPASS_DEPS_DIR and are reused.
+
+set(ONEPASS_DEPS_DIR "${PROJECT_BINARY_DIR}/deps" CACHE PATH "Where downloaded dependencies are kept")
+
+# Sets `result` to the directory under one of the remaining arguments, or under the system's
+# prefixes, whose ARG_HEADER matches ARG_VERSION_REGEX.
+function(_onepass_locate result)
+  foreach(root IN LISTS ARGN CMAKE_PREFIX_PATH CMAKE_INCLUDE_PATH CMAKE_SYSTEM_PREFIX_PATH)
+    foreach(directory "${root}/include" "${root}/${ARG_SUBDIR}/include" "${root}")
+      if(EXISTS "${directory}/${ARG_HEADER}")
+        file(READ "${directory}/${ARG_HEADER}" text)
+        if(text MATCHES "${ARG_VERSION_REGEX}")
+          set(${result} "${directory}" PARENT_SCOPE)
+          return()
+        endif()
+      endif()
+    endforeach()
+  endforeach()
+  set(${result} "" PARENT_SCOPE)
+endfunction()
+
+function(_onepass_download url destination)
+  set(archive "${destination}.tar.gz")
+  file(DOWNLOAD "${url}" "${archive}" STATUS status TLS_VERIFY ON INACTIVITY_TIMEOUT 10 TIMEOUT 60)
+  list(GET status 0 code)
+  if(code EQUAL 0)
+    file(MAKE_DIRECTORY "${destination}")
+    execute_process(COMMAND "${CMAKE_COMMAND}" -E tar xf "${archive}"
+                    WORKING_DIRECTORY "${destination}" OUTPUT_QUIET ERROR_QUIET)
+  endif()
+  file(REMOVE "${archive}")
+endfunction()
+
+# Defines the interface target `name` and sets <name>_INCLUDE_DIR.
+#   HEADER, VERSION_REGEX  a header, and what it holds in a version that will do
+#   URL, SUBDIR            the upstream archive, and the folder in it that holds include/
+#   CONDA                  the conda-forge package
+function(onepass_find_headers name)
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "HEADER;VERSION_REGEX;URL;SUBDIR;CONDA" "")
+  set(upstream "${ONEPASS_DEPS_DIR}/${name}-upstream")
+  set(conda "${ONEPASS_DEPS_DIR}/${name}-conda")
+  file(GLOB unpacked "${upstream}/*")
+  _onepass_locate(directory ${${name}_ROOT} $ENV{CONDA_PREFIX} ${unpacked} "${conda}")
+  if(NOT directory)
+    message(STATUS "Fetching ${ARG_URL}")
+    _onepass_download("${ARG_URL}" "${upstream}")
+    file(GLOB unpacked "${upstream}/*")
+    _onepass_locate(directory ${unpacked})
+  endif()
+  find_program(ONEPASS_CONDA NAMES micromamba mamba conda)
+  if(NOT directory AND ONEPASS_CONDA)
+    message(STATUS "Fetching ${ARG_CONDA} from conda-forge")
+    file(REMOVE_RECURSE "${conda}")
+    execute_process(COMMAND "${ONEPASS_CONDA}" create --yes --quiet --prefix "${conda}" --no-deps
+                            --override-channels --channel conda-forge "${ARG_CONDA}" OUTPUT_QUIET)
+    _onepass_locate(directory "${conda}")
+  endif()
+  if(NOT directory)
+    message(FATAL_ERROR
+      "onepass needs ${ARG_HEADER} from ${ARG_CONDA}. It is not installed, and neither ${ARG_URL} "
+      "nor conda-forge gave it. Install it and pass -D${name}_ROOT=<prefix>, or put micromamba "
+      "on PATH.")
+  endif()
+  message(STATUS "Found ${name}: ${directory}")
+  add_library(${name} INTERFACE IMPORTED)
+  target_include_directories(${name} INTERFACE "${directory}")
+  set(${name}_INCLUDE_DIR "${directory}" PARENT_SCOPE)
+endfunction()

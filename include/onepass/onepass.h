@@ -1,0 +1,13 @@
+#pragma once
+
+// The whole public API.
+
+#include "onepass/activation.h"
+#include "onepass/context.h"
+#include "onepass/dtype.h"
+#include "onepass/error.h"
+#include "onepass/executor.h"
+#include "onepass/norm.h"
+#include "onepass/quant.h"
+#include "onepass/shape.h"
+#include "onepass/tensor.h"

@@ -1,0 +1,37 @@
+"""Fused neural-network operators for the CPU, on NumPy arrays and PyTorch tensors.
+
+Results are PyTorch tensors when the first argument is one, and NumPy arrays otherwise.
+"""
+
+from onepass import _core
+from onepass._activations import bias_gate_gelu, gated_activation
+from onepass._norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from onepass._planning import Plan, TensorSpec, infer, plan
+from onepass._quantizers import (
+    AddRmsNormDynamicQuantResult,
+    add_rms_norm_dynamic_quant,
+    dequantize,
+    dynamic_quant,
+)
+from onepass._threads import get_num_threads, set_num_threads
+
+__version__: str = _core.version
+
+__all__ = [
+    "AddRmsNormDynamicQuantResult",
+    "Plan",
+    "TensorSpec",
+    "add_layer_norm",
+    "add_rms_norm",
+    "add_rms_norm_dynamic_quant",
+    "bias_gate_gelu",
+    "dequantize",
+    "dynamic_quant",
+    "gated_activation",
+    "get_num_threads",
+    "infer",
+    "layer_norm",
+    "plan",
+    "rms_norm",
+    "set_num_threads",
+]

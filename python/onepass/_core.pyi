@@ -1,0 +1,36 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+version: str
+compiler: str
+
+class Placeholder:
+    @property
+    def shape(self) -> list[int | None] | None: ...
+    @property
+    def dtype(self) -> str: ...
+
+class Floor:
+    def __init__(self, elements: int, inputs: list[int], outputs: list[int], /) -> None: ...
+    def run(self, threads: int, stream: bool, /) -> None: ...
+
+def placeholder(
+    shape: Sequence[int | None] | None, dtype: object, wants_plan: bool, /
+) -> Placeholder: ...
+def set_num_threads(n: int | None, /) -> None: ...
+def get_num_threads() -> int: ...
+def active_target() -> str: ...
+def cap_target(name: str, /) -> None: ...
+def supported_targets() -> list[str]: ...
+def cache_sizes() -> tuple[int, int, int]: ...
+
+# Each takes the arguments of its public function, all by position.
+layer_norm: Callable[..., Any]
+rms_norm: Callable[..., Any]
+add_layer_norm: Callable[..., Any]
+add_rms_norm: Callable[..., Any]
+add_rms_norm_dynamic_quant: Callable[..., tuple[Any, ...]]
+dynamic_quant: Callable[..., tuple[Any, Any]]
+dequantize: Callable[..., Any]
+gated_activation: Callable[..., Any]
+bias_gate_gelu: Callable[..., Any]

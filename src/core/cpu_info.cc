@@ -1,0 +1,134 @@
+#include "core/cpu_info.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cstdlib>
+#include <string>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+#include "core/message.h"
+#include "cpu/dispatch.h"
+
+namespace onepass {
+namespace {
+
+#if defined(__x86_64__)
+
+constexpr std::array kTargets{Target::kSse2, Target::kAvx2, Target::kAvx512, Target::kAvx512Vnni};
+
+bool has_f16c() {
+  unsigned a = 0;
+  unsigned b = 0;
+  unsigned c = 0;
+  unsigned d = 0;
+  return __get_cpuid(1, &a, &b, &c, &d) != 0 && (c & bit_F16C) != 0;
+}
+
+/// Each list is what Highway's target of that name lets the compiler use. The builtin also checks
+/// that the operating system saves the registers.
+bool processor_runs(Target target) {
+  __builtin_cpu_init();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                    __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") && has_f16c();
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512cd") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni") &&
+                    __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2") &&
+                    __builtin_cpu_supports("avx512bitalg") && __builtin_cpu_supports("gfni") &&
+                    __builtin_cpu_supports("avx512vpopcntdq") &&
+                    __builtin_cpu_supports("vpclmulqdq");
+  return target == Target::kSse2 || (target == Target::kAvx2 && avx2) ||
+         (target == Target::kAvx512 && avx512) || vnni;
+}
+
+#else
+
+constexpr std::array kTargets{Target::kNeon, Target::kNeonDot, Target::kSve};
+
+bool processor_runs(Target target) {
+#if defined(__linux__)
+  const auto first = getauxval(AT_HWCAP);
+  const auto second = getauxval(AT_HWCAP2);
+  if (target == Target::kSve) return (first & HWCAP_SVE) != 0;
+  if (target == Target::kNeonDot) {
+    return (first & HWCAP_ASIMDDP) != 0 && (first & HWCAP_ASIMDHP) != 0 &&
+           (first & HWCAP_AES) != 0 && (second & HWCAP2_BF16) != 0;
+  }
+#endif
+  return target == Target::kNeon;
+}
+
+#endif
+
+Target best_target(std::string_view cap) {
+  if (cap.empty()) return supported_targets().back();
+  std::string choices;
+  for (const Target limit : kTargets) {
+    choices += join(choices.empty() ? "" : ", ", name_of(limit));
+    if (name_of(limit) != cap) continue;
+    Target best = supported_targets().front();
+    for (const Target target : supported_targets()) {
+      if (target <= limit) best = target;
+    }
+    return best;
+  }
+  fail(Error::Kind::kValue, "ONEPASS_TARGET must be one of ", choices, ", got '", cap, "'");
+}
+
+std::atomic<Target>& chosen_target() {
+  static std::atomic<Target> target = [] {
+    const char* cap = std::getenv("ONEPASS_TARGET");  // NOLINT(concurrency-mt-unsafe)
+    return best_target(cap == nullptr ? "" : cap);
+  }();
+  return target;
+}
+
+}  // namespace
+
+std::string_view name_of(Target target) {
+  constexpr std::array kNames{"sse2", "avx2", "avx512", "avx512_vnni", "neon", "neon_dot", "sve"};
+  return kNames[static_cast<std::size_t>(target)];
+}
+
+const std::vector<Target>& supported_targets() {
+  static const std::vector<Target> targets = [] {
+    std::vector<Target> found;
+    for (const Target target : kTargets) {
+      if (cpu::is_compiled(target) && processor_runs(target)) found.push_back(target);
+    }
+    return found;
+  }();
+  return targets;
+}
+
+Target active_target() { return chosen_target().load(std::memory_order_relaxed); }
+
+void cap_target(std::string_view name) { chosen_target() = best_target(name); }
+
+const CacheSizes& cache_sizes() {
+  static const CacheSizes sizes = [] {
+    // Typical sizes stand in where the system does not tell.
+    CacheSizes found{.l1 = 32 << 10, .l2 = 512 << 10, .l3 = 32 << 20};
+#ifdef _SC_LEVEL1_DCACHE_SIZE
+    const auto ask = [](int name, std::int64_t& size) {
+      if (const auto answer = sysconf(name); answer > 0) size = answer;
+    };
+    ask(_SC_LEVEL1_DCACHE_SIZE, found.l1);
+    ask(_SC_LEVEL2_CACHE_SIZE, found.l2);
+    ask(_SC_LEVEL3_CACHE_SIZE, found.l3);
+#endif
+    return found;
+  }();
+  return sizes;
+}
+
+}  // namespace onepass

@@ -1,0 +1,71 @@
+#pragma once
+
+// Index arithmetic and copies over strided memory.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "onepass/tensor.h"
+
+namespace onepass {
+
+/// Axes of one tensor, outermost first, with neighbours that are contiguous merged.
+class Axes {
+ public:
+  /// Appends an axis on the inside. `stride` is in bytes.
+  void push_back(std::int64_t size, std::int64_t stride) {
+    if (size == 1) return;
+    if (rank_ > 0 && strides_[rank_ - 1] == stride * size) {
+      sizes_[rank_ - 1] *= size;
+    } else {
+      sizes_[rank_++] = size;
+    }
+    strides_[rank_ - 1] = stride;
+  }
+
+  /// The size and stride of the innermost axis: a run of indices with one step.
+  std::int64_t run() const { return rank_ == 0 ? 1 : sizes_[rank_ - 1]; }
+  std::int64_t step() const { return rank_ == 0 ? 0 : strides_[rank_ - 1]; }
+
+  /// Whether all indices follow each other at this many bytes.
+  bool is_dense(int element_size) const {
+    return rank_ == 0 || (rank_ == 1 && strides_[0] == element_size);
+  }
+
+  /// The byte offset of a row-major index.
+  std::int64_t offset(std::int64_t index) const {
+    std::int64_t bytes = 0;
+    for (std::size_t axis = rank_; axis > 1; --axis) {
+      bytes += index % sizes_[axis - 1] * strides_[axis - 1];
+      index /= sizes_[axis - 1];
+    }
+    return rank_ == 0 ? 0 : bytes + index * strides_[0];
+  }
+
+ private:
+  // Only the first rank_ entries are ever read; small calls cannot afford to clear the rest.
+  std::array<std::int64_t, kMaxRank> sizes_;
+  std::array<std::int64_t, kMaxRank> strides_;
+  std::size_t rank_ = 0;
+};
+
+/// The axes [first, last) of `tensor` once it is broadcast to `shape`.
+Axes axes_of(const ConstTensor& tensor, const Shape& shape, int first, int last);
+
+/// One side of a two-dimensional copy. Strides are in bytes.
+struct Plane {
+  std::byte* data;
+  std::int64_t row_stride;
+  std::int64_t column_stride;
+};
+
+/// Copies rows x columns elements of 1, 2, 4 or 8 bytes.
+void copy_plane(Plane from, Plane to, std::int64_t rows, std::int64_t columns, int element_size);
+
+/// The first byte of a view. Inputs and outputs share the code that walks them, hence the cast.
+inline std::byte* bytes_of(const ConstTensor& tensor) {
+  return static_cast<std::byte*>(const_cast<void*>(tensor.data));
+}
+
+}  // namespace onepass

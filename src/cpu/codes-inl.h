@@ -1,0 +1,144 @@
+// The quantized formats. An encoder turns one step of v * multiplier, which must not pass the
+// format's Q by more than rounding, into one vector of bytes.
+
+#if defined(ONEPASS_CPU_CODES_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef ONEPASS_CPU_CODES_INL_H_
+#undef ONEPASS_CPU_CODES_INL_H_
+#else
+#define ONEPASS_CPU_CODES_INL_H_
+#endif
+
+#include <cstdint>
+
+#include "cpu/storage-inl.h"
+#include "onepass/quant.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onepass::cpu::HWY_NAMESPACE {
+
+/// Narrows function(part) of each part to bytes, in order, saturating as signed values.
+template <class Function>
+HWY_INLINE Bytes narrow_to_bytes(Floats all, const Function& function) {
+  const Ints a = function(part<0>(all));
+  const Ints b = function(part<1>(all));
+  const Ints c = function(part<2>(all));
+  const Ints d = function(part<3>(all));
+#if HWY_TARGET == HWY_AVX2
+  // Packs within 128-bit blocks, and restores the order once.
+  HWY_ALIGN static constexpr std::int32_t kOrder[8] = {
+      0, 4, 1, 5, 2, 6, 3, 7};  // NOLINT(modernize-avoid-c-arrays)
+  const auto packed = hn::ReorderDemote2To(I8(), hn::ReorderDemote2To(I16(), a, b),
+                                           hn::ReorderDemote2To(I16(), c, d));
+  return hn::BitCast(
+      U8(), hn::TableLookupLanes(hn::BitCast(I32(), packed), hn::SetTableIndices(I32(), kOrder)));
+#else
+  return hn::BitCast(U8(), hn::OrderedDemote2To(I8(), hn::OrderedDemote2To(I16(), a, b),
+                                                hn::OrderedDemote2To(I16(), c, d)));
+#endif
+}
+
+HWY_INLINE Bytes bytes(std::uint8_t value) { return hn::Set(U8(), value); }
+
+/// 0x80 where the value is negative. Saturation keeps the sign of a float's bits.
+HWY_INLINE Bytes sign_bits(Floats all) {
+  return hn::And(narrow_to_bytes(all, [](Vector v) ONEPASS_LAMBDA { return bits_of(v); }),
+                 bytes(0x80));
+}
+
+HWY_INLINE Bytes encode_integer(Floats v, float multiplier) {
+  return narrow_to_bytes(mul_add(v, multiplier, kRounder), [](Vector rounded) ONEPASS_LAMBDA {
+    return hn::Sub(bits_of(rounded), bits_of(hn::Set(F32(), kRounder)));
+  });
+}
+
+/// Two codes a byte, in the lower half of the result.
+HWY_INLINE Bytes encode_int4(Floats v, float multiplier) {
+  const auto pairs = hn::BitCast(U16(), hn::And(encode_integer(v, multiplier), bytes(0x0F)));
+  const Bytes joined = hn::BitCast(U8(), hn::Or(pairs, hn::ShiftRight<4>(pairs)));
+  return hn::ConcatEven(U8(), joined, joined);
+}
+
+template <int kMantissaBits, int kBias>
+HWY_INLINE Bytes encode_float8(Floats v, float multiplier) {
+  const Floats scaled = mul(v, multiplier);
+  return hn::Or(sign_bits(scaled), narrow_to_bytes(scaled, [](Vector vector) ONEPASS_LAMBDA {
+                  return small_float_code<kMantissaBits, kBias>(hn::Abs(vector));
+                }));
+}
+
+/// HiFloat8 keeps 3 mantissa bits while |exponent| <= 3, 2 up to 7, 1 up to 15, and none from -16
+/// to -22. Ties round away from zero, so only the top four mantissa bits of a value matter.
+HWY_INLINE Bytes encode_hifloat8(Floats v, float multiplier) {
+  const Floats scaled = mul(v, multiplier);
+  auto exponent =
+      hn::BitCast(I8(), narrow_to_bytes(scaled, [](Vector vector) ONEPASS_LAMBDA {
+                    return hn::Sub(hn::ShiftRight<23>(magnitude_bits(vector)), ints(127));
+                  }));
+  Bytes top = narrow_to_bytes(scaled, [](Vector vector) ONEPASS_LAMBDA {
+    return hn::And(hn::ShiftRight<19>(bits_of(vector)), ints(15));
+  });
+  const auto below = [&](std::int8_t limit) ONEPASS_LAMBDA {
+    return hn::RebindMask(U8(), hn::Lt(exponent, hn::Set(I8(), limit)));
+  };
+  const auto size = [&]() ONEPASS_LAMBDA {
+    return hn::Min(hn::BitCast(U8(), hn::Abs(exponent)), bytes(15));
+  };
+  const auto is_zero = below(-23);
+
+  // Add half a unit in the last place; a carry moves on to the next power of two.
+  const Bytes halves =
+      hn::Dup128VecFromValues(U8(), 1, 1, 1, 1, 2, 2, 2, 2, 4, 4, 4, 4, 4, 4, 4, 4);
+  top = hn::Add(top, hn::IfThenElse(below(-15), bytes(8), hn::TableLookupBytes(halves, size())));
+  const auto carries = hn::Gt(hn::BitCast(I8(), top), hn::Set(I8(), 15));
+  exponent = hn::Sub(exponent, hn::VecFromMask(I8(), carries));
+  top = hn::IfThenZeroElse(hn::RebindMask(U8(), carries), top);
+
+  // By |exponent|: the code of the power of two itself, and the bit of the exponent's sign.
+  const Bytes powers = hn::Dup128VecFromValues(U8(), 0x08, 0x10, 0x20, 0x28, 0x40, 0x44, 0x48, 0x4C,
+                                               0x60, 0x62, 0x64, 0x66, 0x68, 0x6A, 0x6C, 0x6E);
+  const Bytes signs = hn::Dup128VecFromValues(U8(), 0, 8, 16, 16, 16, 16, 16, 16,  //
+                                              16, 16, 16, 16, 16, 16, 16, 16);
+  const Bytes index = size();
+  const Bytes mantissa = hn::IfThenElse(
+      hn::Lt(index, bytes(4)), hn::ShiftRight<1>(top),
+      hn::IfThenElse(hn::Lt(index, bytes(8)), hn::ShiftRight<2>(top), hn::ShiftRight<3>(top)));
+  const Bytes normal = hn::Or3(hn::TableLookupBytes(powers, index), mantissa,
+                               hn::IfThenElseZero(below(0), hn::TableLookupBytes(signs, index)));
+  const Bytes denormal = hn::Max(hn::Add(hn::BitCast(U8(), exponent), bytes(23)), bytes(1));
+  const Bytes code = hn::Or(hn::IfThenElse(below(-15), denormal, normal), sign_bits(scaled));
+  return hn::IfThenZeroElse(is_zero, code);
+}
+
+HWY_INLINE Bytes encode(QuantType type, Floats v, float multiplier) {
+  switch (type) {
+    case QuantType::kInt8:
+      return encode_integer(v, multiplier);
+    case QuantType::kInt4:
+      return encode_int4(v, multiplier);
+    case QuantType::kFloat8E4M3FN:
+      return encode_float8<3, 7>(v, multiplier);
+    case QuantType::kFloat8E5M2:
+      return encode_float8<2, 15>(v, multiplier);
+    default:
+      return encode_hifloat8(v, multiplier);
+  }
+}
+
+/// Stores the codes of one position. `operand` must come from output_row.
+HWY_INLINE void store_codes(Whole at, const Operand& operand, QuantType type, Bytes codes) {
+  if (type == QuantType::kInt4) {
+    const hn::Half<U8> half;
+    hn::StoreU(hn::LowerHalf(half, codes), half, as<std::uint8_t>(operand.data + at.index / 2));
+  } else {
+    put(codes, operand.data + at.index, operand.stream);
+  }
+}
+inline HWY_NOINLINE void store_codes(Tail at, Operand operand, QuantType type, Bytes codes) {
+  const int shift = type == QuantType::kInt4 ? 1 : 0;
+  store_bytes(codes, operand.data + (at.index >> shift), at.count >> shift);
+}
+
+}  // namespace onepass::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,51 @@
+#pragma once
+
+// How kernels see tensors: rows of contiguous elements.
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "onepass/dtype.h"
+
+namespace onepass::cpu {
+
+struct Extent {
+  std::int64_t rows;
+  std::int64_t columns;
+};
+
+/// Rows of one tensor, at any alignment. A null pointer means that the tensor is absent.
+struct Operand {
+  std::byte* data;
+  std::int64_t stride;  ///< bytes from one row to the next
+  std::int64_t ahead;   ///< bytes from here to what the next call will use, for prefetching
+  DType dtype;
+  bool stream;  ///< an output that should bypass the cache
+
+  explicit operator bool() const { return data != nullptr; }
+
+  /// The same operand, starting at a later row.
+  Operand row(std::int64_t index) const {
+    return {data + index * stride, stride, ahead, dtype, stream};
+  }
+
+  /// For operands with one float32 a row.
+  float scalar(std::int64_t index) const {
+    float value = 0;
+    std::memcpy(&value, data + index * stride, sizeof(value));
+    return value;
+  }
+  void set_scalar(std::int64_t index, float value) const {
+    std::memcpy(data + index * stride, &value, sizeof(value));
+  }
+};
+
+/// Makes this thread's streamed stores visible before anything that it does next.
+inline void fence_streams() {
+#if defined(__x86_64__)
+  __builtin_ia32_sfence();
+#endif
+}
+
+}  // namespace onepass::cpu

@@ -1,0 +1,152 @@
+// Moments of a row, by Welford's method in blocked form. A block is summed in float32 about a
+// pivot near its mean, and blocks are merged in float64. A `Source` maps a position to Floats.
+
+#if defined(ONEPASS_CPU_STATISTICS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef ONEPASS_CPU_STATISTICS_INL_H_
+#undef ONEPASS_CPU_STATISTICS_INL_H_
+#else
+#define ONEPASS_CPU_STATISTICS_INL_H_
+#endif
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+#include "cpu/moments.h"
+#include "cpu/sweep-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onepass::cpu::HWY_NAMESPACE {
+
+/// Each float32 accumulator takes at most this many terms, which keeps its error under 1e-6.
+inline constexpr std::int64_t kStepsPerBlock = 32;
+
+/// The sums of d and d^2 over a block, where d = x * scale - pivot.
+struct BlockSums {
+  double count;
+  double scale;
+  double pivot;
+  double sum;
+  double squares;
+
+  /// No square overflowed, and those that underflowed do not matter.
+  bool in_range() const {
+    return squares >= 0x1p-85 && squares <= std::numeric_limits<float>::max();
+  }
+  /// Moving the sums from the pivot to the mean cancels at most two bits.
+  bool near_mean() const { return sum * sum <= 0.75 * count * squares; }
+  float scaled_mean() const { return static_cast<float>(pivot + sum / count); }
+
+  Moments moments() const {
+    const double distance = sum / count;
+    return {count, pivot + distance, std::max(squares - sum * distance, 0.0)};
+  }
+};
+
+template <bool kScaled, class Source>
+HWY_INLINE BlockSums block_sums(const Source& source, std::int64_t first, std::int64_t last,
+                                float scale, float pivot) {
+  Floats sum = splat(0);
+  Floats squares = splat(0);
+  sweep(first, last, [&](auto at) ONEPASS_LAMBDA {
+    const Floats d =
+        inside(at, kScaled ? mul_sub(source(at), scale, pivot) : sub(source(at), pivot));
+    sum = add(sum, d);
+    squares = mul_add(d, d, squares);
+  });
+  return {static_cast<double>(last - first), scale, pivot, sum_of(sum), sum_of(squares)};
+}
+
+/// The moments of a block whose values are tiny, huge, constant or not finite.
+template <class Source>
+HWY_NOINLINE Moments careful_moments(const Source source, std::int64_t first, std::int64_t last,
+                                     bool centered) {
+  Ints peaks = ints(0);
+  sweep(first, last,
+        [&](auto at) ONEPASS_LAMBDA { peaks = raise_peak(peaks, inside(at, source(at))); });
+  const double peak = peak_of(peaks);
+  const auto count = static_cast<double>(last - first);
+  if (peak == 0) return {count, 0, 0};
+  if (!std::isfinite(peak)) {
+    constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+    return centered ? Moments{count, kNaN, kNaN} : Moments{count, 0, peak};
+  }
+  const int exponent = std::clamp(std::ilogb(peak), -126, 126);
+  BlockSums sums{
+      .count = count, .scale = std::ldexp(1.0, -exponent), .pivot = 0, .sum = 0, .squares = 0};
+  // The first round finds the mean roughly, the second to the last bit; the third sums about it.
+  for (int round = 0; round < (centered ? 3 : 1); ++round) {
+    sums =
+        block_sums<true>(source, first, last, static_cast<float>(sums.scale), sums.scaled_mean());
+  }
+  if (!centered) sums.sum = 0;
+  const Moments scaled = sums.moments();
+  return {count, std::ldexp(scaled.mean, exponent), std::ldexp(scaled.squares, 2 * exponent)};
+}
+
+/// The moments of [0, count) about their mean.
+template <class Source>
+HWY_INLINE Moments centered_moments(const Source& source, std::int64_t count) {
+  Moments total{};
+  for (std::int64_t first = 0; first < count; first += kStepsPerBlock * step()) {
+    const std::int64_t last = std::min(count, first + kStepsPerBlock * step());
+    float pivot =
+        last - first >= step()
+            ? sum_of(source(Whole{first})) * (1 / static_cast<float>(step()))
+            : sum_of(inside(Tail{first, last - first}, source(Tail{first, last - first}))) /
+                  static_cast<float>(last - first);
+    for (bool retried = false;; retried = true) {
+      const BlockSums sums = block_sums<false>(source, first, last, 1, pivot);
+      if (sums.in_range() && sums.near_mean()) [[likely]] {
+        total.merge(sums.moments());
+        break;
+      }
+      if (retried || !sums.in_range()) {
+        total.merge(careful_moments(source, first, last, true));
+        break;
+      }
+      pivot = sums.scaled_mean();
+    }
+  }
+  return total;
+}
+
+/// The moments of [0, count) about zero. also(at, x) sees each position once, in the same sweep.
+template <class Source, class Also>
+HWY_INLINE Moments raw_moments(const Source& source, std::int64_t count, const Also& also) {
+  double total = 0;
+  for (std::int64_t first = 0; first < count; first += kStepsPerBlock * step()) {
+    const std::int64_t last = std::min(count, first + kStepsPerBlock * step());
+    Floats squares = splat(0);
+    sweep(first, last, [&](auto at) ONEPASS_LAMBDA {
+      const Floats x = source(at);
+      squares = mul_add(x, x, squares);
+      also(at, x);
+    });
+    const BlockSums sums{.count = 0, .scale = 1, .pivot = 0, .sum = 0, .squares = sum_of(squares)};
+    total += sums.in_range() ? sums.squares : careful_moments(source, first, last, false).squares;
+  }
+  return {static_cast<double>(count), 0, total};
+}
+
+/// Applies a Normalizer, skipping the step that a plain RMS norm does not need.
+class Normalize {
+ public:
+  HWY_INLINE explicit Normalize(const Normalizer& norm)
+      : norm_(norm), moves_(norm.mean != 0 || norm.prescale != 1) {}
+
+  HWY_INLINE Floats operator()(Floats x) const {
+    if (moves_) x = mul_sub(x, norm_.prescale, norm_.mean);
+    return mul_add(x, norm_.gain, norm_.shift);
+  }
+
+ private:
+  Normalizer norm_;
+  bool moves_;
+};
+
+}  // namespace onepass::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,145 @@
+// Storage traits: loads and stores of Floats at a position in an operand's first row. A kernel is
+// compiled once for each format and once for Mixed, and all give the same bits for the same values.
+
+#if defined(ONEPASS_CPU_STORAGE_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef ONEPASS_CPU_STORAGE_INL_H_
+#undef ONEPASS_CPU_STORAGE_INL_H_
+#else
+#define ONEPASS_CPU_STORAGE_INL_H_
+#endif
+
+#include <hwy/cache_control.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <type_traits>
+
+#include "core/arithmetic.h"
+#include "cpu/formats-inl.h"
+#include "cpu/operand.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onepass::cpu::HWY_NAMESPACE {
+
+/// Stands for a format where each operand has its own.
+struct Mixed {};
+
+template <class Format>
+HWY_INLINE std::int64_t size_in(DType dtype) {
+  if constexpr (std::is_same_v<Format, Mixed>) {
+    return dtype == DType::kFloat32 ? 4 : 2;
+  } else {
+    return Format::kSize;
+  }
+}
+
+template <class Format>
+HWY_INLINE Floats read(const std::byte* from, DType dtype) {
+  if constexpr (std::is_same_v<Format, Mixed>) {
+    if (dtype == DType::kFloat32) return Float32::read(from);
+    return dtype == DType::kFloat16 ? Float16::read(from) : BFloat16::read(from);
+  } else {
+    return Format::read(from);
+  }
+}
+
+template <class Format>
+HWY_INLINE void write(Floats all, std::byte* to, DType dtype, bool stream) {
+  if constexpr (!std::is_same_v<Format, Mixed>) {
+    Format::write(all, to, stream);
+  } else if (dtype == DType::kFloat32) {
+    Float32::write(all, to, stream);
+  } else if (dtype == DType::kFloat16) {
+    Float16::write(all, to, stream);
+  } else {
+    BFloat16::write(all, to, stream);
+  }
+}
+
+inline HWY_NOINLINE Floats read_tail(const std::byte* row, DType dtype, Tail at) {
+  TailBuffer buffer;
+  buffer.fill(row + at.index * size_in<Mixed>(dtype), at.count * size_in<Mixed>(dtype));
+  return read<Mixed>(buffer.data(), dtype);
+}
+
+inline HWY_NOINLINE void write_tail(Floats all, std::byte* row, DType dtype, Tail at) {
+  TailBuffer buffer;
+  write<Mixed>(all, buffer.data(), dtype, false);
+  buffer.drain(row + at.index * size_in<Mixed>(dtype), at.count * size_in<Mixed>(dtype));
+}
+
+template <class Format>
+HWY_INLINE Floats load(Whole at, const Operand& operand) {
+  return read<Format>(operand.data + at.index * size_in<Format>(operand.dtype), operand.dtype);
+}
+template <class Format>
+HWY_INLINE Floats load(Tail at, const Operand& operand) {
+  return read_tail(operand.data, operand.dtype, at);
+}
+
+/// Like load, for an operand that may also be float32.
+template <class Format, class At>
+HWY_INLINE Floats load_parameter(At at, const Operand& operand) {
+  if constexpr (std::is_same_v<At, Whole> &&
+                (std::is_same_v<Format, Float16> || std::is_same_v<Format, BFloat16>)) {
+    if (operand.dtype == DType::kFloat32) return load<Float32>(at, operand);
+  }
+  return load<Format>(at, operand);
+}
+
+/// `operand` must come from output_row.
+template <class Format>
+HWY_INLINE void store(Whole at, const Operand& operand, Floats all) {
+  std::byte* to = operand.data + at.index * size_in<Format>(operand.dtype);
+  if (operand.stream) {
+    write<Format>(all, to, operand.dtype, true);
+  } else {
+    write<Format>(all, to, operand.dtype, false);
+  }
+}
+template <class Format>
+HWY_INLINE void store(Tail at, const Operand& operand, Floats all) {
+  write_tail(all, operand.data, operand.dtype, at);
+}
+
+/// One row of an output. It streams only if its address allows.
+HWY_INLINE Operand output_row(const Operand& operand, std::int64_t index) {
+  Operand row = operand.row(index);
+  row.stream = row.stream && reinterpret_cast<std::uintptr_t>(row.data) % step() == 0;
+  return row;
+}
+
+/// Starts to fetch what the next call will need at this position.
+template <class Format>
+HWY_INLINE void prefetch_ahead(Whole at, const Operand& operand) {
+  const std::int64_t size = size_in<Format>(operand.dtype);
+  for (std::int64_t line = 0; line < step() * size; line += kCacheLine) {
+    hwy::Prefetch(operand.data + operand.ahead + at.index * size + line);
+  }
+}
+template <class Format>
+HWY_INLINE void prefetch_ahead(Tail /*at*/, const Operand& /*operand*/) {}
+
+/// Calls body(format): the format of `dtype` if all `data` have it and all `parameters` have it or
+/// float32, else Mixed. Absent operands do not count.
+template <class Body>
+HWY_INLINE void with_format(DType dtype, std::initializer_list<DType> data,
+                            std::initializer_list<DType> parameters, const Body& body) {
+  bool uniform = true;
+  for (const DType other : data) uniform &= other == dtype || other == DType::kNone;
+  for (const DType other : parameters) uniform &= other == dtype || other <= DType::kFloat32;
+  if (!uniform) {
+    body(Mixed());
+  } else if (dtype == DType::kFloat32) {
+    body(Float32());
+  } else if (dtype == DType::kFloat16) {
+    body(Float16());
+  } else {
+    body(BFloat16());
+  }
+}
+
+}  // namespace onepass::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,35 @@
+#pragma once
+
+// What the operators need to know of each code format.
+
+#include <string_view>
+
+#include "core/checker.h"
+#include "onepass/quant.h"
+
+namespace onepass {
+
+struct QuantFormat {
+  double largest;  ///< Q: the code that a row's peak becomes
+  DType storage;
+  bool packed;  ///< two codes a byte
+};
+
+/// `name` is the argument that gave the type.
+inline QuantFormat format_of(const Checker& check, std::string_view name, QuantType type) {
+  switch (type) {
+    case QuantType::kInt8:
+      return {127, DType::kInt8, false};
+    case QuantType::kInt4:
+      return {7, DType::kUInt8, true};
+    case QuantType::kFloat8E4M3FN:
+      return {448, DType::kFloat8E4M3FN, false};
+    case QuantType::kFloat8E5M2:
+      return {57344, DType::kFloat8E5M2, false};
+    case QuantType::kHiFloat8:
+      return {32768, DType::kUInt8, false};
+  }
+  check.bad_value(name, " must be a QuantType, got ", static_cast<int>(type));
+}
+
+}  // namespace onepass

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/strided.h"
+#include "cpu/operand.h"
+#include "onepass/tensor.h"
+
+namespace onepass {
+
+/// Names one operand of a RowGrid. Absent tensors all get kAbsent.
+using Slot = std::size_t;
+inline constexpr Slot kAbsent = 0;
+inline constexpr std::size_t kMaxSlots = 14;
+
+/// A rectangle of a grid. Its rows lie in one run.
+struct Window {
+  std::int64_t row;
+  std::int64_t column;
+  cpu::Extent extent;
+};
+
+/// A window as the kernels see it.
+struct Tile : Window {
+  std::array<cpu::Operand, kMaxSlots> operands;
+
+  const cpu::Operand& operator[](Slot slot) const { return operands[slot]; }
+};
+
+/// The tensors of one call, seen as matrices with the same rows and columns. It hides ranks,
+/// broadcasting and strides from the kernels: an operand whose rows are not contiguous is copied
+/// through scratch a tile at a time, and every other one is used where it lies.
+class RowGrid {
+ public:
+  /// Columns cover `axis`, which must not be negative, and all axes after it.
+  RowGrid(const Shape& shape, int axis);
+
+  /// Tensors that broadcast to the grid's shape. With `packed`, two columns share an element.
+  Slot input(const ConstTensor& tensor, bool packed = false);
+  Slot output(const ConstTensor& tensor, bool packed = false);
+  /// An input or output with one element a row.
+  Slot scalars(const ConstTensor& tensor);
+
+  std::int64_t rows() const { return rows_; }
+  std::int64_t columns() const { return columns_; }
+  /// Rows come in runs of this many, within which every operand has one row stride.
+  std::int64_t run() const { return run_; }
+  /// Whether there is anything to write.
+  bool has_work() const { return rows_ > 0 && count_ > 1; }
+  bool copies() const { return copies_; }
+  /// Bytes in one column of the inputs that differ from row to row, and of the outputs.
+  std::int64_t input_bytes() const { return input_bytes_; }
+  std::int64_t output_bytes() const { return output_bytes_; }
+
+  /// Makes outputs bypass the cache, except those that are also inputs.
+  void stream_outputs();
+
+  /// The scratch that open() needs for windows up to this extent.
+  std::int64_t scratch_bytes(cpu::Extent extent) const;
+
+  /// Points the tile's operands at its window, copying inputs where needed. `next` is the window
+  /// that this thread will probably open next.
+  void open(Tile& tile, const Window& next, std::byte* scratch) const;
+  /// Copies outputs from scratch to their tensors.
+  void close(const Tile& tile) const;
+
+ private:
+  enum class Role : std::uint8_t { kInput, kOutput, kScalars };
+
+  struct Member {
+    std::byte* data;
+    Axes outer;
+    Axes inner;
+    DType dtype;
+    Role role;
+    int size;
+    int shift;  ///< from a column to an element
+    bool copied;
+    bool stream;
+  };
+
+  Slot add(const ConstTensor& tensor, Role role, bool packed);
+  static void copy(const Member& member, const Window& window, const cpu::Operand& buffer);
+
+  Shape shape_;
+  int axis_;
+  std::int64_t rows_ = 1;
+  std::int64_t columns_ = 1;
+  std::int64_t run_;
+  std::int64_t input_bytes_ = 0;
+  std::int64_t output_bytes_ = 0;
+  bool copies_ = false;
+  std::size_t count_ = 1;
+  std::array<Member, kMaxSlots> members_;  // only [1, count_) are set
+};
+
+}  // namespace onepass

@@ -1,0 +1,64 @@
+#include "ops/row_plan.h"
+
+#include <algorithm>
+
+#include "core/arithmetic.h"
+#include "core/cpu_info.h"
+#include "core/parallel.h"
+
+namespace onepass {
+namespace {
+
+/// Nanoseconds that a row costs beyond its elements.
+constexpr double kPerRow = 15;
+/// Nanoseconds in a piece: long enough to hide claiming it, short enough to share out evenly.
+constexpr double kPerPiece = 8000;
+/// Elements in a tile that goes through scratch. Transposed rows want several rows at once.
+constexpr std::int64_t kCopiedTile = 32768;
+
+}  // namespace
+
+RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context) {
+  const CacheSizes& cache = cache_sizes();
+  const std::int64_t rows = std::max<std::int64_t>(grid.rows(), 1);
+  const std::int64_t columns = std::max<std::int64_t>(grid.columns(), 1);
+  const std::int64_t row_bytes = columns * std::max<std::int64_t>(grid.input_bytes(), 1);
+  const double per_row =
+      kPerRow + static_cast<double>(columns) * (cost.per_element + (grid.copies() ? 1 : 0));
+  const int threads = task_count(context, per_row * static_cast<double>(rows));
+
+  RowPlan plan{};
+  plan.tile.columns = std::min(columns, kSliceColumns);
+  if (!cost.reduces && rows < threads) {
+    plan.tile.columns = std::min(plan.tile.columns, round_up(ceil_div(columns, threads), 256));
+  }
+  plan.slices = ceil_div(columns, plan.tile.columns);
+  plan.streams = rows * columns >
+                 cache.l3 / std::max<std::int64_t>(grid.input_bytes() + grid.output_bytes(), 1);
+
+  if (plan.slices > 1 && (rows < threads || row_bytes > cache.l2)) {
+    plan.strategy = Strategy::kSliceD;
+    plan.tile.rows = 1;
+    // As many rows as stay in the threads' caches from the first pass to the last.
+    const std::int64_t cached =
+        std::clamp<std::int64_t>(threads * cache.l2 / row_bytes, 1, kMaxTileRows);
+    plan.batch = cost.reduces ? std::min(rows, cached) : rows;
+    plan.tasks = static_cast<int>(std::min<std::int64_t>(threads, plan.batch * plan.slices));
+    return plan;
+  }
+
+  // A tile's inputs stay in the first-level cache between passes, beside the next tile's.
+  const std::int64_t fitting = grid.copies() ? kCopiedTile / columns : cache.l1 / 4 / row_bytes;
+  plan.strategy = fitting > 1 ? Strategy::kNormal : Strategy::kSingleRow;
+  const std::int64_t share = ceil_div(rows, threads);
+  plan.tile.rows = std::max<std::int64_t>(std::min({fitting, kMaxTileRows, grid.run(), share}), 1);
+  const std::int64_t tiles_per_task = ceil_div(share, plan.tile.rows);
+  const auto wanted =
+      static_cast<std::int64_t>(kPerPiece / (per_row * static_cast<double>(plan.tile.rows)));
+  // Equal pieces, and the same number of them for each task.
+  plan.tiles_per_piece = ceil_div(tiles_per_task, ceil_div(tiles_per_task, wanted + 1));
+  plan.tasks = static_cast<int>(std::min<std::int64_t>(threads, ceil_div(rows, plan.tile.rows)));
+  return plan;
+}
+
+}  // namespace onepass

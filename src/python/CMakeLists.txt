@@ -1,0 +1,17 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+onepass_find_headers(dlpack
+  HEADER dlpack/dlpack.h
+  VERSION_REGEX "#define DLPACK_MAJOR_VERSION 1\n.*#define DLPACK_MINOR_VERSION ([3-9]|[1-9][0-9])\n"
+  URL https://github.com/dmlc/dlpack/archive/refs/tags/v1.3.tar.gz
+  CONDA dlpack=1.3)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN onepass ${sources})
+target_include_directories(_core PRIVATE "${PROJECT_SOURCE_DIR}/src")
+target_compile_options(_core PRIVATE ${ONEPASS_WARNINGS})
+target_compile_definitions(_core PRIVATE ONEPASS_VERSION="${PROJECT_VERSION}")
+target_link_libraries(_core PRIVATE onepass dlpack Python::NumPy)
+install(TARGETS _core LIBRARY DESTINATION onepass COMPONENT python)

@@ -1,0 +1,68 @@
+#pragma once
+
+// Views of each framework's arrays, and new arrays for results. Faults are thrown as an Error whose
+// message continues the argument's name ("must be ...").
+
+#include <dlpack/dlpack.h>
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+
+#include "onepass/tensor.h"
+
+namespace onepass::python {
+
+namespace nb = nanobind;
+
+enum class Access : std::uint8_t { kRead, kWrite };
+
+/// An array of some framework, and the memory that it shows.
+struct Array {
+  nb::object owner;
+  Tensor view;
+};
+
+/// Takes over a new reference, or throws the Python error that a null one stands for.
+inline nb::object checked(PyObject* object) {
+  if (object == nullptr) throw nb::python_error();
+  return nb::steal(object);
+}
+
+/// Throws unless a view can have this many axes.
+void check_rank(int rank);
+
+namespace numpy {
+
+void initialize();
+bool is_array(nb::handle object);
+Array view(nb::handle array, Access access);
+Array empty(const TensorType& type, const Strides& strides);
+/// The type that NumPy makes of the object, or kNone.
+DType dtype_of(nb::handle object);
+
+}  // namespace numpy
+
+namespace torch {
+
+/// Never imports PyTorch.
+bool is_tensor(nb::handle object);
+/// The functions below need is_tensor to have said yes once.
+Array view(nb::handle tensor, Access access);
+Array empty(const TensorType& type, const Strides& strides);
+/// Tells autograd that the tensor was overwritten.
+void mark_written(nb::handle tensor);
+int num_threads();
+
+}  // namespace torch
+
+namespace dlpack {
+
+Tensor view(const DLTensor& tensor);
+/// Any object with a __dlpack__ method.
+Array view(nb::handle producer, Access access);
+/// New memory that its deleter frees.
+DLManagedTensorVersioned* allocate(const TensorType& type, const Strides& strides);
+
+}  // namespace dlpack
+
+}  // namespace onepass::python

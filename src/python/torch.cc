@@ -1,0 +1,116 @@
+// PyTorch tensors, through DLPack's C exchange API: a tenth of the cost of __dlpack__.
+
+#include <string>
+
+#include "core/message.h"
+#include "python/frameworks.h"
+
+namespace onepass::python::torch {
+namespace {
+
+/// The parts of PyTorch that calls use. They live as long as the process.
+struct Api {
+  explicit Api(const nb::object& module)
+      : tensor_type(keep(module.attr("Tensor"))),
+        parameter_type(keep(module.attr("nn").attr("Parameter"))),
+        is_grad_enabled(keep(module.attr("is_grad_enabled"))),
+        is_tracing(keep(module.attr("_C").attr("_is_tracing"))),
+        get_num_threads(keep(module.attr("get_num_threads"))),
+        increment_version(keep(module.attr("autograd").attr("graph").attr("increment_version"))),
+        forward_ad(keep(module.attr("autograd").attr("forward_ad"))) {
+    const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
+    if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) {
+      fail(Error::Kind::kType, "needs PyTorch 2.10 or later to be a tensor, got ",
+           nb::str(module.attr("__version__")).c_str());
+    }
+    exchange = static_cast<const DLPackExchangeAPI*>(
+        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  }
+
+  static nb::handle keep(nb::object object) { return object.release(); }
+
+  nb::handle tensor_type;
+  nb::handle parameter_type;
+  nb::handle is_grad_enabled;
+  nb::handle is_tracing;
+  nb::handle get_num_threads;
+  nb::handle increment_version;
+  nb::handle forward_ad;
+  nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
+  nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  nb::handle current_level = PyUnicode_InternFromString("_current_level");
+  const DLPackExchangeAPI* exchange = nullptr;
+};
+
+const Api* api = nullptr;
+
+bool is_true(PyObject* new_reference) { return checked(new_reference).is(nb::handle(Py_True)); }
+
+/// Refuses the tensors whose meaning is more than their memory.
+void check_plain(nb::handle tensor) {
+  if (is_true(PyObject_GetAttr(tensor.ptr(), api->requires_grad.ptr())) &&
+      is_true(PyObject_CallNoArgs(api->is_grad_enabled.ptr()))) {
+    fail(Error::Kind::kValue, "requires a gradient, which this call cannot give; ",
+         "call it under torch.no_grad(), or detach the tensor");
+  }
+  if (nb::cast<int>(nb::getattr(api->forward_ad, api->current_level)) >= 0 &&
+      !nb::object(api->forward_ad.attr("unpack_dual")(tensor).attr("tangent")).is_none()) {
+    fail(Error::Kind::kValue, "has a forward-mode gradient, which this call cannot give");
+  }
+  if (!tensor.type().is(api->tensor_type) && !tensor.type().is(api->parameter_type) &&
+      nb::cast<bool>(tensor.attr("_python_dispatch"))) {
+    fail(Error::Kind::kType, "must be a tensor with its own memory, got ",
+         nb::inst_name(tensor).c_str());
+  }
+}
+
+}  // namespace
+
+bool is_tensor(nb::handle object) {
+  if (api == nullptr) {
+    const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+    if (!module.is_valid() || !nb::hasattr(module, "Tensor") ||
+        !nb::isinstance(object, module.attr("Tensor"))) {
+      return false;
+    }
+    api = new Api(nb::borrow(module));
+  }
+  return PyObject_TypeCheck(object.ptr(),
+                            reinterpret_cast<PyTypeObject*>(api->tensor_type.ptr())) != 0;
+}
+
+Array view(nb::handle tensor, Access access) {
+  check_plain(tensor);
+  nb::object owner = nb::borrow(tensor);
+  if (is_true(PyObject_CallMethodNoArgs(tensor.ptr(), api->is_neg.ptr()))) {
+    if (access == Access::kWrite) fail(Error::Kind::kValue, "must not be a lazily negated view");
+    owner = tensor.attr("resolve_neg")();
+  }
+  DLTensor description{};
+  if (api->exchange->dltensor_from_py_object_no_sync(owner.ptr(), &description) != 0) {
+    PyErr_Clear();
+    fail(Error::Kind::kValue, "must be a strided tensor with memory on the CPU, got ",
+         nb::str(tensor.attr("dtype")).c_str(), " with layout ",
+         nb::str(tensor.attr("layout")).c_str(), " on device ",
+         nb::str(tensor.attr("device")).c_str());
+  }
+  return {std::move(owner), dlpack::view(description)};
+}
+
+Array empty(const TensorType& type, const Strides& strides) {
+  if (is_true(PyObject_CallNoArgs(api->is_tracing.ptr()))) {
+    fail(Error::Kind::kValue, "would be recorded as a constant by torch.jit.trace");
+  }
+  DLManagedTensorVersioned* managed = dlpack::allocate(type, strides);
+  const Tensor view(managed->dl_tensor.data, type.dtype, type.shape, strides);
+  void* tensor = nullptr;
+  if (api->exchange->managed_tensor_to_py_object_no_sync(managed, &tensor) != 0)
+    throw nb::python_error();
+  return {nb::steal(static_cast<PyObject*>(tensor)), view};
+}
+
+void mark_written(nb::handle tensor) { api->increment_version(tensor); }
+
+int num_threads() { return nb::cast<int>(api->get_num_threads()); }
+
+}  // namespace onepass::python::torch
