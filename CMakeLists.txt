@@ -37,6 +37,8 @@ target_compile_features(onepass PUBLIC cxx_std_20)
 target_include_directories(onepass PUBLIC include PRIVATE src)
 # Kernels spell out each fused multiply-add, so that the compiler cannot change a result's bits.
 target_compile_options(onepass PRIVATE ${ONEPASS_WARNINGS} -ffp-contract=off -fno-math-errno)
+# They also unroll and specialize themselves: -O3 would only make them larger.
+target_compile_options(onepass PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(onepass PRIVATE $<BUILD_INTERFACE:highway> Threads::Threads)
 if(ONEPASS_TARGETS)
   target_compile_definitions(onepass PRIVATE "ONEPASS_TARGETS=(${ONEPASS_TARGETS})")

@@ -124,18 +124,19 @@ HWY_INLINE Bytes encode(QuantType type, Floats v, float multiplier) {
   }
 }
 
-/// Stores the codes of one position. `operand` must come from output_row.
-HWY_INLINE void store_codes(Whole at, const Operand& operand, QuantType type, Bytes codes) {
+/// Stores the codes of one position.
+HWY_INLINE void store_codes(Whole at, std::byte* row, QuantType type, Bytes codes, bool stream) {
   if (type == QuantType::kInt4) {
     const hn::Half<U8> half;
-    hn::StoreU(hn::LowerHalf(half, codes), half, as<std::uint8_t>(operand.data + at.index / 2));
+    hn::StoreU(hn::LowerHalf(half, codes), half, as<std::uint8_t>(row + at.index / 2));
   } else {
-    put(codes, operand.data + at.index, operand.stream);
+    put(codes, row + at.index, stream);
   }
 }
-inline HWY_NOINLINE void store_codes(Tail at, Operand operand, QuantType type, Bytes codes) {
+inline HWY_NOINLINE void store_codes(Tail at, std::byte* row, QuantType type, Bytes codes,
+                                     bool /*stream*/) {
   const int shift = type == QuantType::kInt4 ? 1 : 0;
-  store_bytes(codes, operand.data + (at.index >> shift), at.count >> shift);
+  store_bytes(codes, row + (at.index >> shift), at.count >> shift);
 }
 
 }  // namespace onepass::cpu::HWY_NAMESPACE

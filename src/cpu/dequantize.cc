@@ -52,10 +52,11 @@ struct TableDecoder {
 template <class Decoder>
 HWY_NOINLINE void decode_rows(const DequantOperands& operands, Extent extent, Decoder decode) {
   const std::int64_t size = lanes() / Decoder::kPerByte;
+  const bool stream = can_stream(operands.x);
   for (std::int64_t row = 0; row < extent.rows; ++row) {
     const std::byte* codes = operands.codes.row(row).data;
     const float scale = operands.scale.scalar(row);
-    const Operand x = output_row(operands.x, row);
+    const Operand x = operands.x.row(row);
     sweep(0, extent.columns, [&]<class At>(At at) ONEPASS_LAMBDA {
       const std::byte* from = codes + at.index / Decoder::kPerByte;
       TailBuffer buffer;
@@ -65,7 +66,7 @@ HWY_NOINLINE void decode_rows(const DequantOperands& operands, Extent extent, De
       }
       const Floats values = floats(decode(from), decode(from + size), decode(from + 2 * size),
                                    decode(from + 3 * size));
-      store<Float32>(at, x, mul(values, scale));
+      store<Float32>(at, x, mul(values, scale), stream);
     });
   }
 }

@@ -7,40 +7,50 @@
 #include <hwy/foreach_target.h>
 
 #include "cpu/activations-inl.h"
+#include "cpu/forms-inl.h"
 #include "cpu/row_kernels.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 namespace {
 
-template <class Format, Activation kActivation>
-HWY_NOINLINE void gate_rows(const GateOperands& operands, Extent extent) {
+constexpr Options kGateBias = 1U << 0U;
+constexpr Options kUpBias = 1U << 1U;
+constexpr Options kStream = 1U << 2U;
+
+template <Activation kActivation, class Form>
+HWY_NOINLINE void gate_rows(Form form, const GateOperands& operands, Extent extent) {
+  using Data = typename Form::Data;
   for (std::int64_t row = 0; row < extent.rows; ++row) {
     const Operand gate = operands.gate.row(row);
     const Operand gate_bias = operands.gate_bias.row(row);
     const Operand up = operands.up.row(row);
     const Operand up_bias = operands.up_bias.row(row);
-    const Operand y = output_row(operands.y, row);
+    const Operand y = operands.y.row(row);
     sweep(0, extent.columns, [&](auto at) ONEPASS_LAMBDA {
-      const auto biased = [&](const Operand& x, const Operand& bias) ONEPASS_LAMBDA {
-        prefetch_ahead<Format>(at, x);
-        const Floats values = load<Format>(at, x);
-        return bias ? add(values, load_parameter<Format>(at, bias)) : values;
+      const auto biased = [&](const Operand& x, const Operand& bias,
+                              Options option) ONEPASS_LAMBDA {
+        prefetch_ahead<Data>(at, x);
+        const Floats values = load<Data>(at, x);
+        return form.has(option) ? add(values, load<typename Form::Parameter>(at, bias)) : values;
       };
-      const Floats activated = activate<kActivation, kDegreeFor<Format>>(biased(gate, gate_bias));
-      store<Format>(at, y, mul(activated, biased(up, up_bias)));
+      const Floats active =
+          activate<kActivation, kDegreeFor<Data>>(biased(gate, gate_bias, kGateBias));
+      store<Data>(at, y, mul(active, biased(up, up_bias, kUpBias)), form.has(kStream));
     });
   }
 }
 
 void gate(const GateOperands& operands, Extent extent) {
   using enum Activation;
-  with_format(operands.gate.dtype, {operands.up.dtype},
-              {operands.gate_bias.dtype, operands.up_bias.dtype},
-              [&]<class Format>(Format) ONEPASS_LAMBDA {
+  const Options options = option_if(operands.gate_bias.present(), kGateBias) |
+                          option_if(operands.up_bias.present(), kUpBias) |
+                          option_if(can_stream(operands.y), kStream);
+  with_form<>(options, {operands.gate.dtype, operands.up.dtype},
+              {operands.gate_bias.dtype, operands.up_bias.dtype}, [&](auto form) ONEPASS_LAMBDA {
                 with_activation<kGeluTanh, kGelu, kSilu, kRelu, kSigmoid>(
                     operands.activation, [&](auto activation) ONEPASS_LAMBDA {
-                      gate_rows<Format, activation()>(operands, extent);
+                      gate_rows<activation()>(form, operands, extent);
                     });
               });
 }

@@ -13,51 +13,61 @@ HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 namespace {
 
-template <class Format>
-HWY_NOINLINE void measure_rows(const SumOperands& operands, bool centered, Extent extent,
+template <class Form>
+HWY_NOINLINE void measure_rows(Form form, const SumOperands& operands, bool centered, Extent extent,
                                RowPartial* partials) {
-  for (std::int64_t row = 0; row < extent.rows; ++row) {
-    const RowSum<Format> x(operands, row);
-    partials[row].moments =
-        centered ? centered_moments(x, extent.columns)
-                 : raw_moments(x, extent.columns, [](auto, Floats) ONEPASS_LAMBDA {});
+  if (centered) {
+    for (std::int64_t row = 0; row < extent.rows; ++row) {
+      partials[row].moments = centered_moments(RowSum(form, operands, row), extent.columns);
+    }
+  } else {
+    for (std::int64_t row = 0; row < extent.rows; ++row) {
+      partials[row].moments = raw_moments(RowSum(form, operands, row), extent.columns,
+                                          [](auto, Floats) ONEPASS_LAMBDA {});
+    }
   }
 }
 
-template <class Format>
-HWY_NOINLINE void normalize_rows(const NormOperands& operands, Extent extent,
+template <class Form>
+HWY_NOINLINE void normalize_rows(Form form, const NormOperands& operands, Extent extent,
                                  const RowState* states) {
+  using Data = typename Form::Data;
   for (std::int64_t row = 0; row < extent.rows; ++row) {
-    const RowSum<Format> source(operands.x, row);
-    const RowGamma<Format> gamma(operands.gamma, operands.gamma_offset, row);
-    const Operand beta = operands.beta.row(row);
-    const Operand y = output_row(operands.y, row);
-    const Operand sum = output_row(operands.sum, row);
-    const Normalize normalized(states[row].norm);
+    const RowSum source(form, operands.x, row);
+    const RowAffine affine(form, operands.affine, row);
+    const Operand y = operands.y.row(row);
+    const Operand sum = operands.sum.row(row);
+    const Normalizer norm = states[row].norm;
     sweep(0, extent.columns, [&](auto at) ONEPASS_LAMBDA {
       source.prefetch(at);
       const Floats x = source(at);
-      const Floats result =
-          beta ? mul_add(normalized(x), gamma(at), load_parameter<Format>(at, beta))
-               : mul(normalized(x), gamma(at));
-      store<Format>(at, y, result);
-      if (sum) store<Format>(at, sum, x);
+      const Floats unit = normalized(form, x, norm);
+      const Floats result = form.has(kBeta) ? mul_add(unit, affine.gamma(at), affine.beta(at))
+                                            : mul(unit, affine.gamma(at));
+      store<Data>(at, y, result, form.has(kStreamY));
+      if (form.has(kSum)) store<Data>(at, sum, x, form.has(kStreamSum));
     });
   }
 }
 
 void measure_moments(const SumOperands& x, bool centered, Extent extent, RowPartial* partials) {
-  with_format(x.x1.dtype, {x.x2.dtype}, {x.bias.dtype}, [&]<class Format>(Format) ONEPASS_LAMBDA {
-    measure_rows<Format>(x, centered, extent, partials);
-  });
+  with_form<Variant<0>, Variant<kAdd>>(
+      options_of(x), {x.x1.dtype, x.x2.dtype}, {x.bias.dtype},
+      [&](auto form) ONEPASS_LAMBDA { measure_rows(form, x, centered, extent, partials); });
 }
 
 void normalize(const NormOperands& operands, Extent extent, const RowState* states) {
-  const SumOperands& x = operands.x;
-  with_format(operands.y.dtype, {x.x1.dtype, x.x2.dtype},
-              {x.bias.dtype, operands.gamma.dtype, operands.beta.dtype},
-              [&]<class Format>(Format)
-                  ONEPASS_LAMBDA { normalize_rows<Format>(operands, extent, states); });
+  const auto& [x, affine, y, sum] = operands;
+  const Options options = options_of(x) | options_of(affine) | sum_options(sum) |
+                          option_if(can_stream(y), kStreamY) |
+                          (affine.beta.present() ? kMove : options_of(states, extent.rows));
+  constexpr Options kLayer = kMove | kGamma | kBeta;
+  constexpr Options kAfterAdd = kOffset | kStreamY | kBias | kSum | kStreamSum;
+  with_form<Variant<kGamma, kOffset | kStreamY>, Variant<kLayer, kStreamY>,
+            Variant<kAdd | kGamma, kAfterAdd>, Variant<kAdd | kLayer, kAfterAdd & ~kOffset>>(
+      options, {x.x1.dtype, x.x2.dtype, y.dtype},
+      {x.bias.dtype, affine.gamma.dtype, affine.beta.dtype},
+      [&](auto form) ONEPASS_LAMBDA { normalize_rows(form, operands, extent, states); });
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ struct Operand {
   DType dtype;
   bool stream;  ///< an output that should bypass the cache
 
-  explicit operator bool() const { return data != nullptr; }
+  bool present() const { return data != nullptr; }
 
   /// The same operand, starting at a later row.
   Operand row(std::int64_t index) const {

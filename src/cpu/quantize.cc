@@ -14,109 +14,125 @@ HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 namespace {
 
+constexpr Options kSmooth1 = kFirstFreeOption;
+constexpr Options kSmooth2 = kFirstFreeOption << 1U;
+constexpr Options kSecondBranch = kFirstFreeOption << 2U;
+constexpr Options kOtherCodes = kFirstFreeOption << 3U;  // not int8
+constexpr Options kStreamCodes = kFirstFreeOption << 4U;
+constexpr Options kFloatOutputs = kFirstFreeOption << 5U;
+
 /// The terms of one row, from x to the values that are quantized.
-template <class Format>
+template <class Form>
 struct QuantRow {
-  HWY_INLINE QuantRow(const QuantOperands& operands, std::int64_t row)
-      : x(operands.x, row),
-        gamma(operands.gamma, operands.gamma_offset, row),
-        beta(operands.beta.row(row)),
+  HWY_INLINE QuantRow(Form row_form, const QuantOperands& operands, std::int64_t row)
+      : form(row_form),
+        x(form, operands.x, row),
+        affine(form, operands.affine, row),
         smooth1(operands.smooth[0].row(row)),
-        smooth2(operands.smooth[1].row(row)),
-        two_branches(operands.codes[1]) {}
+        smooth2(operands.smooth[1].row(row)) {}
 
+  /// Without gamma there is no norm.
   template <class At>
-  HWY_INLINE Floats shifted(At at, Floats y) const {
-    return beta ? add(y, load_parameter<Format>(at, beta)) : y;
+  HWY_INLINE Floats y(At at, Floats sum, const Normalizer& norm) const {
+    return form.has(kGamma) ? mul(normalized(form, sum, norm), affine.gamma(at)) : sum;
   }
 
   template <class At>
-  static HWY_INLINE Floats smoothed(At at, Floats y, const Operand& smooth) {
-    return smooth ? mul(y, load_parameter<Format>(at, smooth)) : y;
+  HWY_INLINE Floats shifted(At at, Floats values) const {
+    return form.has(kBeta) ? add(values, affine.beta(at)) : values;
+  }
+
+  template <int kBranch, class At>
+  HWY_INLINE Floats smoothed(At at, Floats values) const {
+    if (!form.has(kBranch == 0 ? kSmooth1 : kSmooth2)) return values;
+    return mul(values, load<typename Form::Parameter>(at, kBranch == 0 ? smooth1 : smooth2));
   }
 
   template <class At>
-  HWY_INLINE void raise_peaks(At at, Floats y, Ints& first, Ints& second) const {
-    first = raise_peak(first, smoothed(at, y, smooth1));
-    if (two_branches) second = raise_peak(second, smoothed(at, y, smooth2));
+  HWY_INLINE void raise_peaks(At at, Floats values, Ints& first, Ints& second) const {
+    if (form.has(kSecondBranch)) second = raise_peak(second, smoothed<1>(at, values));
+    first = raise_peak(first, smoothed<0>(at, values));
   }
 
-  RowSum<Format> x;
-  RowGamma<Format> gamma;
-  Operand beta;
+  Form form;
+  RowSum<Form> x;
+  RowAffine<Form> affine;
   Operand smooth1;
   Operand smooth2;
-  bool two_branches;
 };
 
-template <class Format>
-HWY_NOINLINE void measure_both(const QuantOperands& operands, Extent extent, RowPartial* partials) {
+template <class Form>
+HWY_NOINLINE void measure_both(Form form, const QuantOperands& operands, Extent extent,
+                               RowPartial* partials) {
   for (std::int64_t row = 0; row < extent.rows; ++row) {
-    const QuantRow<Format> terms(operands, row);
+    const QuantRow terms(form, operands, row);
     Ints first = ints(0);
     Ints second = ints(0);
     partials[row].moments =
         raw_moments(terms.x, extent.columns, [&](auto at, Floats x) ONEPASS_LAMBDA {
-          terms.raise_peaks(at, mul(x, terms.gamma(at)), first, second);
+          terms.raise_peaks(at, mul(x, terms.affine.gamma(at)), first, second);
         });
     partials[row].peaks = {peak_of(first), peak_of(second)};
   }
 }
 
-template <class Format>
-HWY_NOINLINE void measure_row_peaks(const QuantOperands& operands, Extent extent,
+template <class Form>
+HWY_NOINLINE void measure_row_peaks(Form form, const QuantOperands& operands, Extent extent,
                                     const RowState* states, RowPartial* partials) {
   for (std::int64_t row = 0; row < extent.rows; ++row) {
     if (states[row].complete) continue;
-    const QuantRow<Format> terms(operands, row);
-    const Normalize normalized(states[row].norm);
+    const QuantRow terms(form, operands, row);
+    const Normalizer norm = states[row].norm;
     Ints first = ints(0);
     Ints second = ints(0);
     sweep(0, extent.columns, [&](auto at) ONEPASS_LAMBDA {
-      const Floats y = mul(normalized(terms.x(at)), terms.gamma(at));
-      terms.raise_peaks(at, terms.shifted(at, y), first, second);
+      terms.raise_peaks(at, terms.shifted(at, terms.y(at, terms.x(at), norm)), first, second);
     });
     partials[row].peaks = {peak_of(first), peak_of(second)};
   }
 }
 
-/// int8 has a copy of its own, which keeps the other encoders' constants out of its registers.
-template <class Format, bool kInt8>
-HWY_NOINLINE void quantize_rows(const QuantOperands& operands, Extent extent,
+template <class Form>
+HWY_NOINLINE void quantize_rows(Form form, const QuantOperands& operands, Extent extent,
                                 const RowState* states) {
-  const QuantType type = kInt8 ? QuantType::kInt8 : operands.type;
+  using Data = typename Form::Data;
+  const QuantType type = form.has(kOtherCodes) ? operands.type : QuantType::kInt8;
   for (std::int64_t row = 0; row < extent.rows; ++row) {
-    const QuantRow<Format> terms(operands, row);
-    const Normalize normalized(states[row].norm);
-    const std::array<float, 2> multipliers = states[row].multipliers;
-    const Operand codes1 = output_row(operands.codes[0], row);
-    const Operand codes2 = output_row(operands.codes[1], row);
-    const Operand y_float32 = output_row(operands.y_float32, row);
-    const Operand y_stored = output_row(operands.y, row);
-    const Operand sum = output_row(operands.sum, row);
-    sweep(0, extent.columns, [&](auto at) ONEPASS_LAMBDA {
-      terms.x.prefetch(at);
-      const Floats x = terms.x(at);
-      const Floats y = mul(normalized(x), terms.gamma(at));
-      const Floats shifted = terms.shifted(at, y);
-      store_codes(at, codes1, type,
-                  encode(type, terms.smoothed(at, shifted, terms.smooth1), multipliers[0]));
-      if (codes2) {
-        store_codes(at, codes2, type,
-                    encode(type, terms.smoothed(at, shifted, terms.smooth2), multipliers[1]));
-      }
-      // Last, since each of these may be one of the inputs.
-      if (y_float32) store<Float32>(at, y_float32, y);
-      if (y_stored) store<Format>(at, y_stored, y);
-      if (sum) store<Format>(at, sum, x);
-    });
+    const QuantRow terms(form, operands, row);
+    const Normalizer norm = states[row].norm;
+    const auto [first, second] = states[row].multipliers;
+    std::byte* const codes1 = operands.codes[0].row(row).data;
+    std::byte* const codes2 = operands.codes[1].row(row).data;
+    const Operand y_float32 = operands.y_float32.row(row);
+    const Operand y_stored = operands.y.row(row);
+    const Operand sum = operands.sum.row(row);
+    sweep(
+        0, extent.columns, [&, multiplier1 = first, multiplier2 = second](auto at) ONEPASS_LAMBDA {
+          terms.x.prefetch(at);
+          const Floats x = terms.x(at);
+          const Floats y = terms.y(at, x, norm);
+          const Floats shifted = terms.shifted(at, y);
+          const bool stream = form.has(kStreamCodes);
+          store_codes(at, codes1, type,
+                      encode(type, terms.template smoothed<0>(at, shifted), multiplier1), stream);
+          if (form.has(kSecondBranch)) {
+            store_codes(at, codes2, type,
+                        encode(type, terms.template smoothed<1>(at, shifted), multiplier2), stream);
+          }
+          // Last, since each of these may be one of the inputs.
+          if (form.has(kFloatOutputs)) {
+            if (y_float32.present()) store<Float32>(at, y_float32, y, form.has(kStreamY));
+            if (y_stored.present()) store<Data>(at, y_stored, y, form.has(kStreamY));
+          }
+          if (form.has(kSum)) store<Data>(at, sum, x, form.has(kStreamSum));
+        });
   }
 }
 
 /// Rows without a multiplier hold zeros or NaNs, whose codes are defined to be 0.
 void clear_unscaled_rows(const QuantOperands& operands, Extent extent, const RowState* states) {
   const std::int64_t size = extent.columns / (operands.type == QuantType::kInt4 ? 2 : 1);
-  for (std::size_t branch = 0; branch < 2 && operands.codes[branch]; ++branch) {
+  for (std::size_t branch = 0; branch < 2 && operands.codes[branch].present(); ++branch) {
     for (std::int64_t row = 0; row < extent.rows; ++row) {
       if (states[row].multipliers[branch] != 0) continue;
       fence_streams();
@@ -125,35 +141,51 @@ void clear_unscaled_rows(const QuantOperands& operands, Extent extent, const Row
   }
 }
 
-template <class Body>
-HWY_INLINE void with_format_of(const QuantOperands& operands, const Body& body) {
-  with_format(operands.x.x1.dtype, {operands.x.x2.dtype},
-              {operands.gamma.dtype, operands.beta.dtype, operands.smooth[0].dtype,
-               operands.smooth[1].dtype},
-              body);
+/// Adds the options of the inputs to `options`.
+template <class... Variants, class Body>
+HWY_INLINE void with_quant_form(const QuantOperands& operands, Options options, const Body& body) {
+  const auto& [smooth1, smooth2] = operands.smooth;
+  options |= options_of(operands.x) | options_of(operands.affine) |
+             option_if(smooth1.present(), kSmooth1) | option_if(smooth2.present(), kSmooth2) |
+             option_if(operands.codes[1].present(), kSecondBranch);
+  with_form<Variants...>(
+      options, {operands.x.x1.dtype, operands.x.x2.dtype},
+      {operands.affine.gamma.dtype, operands.affine.beta.dtype, smooth1.dtype, smooth2.dtype},
+      body);
+}
+
+/// Whether each of two outputs that is present can stream.
+HWY_INLINE bool both_stream(const Operand& a, const Operand& b) {
+  return (a.present() || b.present()) && (!a.present() || can_stream(a)) &&
+         (!b.present() || can_stream(b));
 }
 
 void measure_squares_and_peaks(const QuantOperands& operands, Extent extent, RowPartial* partials) {
-  with_format_of(operands, [&]<class Format>(Format) ONEPASS_LAMBDA {
-    measure_both<Format>(operands, extent, partials);
+  with_quant_form<Variant<kAdd | kGamma, kSmooth1>>(operands, 0, [&](auto form) ONEPASS_LAMBDA {
+    measure_both(form, operands, extent, partials);
   });
 }
 
 void measure_peaks(const QuantOperands& operands, Extent extent, const RowState* states,
                    RowPartial* partials) {
-  with_format_of(operands, [&]<class Format>(Format) ONEPASS_LAMBDA {
-    measure_row_peaks<Format>(operands, extent, states, partials);
-  });
+  with_quant_form<Variant<0, kSmooth1>>(
+      operands, options_of(states, extent.rows), [&](auto form) ONEPASS_LAMBDA {
+        measure_row_peaks(form, operands, extent, states, partials);
+      });
 }
 
 void quantize(const QuantOperands& operands, Extent extent, const RowState* states) {
-  with_format_of(operands, [&]<class Format>(Format) ONEPASS_LAMBDA {
-    if (operands.type == QuantType::kInt8) {
-      quantize_rows<Format, true>(operands, extent, states);
-    } else {
-      quantize_rows<Format, false>(operands, extent, states);
-    }
-  });
+  const Options options =
+      options_of(states, extent.rows) | sum_options(operands.sum) |
+      option_if(operands.type != QuantType::kInt8, kOtherCodes) |
+      option_if(both_stream(operands.codes[0], operands.codes[1]), kStreamCodes) |
+      option_if(operands.y_float32.present() || operands.y.present(), kFloatOutputs) |
+      option_if(both_stream(operands.y_float32, operands.y), kStreamY);
+  constexpr Options kPlain = kSmooth1 | kStreamCodes;
+  with_quant_form<Variant<0, kPlain>, Variant<kAdd | kGamma | kSum, kPlain | kStreamSum>,
+                  Variant<kGamma | kSum, ~(kOtherCodes | kGamma | kSum | kMove)>>(
+      operands, options,
+      [&](auto form) ONEPASS_LAMBDA { quantize_rows(form, operands, extent, states); });
   clear_unscaled_rows(operands, extent, states);
 }
 

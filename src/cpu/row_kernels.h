@@ -36,11 +36,15 @@ struct SumOperands {
 /// Fills in the moments of x, about its mean or about zero.
 void measure_moments(const SumOperands& x, bool centered, Extent extent, RowPartial* partials);
 
-struct NormOperands {
-  SumOperands x;
+struct AffineOperands {
   Operand gamma;
   Operand beta;
   float gamma_offset;
+};
+
+struct NormOperands {
+  SumOperands x;
+  AffineOperands affine;
   Operand y;
   Operand sum;
 };
@@ -52,9 +56,7 @@ void normalize(const NormOperands& operands, Extent extent, const RowState* stat
 /// branch 1 when it has codes.
 struct QuantOperands {
   SumOperands x;
-  Operand gamma;
-  Operand beta;
-  float gamma_offset;
+  AffineOperands affine;
   std::array<Operand, 2> smooth;
   QuantType type;
   std::array<Operand, 2> codes;

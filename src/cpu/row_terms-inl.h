@@ -1,4 +1,4 @@
-// The terms that the norm and quantization kernels share, each bound to one row.
+// The options and terms that the norm and quantization kernels share.
 
 #if defined(ONEPASS_CPU_ROW_TERMS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef ONEPASS_CPU_ROW_TERMS_INL_H_
@@ -9,61 +9,106 @@
 
 #include <cstdint>
 
+#include "cpu/forms-inl.h"
 #include "cpu/row_kernels.h"
-#include "cpu/storage-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 
-/// x1 + x2 + bias in float32. Later sweeps add again from the cache, which costs no more than
-/// keeping the sum would, and needs no scratch.
-template <class Format>
+inline constexpr Options kAdd = 1U << 0U;
+inline constexpr Options kBias = 1U << 1U;
+inline constexpr Options kMove = 1U << 2U;  ///< some row has a mean or a prescale
+inline constexpr Options kGamma = 1U << 3U;
+inline constexpr Options kOffset = 1U << 4U;
+inline constexpr Options kBeta = 1U << 5U;
+inline constexpr Options kSum = 1U << 6U;
+inline constexpr Options kStreamY = 1U << 7U;
+inline constexpr Options kStreamSum = 1U << 8U;
+inline constexpr Options kFirstFreeOption = 1U << 9U;
+
+HWY_INLINE Options options_of(const SumOperands& x) {
+  return option_if(x.x2.present(), kAdd) | option_if(x.bias.present(), kBias);
+}
+
+HWY_INLINE Options options_of(const AffineOperands& affine) {
+  return option_if(affine.gamma.present(), kGamma) | option_if(affine.gamma_offset != 0, kOffset) |
+         option_if(affine.beta.present(), kBeta);
+}
+
+HWY_INLINE Options options_of(const RowState* states, std::int64_t rows) {
+  for (std::int64_t row = 0; row < rows; ++row) {
+    if (states[row].norm.mean != 0 || states[row].norm.prescale != 1) return kMove;
+  }
+  return 0;
+}
+
+HWY_INLINE Options sum_options(const Operand& sum) {
+  return option_if(sum.present(), kSum) | option_if(can_stream(sum), kStreamSum);
+}
+
+/// One row of x1 + x2 + bias, in float32. Later sweeps add again from the cache, which costs about
+/// as much as keeping the sum would, and needs no scratch.
+template <class Form>
 class RowSum {
  public:
-  HWY_INLINE RowSum(const SumOperands& x, std::int64_t row)
-      : x1_(x.x1.row(row)), x2_(x.x2.row(row)), bias_(x.bias.row(row)) {}
+  HWY_INLINE RowSum(Form form, const SumOperands& x, std::int64_t row)
+      : form_(form), x1_(x.x1.row(row)), x2_(x.x2.row(row)), bias_(x.bias.row(row)) {}
 
   template <class At>
   HWY_INLINE Floats operator()(At at) const {
-    Floats sum = load<Format>(at, x1_);
-    if (x2_) {
-      sum = add(sum, load<Format>(at, x2_));
-      if (bias_) sum = add(sum, load_parameter<Format>(at, bias_));
-    }
+    Floats sum = load<typename Form::Data>(at, x1_);
+    if (form_.has(kAdd)) sum = add(sum, load<typename Form::Data>(at, x2_));
+    if (form_.has(kBias)) sum = add(sum, load<typename Form::Parameter>(at, bias_));
     return sum;
   }
 
   template <class At>
   HWY_INLINE void prefetch(At at) const {
-    prefetch_ahead<Format>(at, x1_);
-    if (x2_) prefetch_ahead<Format>(at, x2_);
+    prefetch_ahead<typename Form::Data>(at, x1_);
+    if (form_.has(kAdd)) prefetch_ahead<typename Form::Data>(at, x2_);
   }
 
  private:
+  Form form_;
   Operand x1_;
   Operand x2_;
   Operand bias_;
 };
 
-/// gamma + offset, where an absent gamma is 1.
-template <class Format>
-class RowGamma {
+/// One row of gamma + offset, where an absent gamma is 1, and of beta.
+template <class Form>
+class RowAffine {
  public:
-  HWY_INLINE RowGamma(const Operand& gamma, float offset, std::int64_t row)
-      : gamma_(gamma.row(row)), offset_(offset), has_offset_(offset != 0) {}
+  HWY_INLINE RowAffine(Form form, const AffineOperands& affine, std::int64_t row)
+      : form_(form),
+        gamma_(affine.gamma.row(row)),
+        beta_(affine.beta.row(row)),
+        offset_(affine.gamma_offset) {}
 
   template <class At>
-  HWY_INLINE Floats operator()(At at) const {
-    if (!gamma_) return splat(1 + offset_);
-    const Floats gamma = load_parameter<Format>(at, gamma_);
-    return has_offset_ ? add(gamma, offset_) : gamma;
+  HWY_INLINE Floats gamma(At at) const {
+    const Floats gamma = form_.has(kGamma) ? load<typename Form::Parameter>(at, gamma_) : splat(1);
+    return form_.has(kOffset) ? add(gamma, offset_) : gamma;
+  }
+
+  template <class At>
+  HWY_INLINE Floats beta(At at) const {
+    return load<typename Form::Parameter>(at, beta_);
   }
 
  private:
+  Form form_;
   Operand gamma_;
+  Operand beta_;
   float offset_;
-  bool has_offset_;
 };
+
+/// Pass a local copy of the Normalizer, so that it stays in registers across stores.
+template <class Form>
+HWY_INLINE Floats normalized(Form form, Floats x, const Normalizer& norm) {
+  if (!form.has(kMove)) return mul(x, norm.gain);
+  return mul_add(mul_sub(x, norm.prescale, norm.mean), norm.gain, norm.shift);
+}
 
 }  // namespace onepass::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -130,22 +130,6 @@ HWY_INLINE Moments raw_moments(const Source& source, std::int64_t count, const A
   return {static_cast<double>(count), 0, total};
 }
 
-/// Applies a Normalizer, skipping the step that a plain RMS norm does not need.
-class Normalize {
- public:
-  HWY_INLINE explicit Normalize(const Normalizer& norm)
-      : norm_(norm), moves_(norm.mean != 0 || norm.prescale != 1) {}
-
-  HWY_INLINE Floats operator()(Floats x) const {
-    if (moves_) x = mul_sub(x, norm_.prescale, norm_.mean);
-    return mul_add(x, norm_.gain, norm_.shift);
-  }
-
- private:
-  Normalizer norm_;
-  bool moves_;
-};
-
 }  // namespace onepass::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

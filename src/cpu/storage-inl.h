@@ -1,5 +1,5 @@
-// Storage traits: loads and stores of Floats at a position in an operand's first row. A kernel is
-// compiled once for each format and once for Mixed, and all give the same bits for the same values.
+// Storage traits: loads and stores of Floats at a position in an operand's first row. All formats
+// give the same floats in the same lanes, so results do not depend on which code ran.
 
 #if defined(ONEPASS_CPU_STORAGE_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef ONEPASS_CPU_STORAGE_INL_H_
@@ -11,7 +11,6 @@
 #include <hwy/cache_control.h>
 
 #include <cstdint>
-#include <initializer_list>
 #include <type_traits>
 
 #include "core/arithmetic.h"
@@ -77,36 +76,25 @@ HWY_INLINE Floats load(Tail at, const Operand& operand) {
   return read_tail(operand.data, operand.dtype, at);
 }
 
-/// Like load, for an operand that may also be float32.
-template <class Format, class At>
-HWY_INLINE Floats load_parameter(At at, const Operand& operand) {
-  if constexpr (std::is_same_v<At, Whole> &&
-                (std::is_same_v<Format, Float16> || std::is_same_v<Format, BFloat16>)) {
-    if (operand.dtype == DType::kFloat32) return load<Float32>(at, operand);
-  }
-  return load<Format>(at, operand);
-}
-
-/// `operand` must come from output_row.
+/// `stream` needs an operand that can_stream.
 template <class Format>
-HWY_INLINE void store(Whole at, const Operand& operand, Floats all) {
+HWY_INLINE void store(Whole at, const Operand& operand, Floats all, bool stream) {
   std::byte* to = operand.data + at.index * size_in<Format>(operand.dtype);
-  if (operand.stream) {
+  if (stream) {
     write<Format>(all, to, operand.dtype, true);
   } else {
     write<Format>(all, to, operand.dtype, false);
   }
 }
 template <class Format>
-HWY_INLINE void store(Tail at, const Operand& operand, Floats all) {
+HWY_INLINE void store(Tail at, const Operand& operand, Floats all, bool /*stream*/) {
   write_tail(all, operand.data, operand.dtype, at);
 }
 
-/// One row of an output. It streams only if its address allows.
-HWY_INLINE Operand output_row(const Operand& operand, std::int64_t index) {
-  Operand row = operand.row(index);
-  row.stream = row.stream && reinterpret_cast<std::uintptr_t>(row.data) % step() == 0;
-  return row;
+/// Whether an output asks to bypass the cache, and the addresses of its rows allow it.
+HWY_INLINE bool can_stream(const Operand& operand) {
+  return operand.stream &&
+         (reinterpret_cast<std::intptr_t>(operand.data) | operand.stride) % step() == 0;
 }
 
 /// Starts to fetch what the next call will need at this position.
@@ -119,25 +107,6 @@ HWY_INLINE void prefetch_ahead(Whole at, const Operand& operand) {
 }
 template <class Format>
 HWY_INLINE void prefetch_ahead(Tail /*at*/, const Operand& /*operand*/) {}
-
-/// Calls body(format): the format of `dtype` if all `data` have it and all `parameters` have it or
-/// float32, else Mixed. Absent operands do not count.
-template <class Body>
-HWY_INLINE void with_format(DType dtype, std::initializer_list<DType> data,
-                            std::initializer_list<DType> parameters, const Body& body) {
-  bool uniform = true;
-  for (const DType other : data) uniform &= other == dtype || other == DType::kNone;
-  for (const DType other : parameters) uniform &= other == dtype || other <= DType::kFloat32;
-  if (!uniform) {
-    body(Mixed());
-  } else if (dtype == DType::kFloat32) {
-    body(Float32());
-  } else if (dtype == DType::kFloat16) {
-    body(Float16());
-  } else {
-    body(BFloat16());
-  }
-}
 
 }  // namespace onepass::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -102,9 +102,7 @@ class NormOperator final : public RowOperator {
 
   void apply(const Tile& tile, const cpu::RowState* states) const override {
     cpu::normalize({.x = source(tile),
-                    .gamma = tile[gamma_],
-                    .beta = tile[beta_],
-                    .gamma_offset = static_cast<float>(norm_.gamma_offset),
+                    .affine = {tile[gamma_], tile[beta_], static_cast<float>(norm_.gamma_offset)},
                     .y = tile[y_],
                     .sum = tile[sum_]},
                    tile.extent, states);

@@ -134,9 +134,7 @@ class QuantOperator final : public RowOperator {
 
   cpu::QuantOperands operands(const Tile& tile) const {
     return {.x = {tile[x1_], tile[x2_], {}},
-            .gamma = tile[gamma_],
-            .beta = tile[beta_],
-            .gamma_offset = static_cast<float>(options_.gamma_offset),
+            .affine = {tile[gamma_], tile[beta_], static_cast<float>(options_.gamma_offset)},
             .smooth = {tile[branches_[0].smooth], tile[branches_[1].smooth]},
             .type = options_.dst_type,
             .codes = {tile[branches_[0].codes], tile[branches_[1].codes]},

@@ -48,7 +48,7 @@ RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context) {
   }
 
   // A tile's inputs stay in the first-level cache between passes, beside the next tile's.
-  const std::int64_t fitting = grid.copies() ? kCopiedTile / columns : cache.l1 / 4 / row_bytes;
+  const std::int64_t fitting = grid.copies() ? kCopiedTile / columns : cache.l1 / 2 / row_bytes;
   plan.strategy = fitting > 1 ? Strategy::kNormal : Strategy::kSingleRow;
   const std::int64_t share = ceil_div(rows, threads);
   plan.tile.rows = std::max<std::int64_t>(std::min({fitting, kMaxTileRows, grid.run(), share}), 1);

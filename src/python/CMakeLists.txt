@@ -9,7 +9,7 @@ onepass_find_headers(dlpack
   CONDA dlpack=1.3)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN onepass ${sources})
+nanobind_add_module(_core NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN onepass ${sources})
 target_include_directories(_core PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_compile_options(_core PRIVATE ${ONEPASS_WARNINGS})
 target_compile_definitions(_core PRIVATE ONEPASS_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,31 @@
+"""The `onepass` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from onepass import _core, _machine
+from onepass.bench import _command as bench
+
+
+def _info(_: argparse.Namespace) -> None:
+    for label, value in _machine.describe().items():
+        print(f"{label:18} {value}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command line, and returns the exit status."""
+    parser = argparse.ArgumentParser(prog="onepass", description="Fused operators for the CPU.")
+    parser.add_argument("--version", action="version", version=_core.version)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    commands.add_parser("info", help="describe this build and this machine").set_defaults(run=_info)
+    bench.configure(commands.add_parser("bench", help="check and time the operators against peers"))
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except (ValueError, OSError, AssertionError) as error:
+        print(f"onepass: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

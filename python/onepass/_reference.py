@@ -1,0 +1,166 @@
+"""The operators in float64 NumPy, and the error bounds of docs/numerics.md.
+
+The benchmark checks results with these before it times them, and the tests use them too. Nothing
+here calls the native library.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[Any]
+
+LARGEST_CODE = {
+    "int8": 127,
+    "int4": 7,
+    "float8_e4m3fn": 448,
+    "float8_e5m2": 57344,
+    "hifloat8": 32768,
+}
+
+
+class Expected(NamedTuple):
+    """Exact values, and the error allowed beyond one unit in the last place."""
+
+    value: Values
+    slack: Values | float = 0.0
+
+
+def wide(array: Any, default: float = 0.0) -> Values:
+    """Converts to float64. None gives `default`."""
+    return np.asarray(default if array is None else array).astype(np.float64)
+
+
+def ulp(value: Values, dtype: Any) -> Values:
+    """One unit in the last place. Denormals of float32's range may be flushed."""
+    info = ml_dtypes.finfo(dtype)
+    exponent = np.floor(np.log2(np.maximum(np.abs(value), float(info.smallest_normal))))
+    return np.maximum(np.exp2(exponent - info.nmant), 2.0**-126)  # type: ignore[no-any-return]
+
+
+def require(good: Values, what: str, actual: Values, exact: Values) -> None:
+    """Raises AssertionError at the first element that is not good."""
+    if not np.all(good):
+        index = tuple(int(i) for i in np.argwhere(~np.asarray(good))[0])
+        raise AssertionError(f"{what}{list(index)} is {actual[index]}, expected {exact[index]}")
+
+
+def check(actual: Values, expected: Expected, what: str = "y") -> None:
+    """Holds every element to its bound."""
+    exact = np.asarray(expected.value)
+    if actual.shape != exact.shape:
+        raise AssertionError(f"{what} has shape {actual.shape}, expected {exact.shape}")
+    got = wide(actual)
+    with np.errstate(all="ignore"):
+        good = np.abs(got - exact) <= ulp(exact, actual.dtype) + expected.slack
+        good |= (got == wide(exact.astype(actual.dtype))) | (np.isnan(got) & np.isnan(exact))
+    require(good, what, got, exact)
+
+
+def float32_sum(*terms: Values | None) -> Values:
+    """A norm's input: the terms added from left to right in float32."""
+    first, *rest = (term.astype(np.float32) for term in terms if term is not None)
+    return sum(rest, first)
+
+
+def norm(
+    x: Values,
+    gamma: Values | None = None,
+    beta: Values | None = None,
+    *,
+    centered: bool,
+    epsilon: float,
+    axis: int = -1,
+    gamma_offset: float = 0.0,
+) -> Expected:
+    """layer_norm if `centered`, else rms_norm."""
+    axes = tuple(range(axis % x.ndim, x.ndim))
+    x = wide(x)
+    if centered:
+        x = x - x.mean(axes, keepdims=True)
+    return affine(
+        x / np.sqrt((x * x).mean(axes, keepdims=True) + epsilon),
+        wide(gamma, 1) + gamma_offset,
+        wide(beta),
+    )
+
+
+def affine(normalized: Values, gamma: Values, beta: Values) -> Expected:
+    """A norm's output and its bound."""
+    return Expected(
+        normalized * gamma + beta, 4e-6 * (np.abs(gamma) * (1 + np.abs(normalized)) + np.abs(beta))
+    )
+
+
+def sigmoid(x: Values) -> Values:
+    """The logistic function."""
+    return np.exp(-np.logaddexp(0, -x))  # type: ignore[no-any-return]
+
+
+def activate(x: Values, activation: str) -> Values:
+    """An activation, by its name in the API."""
+    if activation == "relu":
+        return np.maximum(x, 0)
+    if activation == "sigmoid":
+        return sigmoid(x)
+    if activation == "gelu":
+        factor = np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
+    elif activation == "gelu_tanh":
+        factor = sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+    else:
+        factor = sigmoid(x)
+    return x * factor  # type: ignore[no-any-return]
+
+
+def gated(gate: Values, up: Values, activation: str) -> Expected:
+    """activation(gate) * up, where both already hold their bias."""
+    gate, up = wide(gate), wide(up)
+    return Expected(
+        activate(gate, activation) * up, 2e-6 * np.maximum(1, np.abs(gate)) * np.abs(up)
+    )
+
+
+def _round_to(values: Values, dst_type: str) -> Values:
+    """The nearest value of a code format, saturating."""
+    limit = LARGEST_CODE[dst_type]
+    values = np.clip(values, -limit, limit)
+    if dst_type in ("int8", "int4"):
+        return np.rint(values)
+    if dst_type != "hifloat8":
+        unit = ulp(values, np.dtype(dst_type))
+        return np.rint(values / unit) * unit  # type: ignore[no-any-return]
+    size = np.abs(values)
+    exponent = np.floor(np.log2(np.maximum(size, 2.0**-22)))
+    unit = np.exp2(exponent - 3 + np.digitize(np.abs(exponent), [4, 8, 16]))
+    return np.sign(values) * np.floor(size / unit + 0.5) * unit  # type: ignore[no-any-return]
+
+
+def check_codes(
+    codes: Values,
+    scale: Values,
+    y: Values,
+    dst_type: str,
+    *,
+    smooth: Values | None = None,
+    beta: Values | None = None,
+) -> None:
+    """Holds one branch of finite, nonzero rows to its bounds. `codes` holds the codes' values."""
+    limit = LARGEST_CODE[dst_type]
+    v = (y + wide(beta)) * wide(smooth, 1)
+    peak = np.abs(v).max(-1, keepdims=True)
+    growth = ((np.abs(y) + np.abs(wide(beta))) * np.abs(wide(smooth, 1))).max(
+        -1, keepdims=True
+    ) / peak
+    exact_scale = (peak / limit)[..., 0]
+    require(
+        np.abs(scale - exact_scale) <= 4e-6 * growth[..., 0] * exact_scale,
+        "scale",
+        scale,
+        exact_scale,
+    )
+    exact, slack, got = v * (limit / peak), 1e-5 * limit * growth, wide(codes)
+    good = (_round_to(exact - slack, dst_type) <= got) & (got <= _round_to(exact + slack, dst_type))
+    require(good, "code", got, exact)

@@ -1,0 +1,1 @@
+"""The benchmark behind `onepass bench`. It has no public Python API."""

@@ -1,0 +1,155 @@
+"""`onepass bench`."""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+import onepass
+from onepass import _files, _machine
+from onepass.bench import _report, _timing
+from onepass.bench._case import Benchmark, Shape, all_benchmarks
+from onepass.bench._peers import PEERS
+from onepass.bench._runner import Method, Result, run_case
+
+Case = tuple[Benchmark, Shape, str]
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
+
+
+def _shape(text: str) -> Shape:
+    return tuple(map(_positive, text.split("x")))
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Adds the command's arguments."""
+    add = parser.add_argument
+    add(
+        "operators",
+        nargs="*",
+        metavar="operator",
+        help="names or patterns such as '*norm' (default: all)",
+    )
+    add("--quick", action="store_true", help="small cases, few rounds and no torch.compile")
+    add("--shape", type=_shape, action="append", help="such as 64x1024, instead of the listed ones")
+    add("--dtype", action="append", help="only this type")
+    add("--threads", type=_positive, action="append", help="default: 1 and all")
+    add("--peer", choices=list(PEERS), action="append", help="default: all that are installed")
+    add("--rounds", type=_positive, help="default: 9, or 3 with --quick")
+    add(
+        "--stock-allocator",
+        action="store_true",
+        help="leave page faults on fresh outputs in the times",
+    )
+    add("--json", type=Path, metavar="FILE", help="write the results as JSON")
+    add("--plot", type=Path, metavar="FILE", help="draw the results as .png, .svg or .pdf")
+    parser.set_defaults(run=_run)
+
+
+def _cases(options: argparse.Namespace) -> list[Case]:
+    benchmarks = list(all_benchmarks())
+    for pattern in options.operators:
+        if not any(fnmatchcase(benchmark.name, pattern) for benchmark in benchmarks):
+            raise ValueError(
+                f"no operator matches {pattern!r}; there are: {'; '.join(b.name for b in benchmarks)}"
+            )
+    if options.operators:
+        benchmarks = [
+            b for b in benchmarks if any(fnmatchcase(b.name, p) for p in options.operators)
+        ]
+    elif options.quick:
+        benchmarks = [b for b in benchmarks if b.quick]
+    cases = [
+        (benchmark, shape, dtype)
+        for benchmark in benchmarks
+        for shape in options.shape or benchmark.shapes[: 1 if options.quick else None]
+        for dtype in benchmark.targets
+        if not options.dtype or dtype in options.dtype
+    ]
+    if not cases:
+        raise ValueError(f"none of these operators runs in {' or '.join(options.dtype)}")
+    for benchmark, shape, _ in cases:
+        if len(shape) != len(benchmark.shapes[0]):
+            raise ValueError(
+                f"{benchmark.name} takes a --shape like {'x'.join(map(str, benchmark.shapes[0]))}"
+            )
+    return cases
+
+
+def _method(options: argparse.Namespace) -> Method:
+    for name in options.peer or []:
+        if not PEERS[name].installed():
+            raise ValueError(f"the peer {name} needs {' and '.join(PEERS[name].packages)}")
+    installed = [
+        name
+        for name, peer in PEERS.items()
+        if peer.installed() and not (options.quick and name == "compile")
+    ]
+    return Method(
+        peers=options.peer or installed,
+        threads=options.threads or sorted({1, onepass.get_num_threads()}),
+        rounds=options.rounds or (3 if options.quick else 9),
+        duration=0.005 if options.quick else 0.02,
+    )
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    for path in filter(None, (options.json, options.plot)):
+        _files.check_writable(path)
+    if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot must end in .png, .svg or .pdf, got {options.plot}")
+    if options.plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: pip install 'onepass[plot]'")
+
+
+def _measure(cases: Sequence[Case], method: Method) -> list[Result]:
+    results: list[Result] = []
+    console = Console(stderr=True)
+    # Redrawn only between cases, so that no thread of its own runs during the timing.
+    with Progress(console=console, auto_refresh=False, transient=True) as progress:
+        task = progress.add_task("", total=len(cases))
+        for benchmark, shape, dtype in cases:
+            label = f"{benchmark.name} {'x'.join(map(str, shape))} {dtype}"
+            progress.update(task, description=label, refresh=True)
+            try:
+                results += run_case(benchmark, shape, dtype, method)
+            except AssertionError as error:
+                raise AssertionError(f"{label}: {error}") from error
+            finally:
+                onepass.set_num_threads(None)
+            progress.advance(task)
+    return results
+
+
+def _run(options: argparse.Namespace) -> None:
+    cases, method, machine = _cases(options), _method(options), _machine.describe()
+    _check_outputs(options)
+    if not options.stock_allocator:
+        _timing.keep_freed_memory()
+    results = _measure(cases, method)
+    title = f"{machine['processor']}, {machine['target']}; peers: {', '.join(method.peers)}"
+    console = Console()
+    if not console.is_terminal:
+        console.width = 120
+    console.print(*_report.case_tables(results), _report.summary_table(results), title)
+    if options.json:
+        document = {
+            "machine": machine,
+            "method": dataclasses.asdict(method) | {"stock_allocator": options.stock_allocator},
+            "results": [dataclasses.asdict(result) for result in results],
+        }
+        with _files.replacing(options.json) as path:
+            path.write_text(json.dumps(document, indent=1) + "\n")
+    if options.plot:
+        with _files.replacing(options.plot) as path:
+            _report.plot(results, title, path)

@@ -1,0 +1,1 @@
+"""One file for each operator. Each lists its rows in BENCHMARKS."""

@@ -1,0 +1,153 @@
+"""Checks and times one case."""
+
+import importlib
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+import onepass
+from onepass import _core
+from onepass._reference import Values, wide
+from onepass.bench import _timing
+from onepass.bench._case import Benchmark, Random, Shape
+from onepass.bench._peers import PEERS, Call, Setting, as_arrays, to_torch
+
+
+@dataclass(frozen=True)
+class Method:
+    """How to measure."""
+
+    peers: Sequence[str]
+    threads: Sequence[int]
+    rounds: int
+    duration: float
+
+
+@dataclass(frozen=True)
+class Result:
+    """One case at one thread count. Times are medians, in seconds."""
+
+    benchmark: str
+    shape: Shape
+    dtype: str
+    threads: int
+    target: float
+    ours: float
+    floor: float
+    peers: dict[str, float]
+    best_peer: str
+    ratio: float
+    """The median over rounds of the best peer's time over ours."""
+    quartiles: tuple[float, float]
+
+
+def _check_peer(name: str, call: Call, outputs: Sequence[Values]) -> None:
+    """A loose comparison, which only shows that the peer computes the same things."""
+    for theirs, ours in zip(as_arrays(call()), outputs, strict=True):
+        if theirs.shape != ours.shape or theirs.dtype != ours.dtype:
+            raise AssertionError(
+                f"{name} gives {theirs.dtype}{theirs.shape}, not {ours.dtype}{ours.shape}"
+            )
+        sample = wide(ours.flat[:65536])
+        if not np.abs(wide(theirs.flat[:65536]) - sample).max() <= 0.05 * np.abs(sample).max():
+            raise AssertionError(f"{name} computes something else")
+
+
+def _fastest(calls: Iterable[Call], duration: float) -> Call | None:
+    forms = {str(index): call for index, call in enumerate(calls)}
+    if len(forms) < 2:
+        return next(iter(forms.values()), None)
+    times = _timing.interleave(forms, 3, duration / 2)
+    return forms[min(forms, key=lambda name: min(times[name]))]
+
+
+def _floors(setting: Setting) -> Iterator[Call]:
+    """Loops that move the same bytes, through the cache and past it."""
+    arrays = (setting.problem.inputs.values(), setting.outputs)
+    elements = max(array.size for array in setting.outputs)
+    floor = _core.Floor(elements, *([a.nbytes // elements for a in group] for group in arrays))
+    for threads in {1, setting.threads}:
+        for stream in (False, True):
+            yield partial(floor.run, threads, stream)
+
+
+def _contenders(setting: Setting, method: Method) -> dict[str, Call]:
+    forms = {"floor": list(_floors(setting))}
+    for name in method.peers:
+        forms[name] = list(PEERS[name].forms(setting))
+        for call in forms[name]:
+            _check_peer(name, call, setting.outputs)
+    best = {name: _fastest(calls, method.duration) for name, calls in forms.items()}
+    return {name: call for name, call in best.items() if call is not None}
+
+
+def run_case(benchmark: Benchmark, shape: Shape, dtype: str, method: Method) -> Iterator[Result]:
+    """Gives a result for each thread count."""
+    problem = benchmark.problem(Random(dtype), shape)
+    arguments = [*problem.inputs.values(), *problem.weights.values()]
+    uses_torch = any("torch" in PEERS[name].packages for name in method.peers)
+    if uses_torch:
+        arguments = [to_torch(array) for array in arguments]
+    ours = partial(problem.ours, *arguments)
+    outputs = as_arrays(ours())
+    problem.check(*outputs)
+    for threads in method.threads:
+        onepass.set_num_threads(threads)
+        if uses_torch:
+            importlib.import_module("torch").set_num_threads(threads)
+        if any(a.tobytes() != b.tobytes() for a, b in zip(as_arrays(ours()), outputs, strict=True)):
+            raise AssertionError(f"the result changes at {threads} threads")
+        calls = _contenders(Setting(problem, arguments, outputs, threads), method) | {"ours": ours}
+        # NumPy is far behind the others; beside them, one round tells by how much.
+        once = {"numpy": calls.pop("numpy")} if "numpy" in calls and len(calls) > 3 else {}
+        times = _timing.interleave(calls, method.rounds, method.duration)
+        if once:
+            times |= _timing.interleave(once, 1, method.duration)
+        medians = {name: float(np.median(samples)) for name, samples in times.items()}
+        peers = {name: medians[name] for name in method.peers if name in medians}
+        best = min(peers, key=peers.__getitem__)
+        low, ratio, high = np.percentile(
+            np.divide(times[best], times["ours"]), [25, 50, 75]
+        ).tolist()
+        yield Result(
+            benchmark.name,
+            shape,
+            dtype,
+            threads,
+            benchmark.targets[dtype],
+            medians["ours"],
+            medians["floor"],
+            peers,
+            best,
+            ratio,
+            (low, high),
+        )
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One benchmark and one class of types, over its shapes and thread counts."""
+
+    benchmark: str
+    types: str
+    ratios: list[float]
+    target: float
+
+    @property
+    def mean(self) -> float:
+        """The geometric mean."""
+        return statistics.geometric_mean(self.ratios)
+
+
+def summarize(results: Sequence[Result]) -> list[Summary]:
+    """Geometric means, with float16 and bfloat16 together."""
+    groups: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        types = "16-bit" if result.dtype.endswith("16") else result.dtype
+        groups.setdefault((result.benchmark, types), []).append(result)
+    return [
+        Summary(*key, [r.ratio for r in group], group[0].target) for key, group in groups.items()
+    ]

@@ -1,0 +1,27 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  onepass_find_headers(gtest
+    HEADER gtest/gtest.h
+    VERSION_REGEX "GTEST_SKIP"
+    URL https://github.com/google/googletest/archive/refs/tags/v1.14.0.tar.gz
+    SUBDIR googletest
+    CONDA gtest=1.14.0)
+  cmake_path(GET gtest_INCLUDE_DIR PARENT_PATH root)
+  if(EXISTS "${root}/src/gtest-all.cc")
+    add_library(gtest_built STATIC "${root}/src/gtest-all.cc" "${root}/src/gtest_main.cc")
+    target_include_directories(gtest_built PRIVATE "${root}")
+    target_link_libraries(gtest_built PUBLIC gtest Threads::Threads)
+    add_library(GTest::gtest_main ALIAS gtest_built)
+  else()
+    find_package(GTest CONFIG REQUIRED PATHS "${root}" NO_DEFAULT_PATH)
+  endif()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc support/*.cc)
+add_executable(onepass_tests ${sources})
+target_include_directories(onepass_tests PRIVATE . "${PROJECT_SOURCE_DIR}/src")
+target_compile_options(onepass_tests PRIVATE ${ONEPASS_WARNINGS} -O1)
+target_link_libraries(onepass_tests PRIVATE onepass GTest::gtest_main Threads::Threads)
+
+include(GoogleTest)
+gtest_discover_tests(onepass_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)

@@ -1,0 +1,216 @@
+#include <cmath>
+
+#include "support/reference.h"
+#include "support/shapes.h"
+#include "support/tester.h"
+
+namespace onepass::testing {
+namespace {
+
+using enum DType;
+
+/// Any of the four norms: with x2, one of those that add.
+struct Norm {
+  bool centered;
+  Array x1;
+  Array x2{};
+  Array bias{};
+  Array gamma{};
+  Array beta{};
+  double epsilon = 1e-5;
+  double offset = 0;
+  int axis = -1;
+  DType dtype = kNone;
+  bool extras = true;  ///< the sum, or the statistics
+};
+
+void run(const Norm& norm, const Inputs& in, const Outputs& out, const Context& context) {
+  if (in[1] && norm.centered) {
+    add_layer_norm({in[0], in[1], in[3], in[4], in[2]}, {out[0], out[1]},
+                   {norm.epsilon, norm.extras, norm.offset, norm.dtype}, context);
+  } else if (in[1]) {
+    add_rms_norm({in[0], in[1], in[3], in[2]}, {out[0], out[1]},
+                 {norm.epsilon, norm.extras, norm.offset, norm.dtype}, context);
+  } else if (norm.centered) {
+    layer_norm({in[0], in[3], in[4]}, {out[0], out[2], out[3]},
+               {norm.epsilon, norm.axis, norm.extras, norm.offset, norm.dtype}, context);
+  } else {
+    rms_norm({in[0], in[3]}, out[0], {norm.epsilon, norm.axis, norm.offset, norm.dtype}, context);
+  }
+}
+
+Scenario scenario(const Norm& norm) {
+  const Shape& shape = norm.x1.shape();
+  const int axis = (norm.axis + shape.rank()) % shape.rank();
+  const TensorType y{norm.dtype == kNone ? norm.x1.dtype() : norm.dtype, shape};
+  const TensorType sum = norm.x2 && norm.extras ? y : TensorType{};
+  const TensorType stats = !norm.x2 && norm.centered && norm.extras
+                               ? TensorType{kFloat32, shape.slice(0, axis)}
+                               : TensorType{};
+  const Values x = float32_sum(shape, {&norm.x1, &norm.x2, &norm.bias});
+  Values gamma = norm.gamma.broadcast(shape, 1);
+  for (double& value : gamma) value += norm.offset;
+  const NormReference expected =
+      norm_reference(x, shape.slice(axis, shape.rank()).elements(), norm.centered, norm.epsilon,
+                     gamma, norm.beta.broadcast(shape, 0));
+  return {.inputs = {norm.x1, norm.x2, norm.bias, norm.gamma, norm.beta},
+          .outputs = {y, sum, stats, stats},
+          .run = [=](const auto&... arguments) { run(norm, arguments...); },
+          .check =
+              [=](const Arrays& out) {
+                expect_within(out[0], expected.y.exact, expected.y.slack, "y");
+                if (sum) expect_within(out[1], x, {0}, "x");
+                if (stats) expect_within(out[2], expected.mean.exact, expected.mean.slack, "mean");
+                if (stats)
+                  expect_within(out[3], expected.variance.exact, expected.variance.slack,
+                                "variance");
+              },
+          .in_place = 2};
+}
+
+/// The usual call of each of the four: kind 0 to 3.
+Norm usual(Random& random, int kind, DType dtype, DType parameters, const Shape& shape) {
+  Norm norm{.centered = kind % 2 == 0, .x1 = random.normal(dtype, shape, 3)};
+  if (kind >= 2) norm.x2 = random.normal(dtype, shape);
+  norm.gamma = random.normal(parameters, {shape[-1]});
+  if (norm.centered) norm.beta = random.normal(parameters, {shape[-1]});
+  return norm;
+}
+
+class EachNorm : public ::testing::TestWithParam<std::tuple<int, DType>> {
+ protected:
+  const int kind_ = std::get<0>(GetParam());
+  const DType dtype_ = std::get<1>(GetParam());
+  Random random_{1};
+};
+
+std::string name_of_case(const ::testing::TestParamInfo<EachNorm::ParamType>& test) {
+  constexpr std::array kNames{"layer_", "rms_", "add_layer_", "add_rms_"};
+  return kNames.at(std::get<0>(test.param)) + std::string(name_of(std::get<1>(test.param)));
+}
+
+INSTANTIATE_TEST_SUITE_P(Norm, EachNorm,
+                         ::testing::Combine(::testing::Range(0, 4),
+                                            ::testing::ValuesIn(kFloatTypes)),
+                         name_of_case);
+
+TEST_P(EachNorm, EveryTailLength) {
+  for (const std::int64_t width : tail_lengths()) {
+    SCOPED_TRACE(width);
+    test_targets(scenario(usual(random_, kind_, dtype_, dtype_, {2, width})));
+    test_targets(scenario(usual(random_, kind_, dtype_, kFloat32, {2, width})));
+  }
+}
+
+TEST_P(EachNorm, EveryPlanAndLayout) {
+  for (const Shape& shape : kRowShapes) {
+    SCOPED_TRACE(to_string(shape));
+    test_everywhere(scenario(usual(random_, kind_, dtype_, dtype_, shape)));
+  }
+}
+
+TEST(Norm, RandomOptions) {
+  for (int seed = 0; seed < 200; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    Random random(seed);
+    const Shape shape{1 + random.below(3), 1 + random.below(4), 1 + random.below(150)};
+    const DType dtype = random.pick(kFloatTypes);
+    const bool mixed = random.below(4) == 0;
+    const auto any_type = [&] { return mixed ? random.pick(kFloatTypes) : dtype; };
+    const auto parameter = [&] {
+      Shape sizes;
+      for (auto axis = static_cast<int>(random.below(4)); axis < 3; ++axis)
+        sizes.push_back(random.below(3) == 0 ? 1 : shape[axis]);
+      return random.below(4) == 0 ? Array() : random.normal(any_type(), sizes);
+    };
+    Norm norm{.centered = random.chance(),
+              .x1 = random.normal(dtype, shape),
+              .gamma = parameter(),
+              .offset = random.chance() ? 1.0 : 0.0,
+              .dtype = any_type(),
+              .extras = random.chance()};
+    if (norm.centered) norm.beta = parameter();
+    if (random.chance()) {
+      norm.x2 = random.normal(any_type(), shape);
+      norm.bias = parameter();
+    } else {
+      norm.axis = static_cast<int>(random.below(6)) - 3;
+    }
+    test_everywhere(scenario(norm));
+  }
+}
+
+TEST(Norm, AnyMeanAndAnyMagnitude) {
+  Random random(2);
+  for (const bool centered : {true, false}) {
+    for (const std::int64_t width : {5, 1000, 20000}) {
+      for (const double mean : {0.0, 1e2, 1e4, 1e7}) {
+        for (const double scale : {1e-30, 1e-19, 1e-12, 1.0, 1e18, 1e30}) {
+          SCOPED_TRACE(::testing::Message()
+                       << "width " << width << " mean " << mean << " scale " << scale);
+          Norm norm{.centered = centered,
+                    .x1 = random.normal(kFloat32, {2, width}, mean * scale, scale)};
+          norm.epsilon = mean < 1e7 ? 0 : 1e-5;
+          test_targets(scenario(norm));
+        }
+      }
+    }
+  }
+}
+
+TEST(Norm, RowsThatDefeatAPivot) {
+  constexpr std::size_t kWidth = 5000;
+  const std::vector<std::function<double(std::size_t)>> patterns{
+      [](std::size_t i) { return i < 32 ? 1e4 + static_cast<double>(i) / 7 : std::sin(i); },
+      [](std::size_t i) { return i == 0 ? 1e8 : 0.1; },
+      [](std::size_t i) { return 0.37 * static_cast<double>(i); },
+      [](std::size_t i) { return i % 2 == 0 ? 1.1 : -1.3; },
+      [](std::size_t i) { return i == 777 ? 16777218 : 16777216; },
+      [](std::size_t i) { return i < 2500 ? 1e-25 * std::sin(i) : 1e25 * std::sin(i); },
+      [](std::size_t i) { return i % 3 == 0 ? 3.4e38 : -3.4e38; },
+      [](std::size_t /*i*/) { return 3.4e38; },
+      [](std::size_t /*i*/) { return 0.1; },
+      [](std::size_t /*i*/) { return 0.0; },
+  };
+  Values values;
+  for (const auto& pattern : patterns) {
+    for (std::size_t i = 0; i < kWidth; ++i) values.push_back(pattern(i));
+  }
+  for (const bool centered : {true, false}) {
+    test_everywhere(
+        scenario({.centered = centered, .x1 = {kFloat32, {std::ssize(patterns), kWidth}, values}}));
+  }
+}
+
+TEST(Norm, NaNAndInfinityStayInTheirRow) {
+  for (const DType dtype : kFloatTypes) {
+    Values values = Random(3).normal(dtype, {5, 100}).values();
+    values[150] = NAN;
+    values[399] = INFINITY;
+    for (const bool centered : {true, false}) {
+      test_targets(
+          scenario({.centered = centered, .x1 = {dtype, {5, 100}, values}, .extras = false}));
+    }
+  }
+}
+
+TEST(Norm, ARowDoesNotDependOnItsBatch) {
+  Random random(4);
+  for (int kind = 0; kind < 2; ++kind) {
+    // A neighbour whose squares overflow sends the whole tile through other code.
+    Norm batch = usual(random, kind, kFloat32, kFloat32, {2, 70});
+    Values values = batch.x1.values();
+    values[100] = 1e35;
+    batch.x1 = {kFloat32, {2, 70}, values};
+    Norm alone = batch;
+    alone.x1 = {kFloat32, {1, 70}, values};
+    for_each_target([&] {
+      Values first = run_plainly(scenario(batch))[0].values();
+      first.resize(70);
+      EXPECT_EQ(first, run_plainly(scenario(alone))[0].values());
+    });
+  }
+}
+
+}  // namespace
+}  // namespace onepass::testing

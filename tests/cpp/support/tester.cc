@@ -1,0 +1,161 @@
+#include "support/tester.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <numeric>
+#include <optional>
+
+#include "core/cpu_info.h"
+
+namespace onepass::testing {
+namespace {
+
+const SerialExecutor kOneThread(1);
+
+struct Variation {
+  Layout inputs = Layout::kAtEnd;
+  Layout outputs = Layout::kAtEnd;
+  const Executor* executor = &kOneThread;
+  bool own_scratch = false;
+  /// An output, and the input whose memory it takes.
+  std::optional<std::pair<std::size_t, std::size_t>> alias{};
+};
+
+Arrays run(const Scenario& scenario, const Variation& variation) {
+  std::deque<Guarded> memory;
+  Inputs inputs;
+  for (const Array& input : scenario.inputs)
+    inputs.emplace_back(memory.emplace_back(input, variation.inputs).view());
+  Outputs outputs;
+  std::vector<const Guarded*> written;
+  for (const TensorType& type : scenario.outputs) {
+    Array stale(type);
+    std::ranges::fill(stale.bytes(), std::byte{0x5A});
+    const bool aliased = variation.alias && variation.alias->first == outputs.size();
+    written.push_back(aliased ? &memory[variation.alias->second]
+                              : &memory.emplace_back(stale, variation.outputs));
+    outputs.push_back(written.back()->view());
+  }
+  Context context{.executor = variation.executor};
+  Plan plan;
+  if (variation.own_scratch)
+    scenario.run(inputs, outputs, {.executor = variation.executor, .plan_only = &plan});
+  const Guarded scratch(Array({DType::kUInt8, {static_cast<std::int64_t>(plan.scratch_bytes)}}),
+                        Layout::kMisaligned);
+  context.scratch = {static_cast<std::byte*>(scratch.view().data), plan.scratch_bytes};
+
+  scenario.run(inputs, outputs, context);
+
+  scratch.read();
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (variation.alias && variation.alias->second == i) continue;
+    EXPECT_TRUE(memory[i].read().bytes() == scenario.inputs[i].bytes())
+        << "input " << i << " changed";
+  }
+  Arrays results;
+  for (const Guarded* output : written) results.push_back(output->read());
+  return results;
+}
+
+void expect_same_bits(const Arrays& actual, const Arrays& expected) {
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    EXPECT_TRUE(actual[i].bytes() == expected[i].bytes())
+        << "the bits of output " << i << " changed";
+  }
+}
+
+void test_variations(const Scenario& scenario, const Arrays& expected) {
+  const SerialExecutor serial(5);
+  const OpenMpExecutor threads(2);
+  const auto vary = [&](const std::string& name, const Variation& variation) {
+    SCOPED_TRACE(name);
+    const Arrays actual = run(scenario, variation);
+    if (std::ranges::count(scenario.inexact_layouts, variation.inputs) +
+            std::ranges::count(scenario.inexact_layouts, variation.outputs) >
+        0) {
+      scenario.check(actual);
+    } else {
+      expect_same_bits(actual, expected);
+    }
+  };
+  vary("two threads", {.executor = &threads});
+  vary("five tasks in turn", {.executor = &serial, .own_scratch = true});
+  for (int index = 1; index <= static_cast<int>(Layout::kChannelsLast); ++index) {
+    const auto layout = static_cast<Layout>(index);
+    vary("layout " + std::to_string(index), {layout, layout, &serial, true});
+  }
+  vary("transposed inputs", {.inputs = Layout::kTransposed, .executor = &threads});
+  vary("spread outputs", {.outputs = Layout::kSpread});
+  for (std::size_t output = 0; output < scenario.in_place; ++output) {
+    for (std::size_t input = 0; input < scenario.inputs.size(); ++input) {
+      if (!scenario.inputs[input] || scenario.inputs[input].type() != scenario.outputs[output])
+        continue;
+      const std::string name =
+          "output " + std::to_string(output) + " in input " + std::to_string(input);
+      vary(name, {.executor = &serial, .alias = {{output, input}}});
+      vary(name + ", reversed", {.inputs = Layout::kReversed, .alias = {{output, input}}});
+    }
+  }
+}
+
+}  // namespace
+
+Arrays run_plainly(const Scenario& scenario) { return run(scenario, {}); }
+
+void for_each_target(const std::function<void()>& body) {
+  const Target before = active_target();
+  for (const Target target : supported_targets()) {
+    SCOPED_TRACE(name_of(target));
+    cap_target(name_of(target));
+    body();
+  }
+  cap_target(name_of(before));
+}
+
+void test_targets(const Scenario& scenario) {
+  for_each_target([&] { scenario.check(run_plainly(scenario)); });
+}
+
+void test_everywhere(const Scenario& scenario) {
+  for_each_target([&] {
+    const Arrays expected = run_plainly(scenario);
+    scenario.check(expected);
+    test_variations(scenario, expected);
+  });
+}
+
+std::vector<std::int64_t> tail_lengths() {
+  std::vector<std::int64_t> lengths(131);
+  std::iota(lengths.begin(), lengths.end(), 1);
+  return lengths;
+}
+
+void expect_within(const Array& actual, const Values& exact, const Values& slack,
+                   const std::string& what) {
+  const Values values = actual.values();
+  ASSERT_EQ(values.size(), exact.size()) << what;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (values[i] == rounded(actual.dtype(), exact[i]) ||
+        (std::isnan(values[i]) && std::isnan(exact[i])))
+      continue;
+    // Denormals of float32's range may be flushed.
+    const double bound =
+        std::max(ulp(actual.dtype(), exact[i]), 0x1p-126) + slack[i % slack.size()];
+    ASSERT_TRUE(std::isfinite(exact[i]) && std::abs(values[i] - exact[i]) <= bound)
+        << what << "[" << i << "] is " << values[i] << ", off " << exact[i] << " by "
+        << values[i] - exact[i] << " > " << bound;
+  }
+}
+
+void expect_error(const std::function<void()>& call, Error::Kind kind, const std::string& text) {
+  try {
+    call();
+    ADD_FAILURE() << "no error; expected: " << text;
+  } catch (const Error& error) {
+    EXPECT_EQ(error.kind(), kind) << error.what();
+    EXPECT_NE(std::string(error.what()).find(text), std::string::npos) << error.what();
+  }
+}
+
+}  // namespace onepass::testing

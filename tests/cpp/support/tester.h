@@ -1,0 +1,70 @@
+#pragma once
+
+// The one tester that every operator goes through.
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "support/array.h"
+#include "support/guarded.h"
+
+namespace onepass::testing {
+
+using Arrays = std::vector<Array>;
+using Inputs = std::vector<ConstTensor>;
+using Outputs = std::vector<Tensor>;
+
+/// One call of one operator.
+struct Scenario {
+  Arrays inputs;
+  std::vector<TensorType> outputs;
+  std::function<void(const Inputs&, const Outputs&, const Context&)> run;
+  /// Holds the outputs to the float64 reference.
+  std::function<void(const Arrays&)> check;
+  /// Layouts that may change the bits. Their results are checked, not compared.
+  std::vector<Layout> inexact_layouts{};
+  /// The first few outputs may be inputs.
+  std::size_t in_place = 0;
+};
+
+/// Runs densely, on this thread and the active target, and returns the outputs.
+Arrays run_plainly(const Scenario& scenario);
+
+/// Runs and checks on every target, with each tensor ending at a guard page.
+void test_targets(const Scenario& scenario);
+
+/// test_targets, and on each target the same bits in every layout, in place, and at several thread
+/// counts, with inputs and the bytes around outputs untouched.
+void test_everywhere(const Scenario& scenario);
+
+/// Calls `body` with each of this machine's targets active.
+void for_each_target(const std::function<void()>& body);
+
+/// Every length up to two steps of the widest vectors and a little more, so every tail.
+std::vector<std::int64_t> tail_lengths();
+
+/// Fails at the first element that is further from `exact` than one unit in the last place plus
+/// its slack. Infinities and NaNs must match.
+void expect_within(const Array& actual, const Values& exact, const Values& slack,
+                   const std::string& what);
+
+/// Expects `call` to throw an Error of this kind whose message holds `text`.
+void expect_error(const std::function<void()>& call, Error::Kind kind, const std::string& text);
+
+/// Claims some concurrency, but runs its tasks one after another, last first.
+class SerialExecutor final : public Executor {
+ public:
+  explicit SerialExecutor(int concurrency) : concurrency_(concurrency) {}
+  int concurrency() const override { return concurrency_; }
+  void run(int count, Task task, void* state) const override {
+    while (count > 0) task(state, --count);
+  }
+
+ private:
+  int concurrency_;
+};
+
+}  // namespace onepass::testing
