@@ -1,10 +1,9 @@
 #include "core/cpu_info.h"
 
-#include <unistd.h>
-
 #include <array>
 #include <atomic>
 #include <cstdlib>
+#include <fstream>
 #include <string>
 
 #if defined(__x86_64__)
@@ -118,14 +117,18 @@ const CacheSizes& cache_sizes() {
   static const CacheSizes sizes = [] {
     // Typical sizes stand in where the system does not tell.
     CacheSizes found{.l1 = 32 << 10, .l2 = 512 << 10, .l3 = 32 << 20};
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-    const auto ask = [](int name, std::int64_t& size) {
-      if (const auto answer = sysconf(name); answer > 0) size = answer;
-    };
-    ask(_SC_LEVEL1_DCACHE_SIZE, found.l1);
-    ask(_SC_LEVEL2_CACHE_SIZE, found.l2);
-    ask(_SC_LEVEL3_CACHE_SIZE, found.l3);
-#endif
+    // Not sysconf, which on AMD processors adds up the caches of the whole socket.
+    for (int index = 0; index < 4; ++index) {
+      const std::string folder = join("/sys/devices/system/cpu/cpu0/cache/index", index, "/");
+      int level = 0;
+      std::string type;
+      std::int64_t kibibytes = 0;
+      std::ifstream(folder + "level") >> level;
+      std::ifstream(folder + "type") >> type;
+      std::ifstream(folder + "size") >> kibibytes;
+      if (kibibytes <= 0 || type == "Instruction") continue;
+      (level == 1 ? found.l1 : level == 2 ? found.l2 : found.l3) = kibibytes << 10;
+    }
     return found;
   }();
   return sizes;

@@ -25,17 +25,6 @@ void copy_elements(Plane from, Plane to, std::int64_t rows, std::int64_t columns
 
 }  // namespace
 
-Axes axes_of(const ConstTensor& tensor, const Shape& shape, int first, int last) {
-  Axes axes;
-  const int missing = shape.rank() - tensor.shape.rank();
-  for (int axis = first; axis < last; ++axis) {
-    const bool repeats = axis < missing || tensor.shape[axis - missing] == 1;
-    axes.push_back(shape[axis],
-                   repeats ? 0 : tensor.stride(axis - missing) * size_of(tensor.dtype));
-  }
-  return axes;
-}
-
 void copy_plane(Plane from, Plane to, std::int64_t rows, std::int64_t columns, int element_size) {
   if (from.column_stride == element_size && to.column_stride == element_size) {
     for (std::int64_t row = 0; row < rows; ++row) {

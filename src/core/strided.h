@@ -13,45 +13,55 @@ namespace onepass {
 /// Axes of one tensor, outermost first, with neighbours that are contiguous merged.
 class Axes {
  public:
+  /// Appends the axes [first, last) of `tensor` once it is broadcast to `shape`.
+  void append(const ConstTensor& tensor, const Shape& shape, int first, int last) {
+    const int missing = shape.rank() - tensor.shape.rank();
+    for (int axis = first; axis < last; ++axis) {
+      const bool repeats = axis < missing || tensor.shape[axis - missing] == 1;
+      push_back(shape[axis], repeats ? 0 : tensor.stride(axis - missing) * size_of(tensor.dtype));
+    }
+  }
+
   /// Appends an axis on the inside. `stride` is in bytes.
   void push_back(std::int64_t size, std::int64_t stride) {
     if (size == 1) return;
-    if (rank_ > 0 && strides_[rank_ - 1] == stride * size) {
-      sizes_[rank_ - 1] *= size;
+    if (rank_ > 0 && axes_[rank_ - 1].stride == stride * size) {
+      axes_[rank_ - 1].size *= size;
     } else {
-      sizes_[rank_++] = size;
+      axes_[rank_++].size = size;
     }
-    strides_[rank_ - 1] = stride;
+    axes_[rank_ - 1].stride = stride;
   }
 
   /// The size and stride of the innermost axis: a run of indices with one step.
-  std::int64_t run() const { return rank_ == 0 ? 1 : sizes_[rank_ - 1]; }
-  std::int64_t step() const { return rank_ == 0 ? 0 : strides_[rank_ - 1]; }
+  std::int64_t run() const { return rank_ == 0 ? 1 : axes_[rank_ - 1].size; }
+  std::int64_t step() const { return rank_ == 0 ? 0 : axes_[rank_ - 1].stride; }
 
   /// Whether all indices follow each other at this many bytes.
   bool is_dense(int element_size) const {
-    return rank_ == 0 || (rank_ == 1 && strides_[0] == element_size);
+    return rank_ == 0 || (rank_ == 1 && axes_[0].stride == element_size);
   }
 
   /// The byte offset of a row-major index.
   std::int64_t offset(std::int64_t index) const {
     std::int64_t bytes = 0;
     for (std::size_t axis = rank_; axis > 1; --axis) {
-      bytes += index % sizes_[axis - 1] * strides_[axis - 1];
-      index /= sizes_[axis - 1];
+      bytes += index % axes_[axis - 1].size * axes_[axis - 1].stride;
+      index /= axes_[axis - 1].size;
     }
-    return rank_ == 0 ? 0 : bytes + index * strides_[0];
+    return rank_ == 0 ? 0 : bytes + index * axes_[0].stride;
   }
 
  private:
-  // Only the first rank_ entries are ever read; small calls cannot afford to clear the rest.
-  std::array<std::int64_t, kMaxRank> sizes_;
-  std::array<std::int64_t, kMaxRank> strides_;
-  std::size_t rank_ = 0;
-};
+  struct Axis {
+    std::int64_t size;
+    std::int64_t stride;
+  };
 
-/// The axes [first, last) of `tensor` once it is broadcast to `shape`.
-Axes axes_of(const ConstTensor& tensor, const Shape& shape, int first, int last);
+  std::size_t rank_ = 0;
+  // Only the first rank_ entries are ever read; small calls cannot afford to clear the rest.
+  std::array<Axis, kMaxRank> axes_;
+};
 
 /// One side of a two-dimensional copy. Strides are in bytes.
 struct Plane {

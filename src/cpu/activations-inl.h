@@ -23,13 +23,13 @@ HWY_INLINE Vector power_of_two(Vector biased) {
 }
 ONEPASS_LIFT(powers_of_two, power_of_two)
 
-/// 1 + 2^t for any t; +Inf from t = 127.5. The relative error of 2^t is at most 1.1e-4 at degree 3,
-/// 2.9e-6 at degree 4 and 2e-7 at degree 5 (minimax on [-0.5, 0.5], exact at 0).
-template <int kDegree>
-HWY_INLINE Floats one_plus_exp2(Floats t) {
-  t = at_least(-126.0F, at_most(128.0F, t));
-  const Floats biased = add(t, kRounder + 127);
-  const Floats r = sub(t, sub(biased, kRounder + 127));
+/// 1 + 2^t, where t = x * slope lies in [-126, 128.4]; +Inf from t = 127.5. The relative error of
+/// 2^t is at most 1.1e-4 at degree 3, 2.9e-6 at degree 4 and 2e-7 at degree 5 (minimax on
+/// [-0.5, 0.5], exact at 0).
+template <int kDegree, class Slope>
+HWY_INLINE Floats one_plus_exp2(Floats x, Slope slope) {
+  const Floats biased = mul_add(x, slope, kRounder + 127);
+  const Floats r = mul_add(x, slope, sub(kRounder + 127, biased));
   Floats fraction = r;
   if constexpr (kDegree == 3) {
     fraction = polynomial(r, 1.0F, 0.693282927F, 0.24221096F, 0.0550089318F);
@@ -49,6 +49,27 @@ template <class Format>
 inline constexpr int kDegreeFor =
     std::is_same_v<Format, Float16> || std::is_same_v<Format, BFloat16> ? 3 : 4;
 
+/// 1 / (what the activation multiplies x by). Each lower limit is where the exponent reaches 128,
+/// which makes the factor exactly 0; past each upper one it is exactly 1.
+template <Activation kActivation, int kDegree>
+HWY_INLINE Floats inverse_factor(Floats x) {
+  if constexpr (kActivation == Activation::kGeluTanh) {
+    // (1 + tanh(u)) / 2 is sigmoid(2u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
+    constexpr float kLinear = -1.5957691216F * kLog2E;
+    x = at_least(-10.061F, at_most(9.0F, x));
+    return one_plus_exp2<kDegree>(x, polynomial(mul(x, x), kLinear, kLinear * 0.044715F));
+  } else if constexpr (kActivation == Activation::kGelu) {
+    // A minimax fit of the normal distribution's logit: with an exact exponential it gives the
+    // distribution within 9e-8 for every x.
+    x = at_least(-7.321F, at_most(6.5F, x));
+    return one_plus_exp2<kDegree>(
+        x, polynomial(mul(x, x), -2.30220633F, -0.104845052F, 1.03303761e-4F, 1.56145345e-4F,
+                      -1.08699655e-5F, 3.39940633e-7F, -3.98820744e-9F));
+  } else {
+    return one_plus_exp2<kDegree>(at_least(-88.7F, at_most(80.0F, x)), -kLog2E);
+  }
+}
+
 template <Activation kActivation, int kDegree>
 HWY_INLINE Floats activate(Floats x) {
   if constexpr (kActivation == Activation::kNone) {
@@ -56,21 +77,9 @@ HWY_INLINE Floats activate(Floats x) {
   } else if constexpr (kActivation == Activation::kRelu) {
     return at_least(0.0F, x);
   } else if constexpr (kActivation == Activation::kSigmoid) {
-    return div(1.0F, one_plus_exp2<kDegree>(mul(x, -kLog2E)));
-  } else if constexpr (kActivation == Activation::kSilu) {
-    return div(x, one_plus_exp2<kDegree>(mul(x, -kLog2E)));
-  } else if constexpr (kActivation == Activation::kGeluTanh) {
-    // (1 + tanh(u)) / 2 is sigmoid(2u), with u = sqrt(2 / pi) (x + 0.044715 x^3).
-    constexpr float kLinear = -1.5957691216F * kLog2E;
-    const Floats slope = polynomial(mul(x, x), kLinear, kLinear * 0.044715F);
-    return div(x, one_plus_exp2<kDegree>(mul(x, slope)));
+    return div(1.0F, inverse_factor<kActivation, kDegree>(x));
   } else {
-    // A minimax fit of the normal distribution's logit, monotonic everywhere: with an exact
-    // exponential it gives the distribution within 9e-8 for every x.
-    const Floats slope =
-        polynomial(mul(x, x), -2.30220633F, -0.104845052F, 1.03303761e-4F, 1.56145345e-4F,
-                   -1.08699655e-5F, 3.39940633e-7F, -3.98820744e-9F);
-    return div(x, one_plus_exp2<kDegree>(mul(x, slope)));
+    return div(x, inverse_factor<kActivation, kDegree>(x));
   }
 }
 

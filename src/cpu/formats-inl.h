@@ -117,6 +117,20 @@ struct Float16 : Format16<Float16> {
     return hn::Combine(U16(), hn::BitCast(HalfU16(), hn::DemoteTo(Half(), second)),
                        hn::BitCast(HalfU16(), hn::DemoteTo(Half(), first)));
   }
+
+  /// Half-vector stores save joining the halves.
+  static HWY_INLINE void write(Floats all, std::byte* to, bool stream) {
+    if (stream) return Format16::write(all, to, true);
+    const hn::Repartition<std::uint8_t, Half> bytes;
+    const auto one = [&](Vector vector, std::int64_t index) ONEPASS_LAMBDA {
+      hn::StoreU(hn::BitCast(bytes, hn::DemoteTo(Half(), vector)), bytes,
+                 as<std::uint8_t>(to + 2 * index * lanes()));
+    };
+    one(part<0>(all), 0);
+    one(part<1>(all), 1);
+    one(part<2>(all), 2);
+    one(part<3>(all), 3);
+  }
 #endif
 };
 

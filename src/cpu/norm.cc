@@ -16,15 +16,11 @@ namespace {
 template <class Form>
 HWY_NOINLINE void measure_rows(Form form, const SumOperands& operands, bool centered, Extent extent,
                                RowPartial* partials) {
-  if (centered) {
-    for (std::int64_t row = 0; row < extent.rows; ++row) {
-      partials[row].moments = centered_moments(RowSum(form, operands, row), extent.columns);
-    }
-  } else {
-    for (std::int64_t row = 0; row < extent.rows; ++row) {
-      partials[row].moments = raw_moments(RowSum(form, operands, row), extent.columns,
-                                          [](auto, Floats) ONEPASS_LAMBDA {});
-    }
+  for (std::int64_t row = 0; row < extent.rows; ++row) {
+    const RowSum<Form, Phase::kMeasure> x(form, operands, extent, row);
+    const auto keep = [&](auto at, Floats sum) ONEPASS_LAMBDA { x.keep(at, sum); };
+    partials[row].moments =
+        centered ? centered_moments(x, extent.columns, keep) : raw_moments(x, extent.columns, keep);
   }
 }
 
@@ -33,37 +29,35 @@ HWY_NOINLINE void normalize_rows(Form form, const NormOperands& operands, Extent
                                  const RowState* states) {
   using Data = typename Form::Data;
   for (std::int64_t row = 0; row < extent.rows; ++row) {
-    const RowSum source(form, operands.x, row);
+    const RowSum<Form, Phase::kWrite> source(form, operands.x, extent, row);
     const RowAffine affine(form, operands.affine, row);
     const Operand y = operands.y.row(row);
-    const Operand sum = operands.sum.row(row);
     const Normalizer norm = states[row].norm;
     sweep(0, extent.columns, [&](auto at) ONEPASS_LAMBDA {
-      source.prefetch(at);
       const Floats x = source(at);
+      source.keep(at, x);
       const Floats unit = normalized(form, x, norm);
       const Floats result = form.has(kBeta) ? mul_add(unit, affine.gamma(at), affine.beta(at))
                                             : mul(unit, affine.gamma(at));
-      store<Data>(at, y, result, form.has(kStreamY));
-      if (form.has(kSum)) store<Data>(at, sum, x, form.has(kStreamSum));
+      store<Data>(at, y, result, form.has(kStream));
     });
   }
 }
 
 void measure_moments(const SumOperands& x, bool centered, Extent extent, RowPartial* partials) {
-  with_form<Variant<0>, Variant<kAdd>>(
-      options_of(x), {x.x1.dtype, x.x2.dtype}, {x.bias.dtype},
+  with_form<Variant<0>, Variant<kAdd, kSum>>(
+      options_of(x, Phase::kMeasure), {x.x1.dtype, x.x2.dtype, x.sum.dtype}, {x.bias.dtype},
       [&](auto form) ONEPASS_LAMBDA { measure_rows(form, x, centered, extent, partials); });
 }
 
 void normalize(const NormOperands& operands, Extent extent, const RowState* states) {
-  const auto& [x, affine, y, sum] = operands;
-  const Options options = options_of(x) | options_of(affine) | sum_options(sum) |
-                          option_if(can_stream(y), kStreamY) |
+  const auto& [x, affine, y] = operands;
+  const Options options = options_of(x, Phase::kWrite) | options_of(affine) |
+                          option_if(can_stream(y), kStream) |
                           (affine.beta.present() ? kMove : options_of(states, extent.rows));
   constexpr Options kLayer = kMove | kGamma | kBeta;
-  constexpr Options kAfterAdd = kOffset | kStreamY | kBias | kSum | kStreamSum;
-  with_form<Variant<kGamma, kOffset | kStreamY>, Variant<kLayer, kStreamY>,
+  constexpr Options kAfterAdd = kOffset | kStream | kBias | kSum;
+  with_form<Variant<kGamma, kOffset | kStream>, Variant<kLayer, kStream>,
             Variant<kAdd | kGamma, kAfterAdd>, Variant<kAdd | kLayer, kAfterAdd & ~kOffset>>(
       options, {x.x1.dtype, x.x2.dtype, y.dtype},
       {x.bias.dtype, affine.gamma.dtype, affine.beta.dtype},

@@ -6,6 +6,8 @@
 #define HWY_TARGET_INCLUDE "cpu/quantize.cc"
 #include <hwy/foreach_target.h>
 
+#include <utility>
+
 #include "cpu/codes-inl.h"
 #include "cpu/row_terms-inl.h"
 #include "cpu/statistics-inl.h"
@@ -18,15 +20,15 @@ constexpr Options kSmooth1 = kFirstFreeOption;
 constexpr Options kSmooth2 = kFirstFreeOption << 1U;
 constexpr Options kSecondBranch = kFirstFreeOption << 2U;
 constexpr Options kOtherCodes = kFirstFreeOption << 3U;  // not int8
-constexpr Options kStreamCodes = kFirstFreeOption << 4U;
-constexpr Options kFloatOutputs = kFirstFreeOption << 5U;
+constexpr Options kFloat32Y = kFirstFreeOption << 4U;
+constexpr Options kStoredY = kFirstFreeOption << 5U;
 
 /// The terms of one row, from x to the values that are quantized.
-template <class Form>
+template <class Form, Phase kPhase>
 struct QuantRow {
-  HWY_INLINE QuantRow(Form row_form, const QuantOperands& operands, std::int64_t row)
+  HWY_INLINE QuantRow(Form row_form, const QuantOperands& operands, Extent extent, std::int64_t row)
       : form(row_form),
-        x(form, operands.x, row),
+        x(form, operands.x, extent, row),
         affine(form, operands.affine, row),
         smooth1(operands.smooth[0].row(row)),
         smooth2(operands.smooth[1].row(row)) {}
@@ -55,7 +57,7 @@ struct QuantRow {
   }
 
   Form form;
-  RowSum<Form> x;
+  RowSum<Form, kPhase> x;
   RowAffine<Form> affine;
   Operand smooth1;
   Operand smooth2;
@@ -65,11 +67,12 @@ template <class Form>
 HWY_NOINLINE void measure_both(Form form, const QuantOperands& operands, Extent extent,
                                RowPartial* partials) {
   for (std::int64_t row = 0; row < extent.rows; ++row) {
-    const QuantRow terms(form, operands, row);
+    const QuantRow<Form, Phase::kMeasure> terms(form, operands, extent, row);
     Ints first = ints(0);
     Ints second = ints(0);
     partials[row].moments =
         raw_moments(terms.x, extent.columns, [&](auto at, Floats x) ONEPASS_LAMBDA {
+          terms.x.keep(at, x);
           terms.raise_peaks(at, mul(x, terms.affine.gamma(at)), first, second);
         });
     partials[row].peaks = {peak_of(first), peak_of(second)};
@@ -81,7 +84,7 @@ HWY_NOINLINE void measure_row_peaks(Form form, const QuantOperands& operands, Ex
                                     const RowState* states, RowPartial* partials) {
   for (std::int64_t row = 0; row < extent.rows; ++row) {
     if (states[row].complete) continue;
-    const QuantRow terms(form, operands, row);
+    const QuantRow<Form, Phase::kMeasure> terms(form, operands, extent, row);
     const Normalizer norm = states[row].norm;
     Ints first = ints(0);
     Ints second = ints(0);
@@ -98,33 +101,29 @@ HWY_NOINLINE void quantize_rows(Form form, const QuantOperands& operands, Extent
   using Data = typename Form::Data;
   const QuantType type = form.has(kOtherCodes) ? operands.type : QuantType::kInt8;
   for (std::int64_t row = 0; row < extent.rows; ++row) {
-    const QuantRow terms(form, operands, row);
+    const QuantRow<Form, Phase::kWrite> terms(form, operands, extent, row);
     const Normalizer norm = states[row].norm;
     const auto [first, second] = states[row].multipliers;
     std::byte* const codes1 = operands.codes[0].row(row).data;
     std::byte* const codes2 = operands.codes[1].row(row).data;
     const Operand y_float32 = operands.y_float32.row(row);
     const Operand y_stored = operands.y.row(row);
-    const Operand sum = operands.sum.row(row);
     sweep(
         0, extent.columns, [&, multiplier1 = first, multiplier2 = second](auto at) ONEPASS_LAMBDA {
-          terms.x.prefetch(at);
           const Floats x = terms.x(at);
+          terms.x.keep(at, x);
           const Floats y = terms.y(at, x, norm);
+          // Only the largest output streams: one stream a sweep.
+          bool stream = form.has(kStream);
+          if (form.has(kFloat32Y)) store<Float32>(at, y_float32, y, std::exchange(stream, false));
+          if (form.has(kStoredY)) store<Data>(at, y_stored, y, std::exchange(stream, false));
           const Floats shifted = terms.shifted(at, y);
-          const bool stream = form.has(kStreamCodes);
           store_codes(at, codes1, type,
                       encode(type, terms.template smoothed<0>(at, shifted), multiplier1), stream);
           if (form.has(kSecondBranch)) {
             store_codes(at, codes2, type,
-                        encode(type, terms.template smoothed<1>(at, shifted), multiplier2), stream);
+                        encode(type, terms.template smoothed<1>(at, shifted), multiplier2), false);
           }
-          // Last, since each of these may be one of the inputs.
-          if (form.has(kFloatOutputs)) {
-            if (y_float32.present()) store<Float32>(at, y_float32, y, form.has(kStreamY));
-            if (y_stored.present()) store<Data>(at, y_stored, y, form.has(kStreamY));
-          }
-          if (form.has(kSum)) store<Data>(at, sum, x, form.has(kStreamSum));
         });
   }
 }
@@ -143,9 +142,10 @@ void clear_unscaled_rows(const QuantOperands& operands, Extent extent, const Row
 
 /// Adds the options of the inputs to `options`.
 template <class... Variants, class Body>
-HWY_INLINE void with_quant_form(const QuantOperands& operands, Options options, const Body& body) {
+HWY_INLINE void with_quant_form(const QuantOperands& operands, Phase phase, Options options,
+                                const Body& body) {
   const auto& [smooth1, smooth2] = operands.smooth;
-  options |= options_of(operands.x) | options_of(operands.affine) |
+  options |= options_of(operands.x, phase) | options_of(operands.affine) |
              option_if(smooth1.present(), kSmooth1) | option_if(smooth2.present(), kSmooth2) |
              option_if(operands.codes[1].present(), kSecondBranch);
   with_form<Variants...>(
@@ -154,37 +154,32 @@ HWY_INLINE void with_quant_form(const QuantOperands& operands, Options options, 
       body);
 }
 
-/// Whether each of two outputs that is present can stream.
-HWY_INLINE bool both_stream(const Operand& a, const Operand& b) {
-  return (a.present() || b.present()) && (!a.present() || can_stream(a)) &&
-         (!b.present() || can_stream(b));
-}
-
 void measure_squares_and_peaks(const QuantOperands& operands, Extent extent, RowPartial* partials) {
-  with_quant_form<Variant<kAdd | kGamma, kSmooth1>>(operands, 0, [&](auto form) ONEPASS_LAMBDA {
-    measure_both(form, operands, extent, partials);
-  });
+  with_quant_form<Variant<kAdd | kGamma, kSmooth1 | kSum>>(
+      operands, Phase::kMeasure, 0,
+      [&](auto form) ONEPASS_LAMBDA { measure_both(form, operands, extent, partials); });
 }
 
 void measure_peaks(const QuantOperands& operands, Extent extent, const RowState* states,
                    RowPartial* partials) {
   with_quant_form<Variant<0, kSmooth1>>(
-      operands, options_of(states, extent.rows), [&](auto form) ONEPASS_LAMBDA {
+      operands, Phase::kMeasure, options_of(states, extent.rows), [&](auto form) ONEPASS_LAMBDA {
         measure_row_peaks(form, operands, extent, states, partials);
       });
 }
 
 void quantize(const QuantOperands& operands, Extent extent, const RowState* states) {
+  const Operand& largest = operands.y_float32.present() ? operands.y_float32
+                           : operands.y.present()       ? operands.y
+                                                        : operands.codes[0];
   const Options options =
-      options_of(states, extent.rows) | sum_options(operands.sum) |
-      option_if(operands.type != QuantType::kInt8, kOtherCodes) |
-      option_if(both_stream(operands.codes[0], operands.codes[1]), kStreamCodes) |
-      option_if(operands.y_float32.present() || operands.y.present(), kFloatOutputs) |
-      option_if(both_stream(operands.y_float32, operands.y), kStreamY);
-  constexpr Options kPlain = kSmooth1 | kStreamCodes;
-  with_quant_form<Variant<0, kPlain>, Variant<kAdd | kGamma | kSum, kPlain | kStreamSum>,
-                  Variant<kGamma | kSum, ~(kOtherCodes | kGamma | kSum | kMove)>>(
-      operands, options,
+      options_of(states, extent.rows) | option_if(operands.type != QuantType::kInt8, kOtherCodes) |
+      option_if(can_stream(largest), kStream) | option_if(operands.y_float32.present(), kFloat32Y) |
+      option_if(operands.y.present(), kStoredY);
+  constexpr Options kPlain = kSmooth1 | kStream;
+  with_quant_form<Variant<0, kPlain>, Variant<kAdd | kGamma, kPlain | kSum>,
+                  Variant<kGamma, ~(kOtherCodes | kGamma | kMove)>>(
+      operands, Phase::kWrite, options,
       [&](auto form) ONEPASS_LAMBDA { quantize_rows(form, operands, extent, states); });
   clear_unscaled_rows(operands, extent, states);
 }

@@ -26,11 +26,13 @@ struct RowState {
   bool complete;                     ///< no further pass is needed
 };
 
-/// x = x1 + x2 + bias. x2 is optional, and bias needs it.
+/// x = x1 + x2 + bias. x2 is optional, and bias needs it. The output `sum`, if present, gets x:
+/// while the tile is first measured if it can stream, else while the other outputs are written.
 struct SumOperands {
   Operand x1;
   Operand x2;
   Operand bias;
+  Operand sum;
 };
 
 /// Fills in the moments of x, about its mean or about zero.
@@ -46,10 +48,9 @@ struct NormOperands {
   SumOperands x;
   AffineOperands affine;
   Operand y;
-  Operand sum;
 };
 
-/// y = normalized(x) * (gamma + gamma_offset) + beta; sum = x
+/// y = normalized(x) * (gamma + gamma_offset) + beta
 void normalize(const NormOperands& operands, Extent extent, const RowState* states);
 
 /// v[k] = (normalized(x) * (gamma + gamma_offset) + beta) * smooth[k]. Branch 0 is always on, and
@@ -62,7 +63,6 @@ struct QuantOperands {
   std::array<Operand, 2> codes;
   Operand y_float32;
   Operand y;
-  Operand sum;
 };
 
 /// Fills in the moments about zero and, in the same sweep, the peaks of x * gamma * smooth.

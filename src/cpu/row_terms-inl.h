@@ -22,12 +22,16 @@ inline constexpr Options kGamma = 1U << 3U;
 inline constexpr Options kOffset = 1U << 4U;
 inline constexpr Options kBeta = 1U << 5U;
 inline constexpr Options kSum = 1U << 6U;
-inline constexpr Options kStreamY = 1U << 7U;
-inline constexpr Options kStreamSum = 1U << 8U;
-inline constexpr Options kFirstFreeOption = 1U << 9U;
+inline constexpr Options kStream = 1U << 7U;
+inline constexpr Options kFirstFreeOption = 1U << 8U;
 
-HWY_INLINE Options options_of(const SumOperands& x) {
-  return option_if(x.x2.present(), kAdd) | option_if(x.bias.present(), kBias);
+enum class Phase : std::uint8_t { kMeasure, kWrite };
+
+/// A sum that streams does so in the first phase, and the other outputs in the second: two streams
+/// in one sweep are up to three times as slow, depending on their addresses.
+HWY_INLINE Options options_of(const SumOperands& x, Phase phase) {
+  return option_if(x.x2.present(), kAdd) | option_if(x.bias.present(), kBias) |
+         option_if(x.sum.present() && can_stream(x.sum) == (phase == Phase::kMeasure), kSum);
 }
 
 HWY_INLINE Options options_of(const AffineOperands& affine) {
@@ -42,30 +46,36 @@ HWY_INLINE Options options_of(const RowState* states, std::int64_t rows) {
   return 0;
 }
 
-HWY_INLINE Options sum_options(const Operand& sum) {
-  return option_if(sum.present(), kSum) | option_if(can_stream(sum), kStreamSum);
-}
-
 /// One row of x1 + x2 + bias, in float32. Later sweeps add again from the cache, which costs about
-/// as much as keeping the sum would, and needs no scratch.
-template <class Form>
+/// as much as keeping the sum would, and needs no scratch. Reading also prefetches the next tile
+/// in order: its first half while this one is measured, and the rest while it is written.
+template <class Form, Phase kPhase>
 class RowSum {
  public:
-  HWY_INLINE RowSum(Form form, const SumOperands& x, std::int64_t row)
-      : form_(form), x1_(x.x1.row(row)), x2_(x.x2.row(row)), bias_(x.bias.row(row)) {}
+  HWY_INLINE RowSum(Form form, const SumOperands& x, Extent extent, std::int64_t row)
+      : form_(form),
+        x1_(x.x1.row(row)),
+        x2_(x.x2.row(row)),
+        bias_(x.bias.row(row)),
+        sum_(x.sum.row(row)),
+        fetched_(((kPhase == Phase::kWrite ? extent.rows : 0) - row) * (extent.columns / 2)) {}
 
   template <class At>
   HWY_INLINE Floats operator()(At at) const {
-    Floats sum = load<typename Form::Data>(at, x1_);
-    if (form_.has(kAdd)) sum = add(sum, load<typename Form::Data>(at, x2_));
+    const auto term = [&](const Operand& operand) ONEPASS_LAMBDA {
+      prefetch_ahead<typename Form::Data, 2>(at, operand, fetched_);
+      return load<typename Form::Data>(at, operand);
+    };
+    Floats sum = term(x1_);
+    if (form_.has(kAdd)) sum = add(sum, term(x2_));
     if (form_.has(kBias)) sum = add(sum, load<typename Form::Parameter>(at, bias_));
     return sum;
   }
 
+  /// Writes the sum, if that falls to this phase.
   template <class At>
-  HWY_INLINE void prefetch(At at) const {
-    prefetch_ahead<typename Form::Data>(at, x1_);
-    if (form_.has(kAdd)) prefetch_ahead<typename Form::Data>(at, x2_);
+  HWY_INLINE void keep(At at, Floats sum) const {
+    if (form_.has(kSum)) store<typename Form::Data>(at, sum_, sum, kPhase == Phase::kMeasure);
   }
 
  private:
@@ -73,6 +83,8 @@ class RowSum {
   Operand x1_;
   Operand x2_;
   Operand bias_;
+  Operand sum_;
+  std::int64_t fetched_;
 };
 
 /// One row of gamma + offset, where an absent gamma is 1, and of beta.

@@ -22,6 +22,12 @@ namespace onepass::cpu::HWY_NAMESPACE {
 /// Each float32 accumulator takes at most this many terms, which keeps its error under 1e-6.
 inline constexpr std::int64_t kStepsPerBlock = 32;
 
+/// For a sweep that has nothing else to do.
+struct Nothing {
+  template <class At>
+  HWY_INLINE void operator()(At /*at*/, Floats /*x*/) const {}
+};
+
 /// The sums of d and d^2 over a block, where d = x * scale - pivot.
 struct BlockSums {
   double count;
@@ -44,14 +50,15 @@ struct BlockSums {
   }
 };
 
-template <bool kScaled, class Source>
+template <class Source, class Also>
 HWY_INLINE BlockSums block_sums(const Source& source, std::int64_t first, std::int64_t last,
-                                float scale, float pivot) {
+                                float scale, float pivot, const Also& also) {
   Floats sum = splat(0);
   Floats squares = splat(0);
   sweep(first, last, [&](auto at) ONEPASS_LAMBDA {
-    const Floats d =
-        inside(at, kScaled ? mul_sub(source(at), scale, pivot) : sub(source(at), pivot));
+    const Floats x = source(at);
+    also(at, x);
+    const Floats d = inside(at, mul_sub(x, scale, pivot));
     sum = add(sum, d);
     squares = mul_add(d, d, squares);
   });
@@ -77,17 +84,22 @@ HWY_NOINLINE Moments careful_moments(const Source source, std::int64_t first, st
       .count = count, .scale = std::ldexp(1.0, -exponent), .pivot = 0, .sum = 0, .squares = 0};
   // The first round finds the mean roughly, the second to the last bit; the third sums about it.
   for (int round = 0; round < (centered ? 3 : 1); ++round) {
-    sums =
-        block_sums<true>(source, first, last, static_cast<float>(sums.scale), sums.scaled_mean());
+    sums = block_sums(source, first, last, static_cast<float>(sums.scale), sums.scaled_mean(),
+                      Nothing());
   }
   if (!centered) sums.sum = 0;
   const Moments scaled = sums.moments();
   return {count, std::ldexp(scaled.mean, exponent), std::ldexp(scaled.squares, 2 * exponent)};
 }
 
-/// The moments of [0, count) about their mean.
-template <class Source>
-HWY_INLINE Moments centered_moments(const Source& source, std::int64_t count) {
+/// The moments of [0, count) about their mean. also(at, x) sees each position at least once.
+template <class Source, class Also = Nothing>
+HWY_INLINE Moments centered_moments(const Source& source, std::int64_t count,
+                                    const Also& also = {}) {
+  // Hidden from the compiler, so that the subtraction stays on the multiply-add units, which the
+  // widening and the sums leave half idle.
+  const volatile float hidden_one = 1;
+  const float one = hidden_one;
   Moments total{};
   for (std::int64_t first = 0; first < count; first += kStepsPerBlock * step()) {
     const std::int64_t last = std::min(count, first + kStepsPerBlock * step());
@@ -97,7 +109,7 @@ HWY_INLINE Moments centered_moments(const Source& source, std::int64_t count) {
             : sum_of(inside(Tail{first, last - first}, source(Tail{first, last - first}))) /
                   static_cast<float>(last - first);
     for (bool retried = false;; retried = true) {
-      const BlockSums sums = block_sums<false>(source, first, last, 1, pivot);
+      const BlockSums sums = block_sums(source, first, last, one, pivot, also);
       if (sums.in_range() && sums.near_mean()) [[likely]] {
         total.merge(sums.moments());
         break;

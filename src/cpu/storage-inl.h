@@ -97,16 +97,18 @@ HWY_INLINE bool can_stream(const Operand& operand) {
          (reinterpret_cast<std::intptr_t>(operand.data) | operand.stride) % step() == 0;
 }
 
-/// Starts to fetch what the next call will need at this position.
-template <class Format>
-HWY_INLINE void prefetch_ahead(Whole at, const Operand& operand) {
+/// Starts to fetch what the next call will need at this position. A kernel with kSweeps sweeps
+/// fetches a part of the row in each, from element `first` on, so that memory never idles.
+template <class Format, int kSweeps = 1>
+HWY_INLINE void prefetch_ahead(Whole at, const Operand& operand, std::int64_t first = 0) {
   const std::int64_t size = size_in<Format>(operand.dtype);
-  for (std::int64_t line = 0; line < step() * size; line += kCacheLine) {
-    hwy::Prefetch(operand.data + operand.ahead + at.index * size + line);
+  for (std::int64_t line = 0; line < step() * size / kSweeps; line += kCacheLine) {
+    hwy::Prefetch(operand.data + operand.ahead + first * size + at.index * (size / kSweeps) + line);
   }
 }
-template <class Format>
-HWY_INLINE void prefetch_ahead(Tail /*at*/, const Operand& /*operand*/) {}
+template <class Format, int kSweeps = 1>
+HWY_INLINE void prefetch_ahead(Tail /*at*/, const Operand& /*operand*/,
+                               std::int64_t /*first*/ = 0) {}
 
 }  // namespace onepass::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

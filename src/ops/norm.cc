@@ -81,8 +81,8 @@ class NormOperator final : public RowOperator {
         x1_(grid().input(norm.x1)),
         x2_(grid().input(norm.x2)),
         bias_(grid().input(norm.bias)),
-        gamma_(grid().input(norm.gamma)),
-        beta_(grid().input(norm.beta)),
+        gamma_(grid().parameter(norm.gamma)),
+        beta_(grid().parameter(norm.beta)),
         y_(grid().output(out.y)),
         sum_(grid().output(out.sum)),
         mean_(grid().scalars(out.mean)),
@@ -103,15 +103,16 @@ class NormOperator final : public RowOperator {
   void apply(const Tile& tile, const cpu::RowState* states) const override {
     cpu::normalize({.x = source(tile),
                     .affine = {tile[gamma_], tile[beta_], static_cast<float>(norm_.gamma_offset)},
-                    .y = tile[y_],
-                    .sum = tile[sum_]},
+                    .y = tile[y_]},
                    tile.extent, states);
     write_scalars(tile, mean_, states, 0);
     write_scalars(tile, variance_, states, 1);
   }
 
  private:
-  cpu::SumOperands source(const Tile& tile) const { return {tile[x1_], tile[x2_], tile[bias_]}; }
+  cpu::SumOperands source(const Tile& tile) const {
+    return {tile[x1_], tile[x2_], tile[bias_], tile[sum_]};
+  }
 
   const Norm& norm_;
   Slot x1_, x2_, bias_, gamma_, beta_, y_, sum_, mean_, variance_;

@@ -71,19 +71,19 @@ class QuantOperator final : public RowOperator {
         normalizes_(in.gamma),
         x1_(grid().input(in.x1)),
         x2_(grid().input(in.x2)),
-        gamma_(grid().input(in.gamma)),
-        beta_(grid().input(in.beta)),
-        y3_(grid().output(out.y3)),
-        y4_(grid().output(out.y4)),
-        sum_(grid().output(out.x)) {
+        gamma_(grid().parameter(in.gamma)),
+        beta_(grid().parameter(in.beta)) {
     const auto add_branch = [&](const ConstTensor& smooth, const Tensor& codes,
                                 const Tensor& scale) {
       if (!codes) return;
-      branches_[branch_count_++] = {grid().input(smooth), grid().output(codes, format.packed),
+      branches_[branch_count_++] = {grid().parameter(smooth), grid().output(codes, format.packed),
                                     grid().scalars(scale)};
     };
     add_branch(in.smooth_scale1, out.y1, out.scale1);
     add_branch(in.smooth_scale2, out.y2, out.scale2);
+    y3_ = grid().output(out.y3);
+    y4_ = grid().output(out.y4);
+    sum_ = grid().output(out.x);
   }
 
   void measure(int pass, const Tile& tile, const cpu::RowState* states,
@@ -93,7 +93,7 @@ class QuantOperator final : public RowOperator {
     } else if (beta_ == kAbsent) {
       cpu::measure_squares_and_peaks(operands(tile), tile.extent, partials);
     } else {
-      cpu::measure_moments({tile[x1_], tile[x2_], {}}, false, tile.extent, partials);
+      cpu::measure_moments(operands(tile).x, false, tile.extent, partials);
     }
   }
 
@@ -133,14 +133,13 @@ class QuantOperator final : public RowOperator {
   };
 
   cpu::QuantOperands operands(const Tile& tile) const {
-    return {.x = {tile[x1_], tile[x2_], {}},
+    return {.x = {tile[x1_], tile[x2_], {}, tile[sum_]},
             .affine = {tile[gamma_], tile[beta_], static_cast<float>(options_.gamma_offset)},
             .smooth = {tile[branches_[0].smooth], tile[branches_[1].smooth]},
             .type = options_.dst_type,
             .codes = {tile[branches_[0].codes], tile[branches_[1].codes]},
             .y_float32 = tile[y3_],
-            .y = tile[y4_],
-            .sum = tile[sum_]};
+            .y = tile[y4_]};
   }
 
   const Options& options_;

@@ -24,8 +24,16 @@ Slot RowGrid::input(const ConstTensor& tensor, bool packed) {
 }
 
 Slot RowGrid::output(const ConstTensor& tensor, bool packed) {
+  for (Slot slot = 1; slot < count_; ++slot) {
+    Member& member = members_[slot];
+    if (member.role == Role::kParameter && member.data == tensor.data && tensor.data != nullptr) {
+      copies_ = member.copied = true;
+    }
+  }
   return add(tensor, Role::kOutput, packed);
 }
+
+Slot RowGrid::parameter(const ConstTensor& tensor) { return add(tensor, Role::kParameter, false); }
 
 Slot RowGrid::scalars(const ConstTensor& tensor) { return add(tensor, Role::kScalars, false); }
 
@@ -35,18 +43,19 @@ Slot RowGrid::add(const ConstTensor& tensor, Role role, bool packed) {
   const Shape& shape = scalars || packed ? tensor.shape : shape_;
   Member& member = members_[count_];
   member.data = bytes_of(tensor);
-  member.outer = axes_of(tensor, shape, 0, axis_);
-  member.inner = axes_of(tensor, shape, axis_, shape.rank());
+  member.outer.append(tensor, shape, 0, axis_);
+  member.inner.append(tensor, shape, axis_, shape.rank());
   member.dtype = tensor.dtype;
   member.role = role;
   member.size = size_of(tensor.dtype);
   member.shift = packed ? 1 : 0;
+  member.bytes_per_column = scalars ? 0 : member.size;
   member.copied = !member.inner.is_dense(member.size);
   member.stream = false;
   run_ = std::min(run_, member.outer.run());
   copies_ |= member.copied;
   if (role == Role::kOutput) output_bytes_ += member.size;
-  if (role == Role::kInput && (rows_ == 1 || member.outer.step() != 0)) input_bytes_ += member.size;
+  if (role < Role::kOutput && (rows_ == 1 || member.outer.step() != 0)) input_bytes_ += member.size;
   return count_++;
 }
 
@@ -79,11 +88,11 @@ void RowGrid::open(Tile& tile, const Window& next, std::byte* scratch) const {
       const std::int64_t stride = scratch_stride(tile.extent.columns, member.size);
       operand = {scratch, step == 0 ? 0 : stride, 0, member.dtype, false};
       scratch += (step == 0 ? 1 : tile.extent.rows) * stride;
-      if (member.role == Role::kInput) copy(member, tile, operand);
+      if (member.role != Role::kOutput) copy(member, tile, operand);
     } else {
       const auto offset = [&](const Window& window) {
         return member.outer.offset(window.row) +
-               (window.column >> member.shift) * member.inner.step();
+               (window.column >> member.shift) * member.bytes_per_column;
       };
       const std::int64_t here = offset(tile);
       operand = {member.data + here, step, offset(next) - here, member.dtype, member.stream};
@@ -108,7 +117,7 @@ void RowGrid::copy(const Member& member, const Window& window, const cpu::Operan
     const std::int64_t length = std::min(count - done, inner.run() - (first + done) % inner.run());
     const Plane tensor{row + inner.offset(first + done), member.outer.step(), inner.step()};
     const Plane scratch{buffer.data + done * member.size, buffer.stride, member.size};
-    const bool reads = member.role == Role::kInput;
+    const bool reads = member.role != Role::kOutput;
     copy_plane(reads ? tensor : scratch, reads ? scratch : tensor, rows, length, member.size);
     done += length;
   }

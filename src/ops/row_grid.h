@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/arithmetic.h"
 #include "core/strided.h"
 #include "cpu/operand.h"
 #include "onepass/tensor.h"
@@ -40,6 +41,9 @@ class RowGrid {
   /// Tensors that broadcast to the grid's shape. With `packed`, two columns share an element.
   Slot input(const ConstTensor& tensor, bool packed = false);
   Slot output(const ConstTensor& tensor, bool packed = false);
+  /// An input that kernels may read after they have written an output at the same position. It is
+  /// copied if an output, added later, takes its memory.
+  Slot parameter(const ConstTensor& tensor);
   /// An input or output with one element a row.
   Slot scalars(const ConstTensor& tensor);
 
@@ -60,6 +64,11 @@ class RowGrid {
   /// The scratch that open() needs for windows up to this extent.
   std::int64_t scratch_bytes(cpu::Extent extent) const;
 
+  /// Starts to fetch the grid itself into this thread's cache.
+  void prefetch() const {
+    for (Slot slot = 1; slot < count_; ++slot) __builtin_prefetch(&members_[slot]);
+  }
+
   /// Points the tile's operands at its window, copying inputs where needed. `next` is the window
   /// that this thread will probably open next.
   void open(Tile& tile, const Window& next, std::byte* scratch) const;
@@ -67,18 +76,21 @@ class RowGrid {
   void close(const Tile& tile) const;
 
  private:
-  enum class Role : std::uint8_t { kInput, kOutput, kScalars };
+  enum class Role : std::uint8_t { kInput, kParameter, kOutput, kScalars };
 
-  struct Member {
+  /// What open() reads of a plain operand lies in one cache line: each line costs other threads
+  /// a miss at every call.
+  struct alignas(kCacheLine) Member {
     std::byte* data;
-    Axes outer;
-    Axes inner;
     DType dtype;
     Role role;
-    int size;
-    int shift;  ///< from a column to an element
     bool copied;
     bool stream;
+    int size;
+    int shift;             ///< from a column to an element
+    int bytes_per_column;  ///< where rows are used as they lie
+    Axes outer;
+    Axes inner;
   };
 
   Slot add(const ConstTensor& tensor, Role role, bool packed);

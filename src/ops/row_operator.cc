@@ -50,6 +50,7 @@ class RowRunner {
     const std::int64_t tiles = grid_.rows() / grid_.run() * per_run;
     parallel_for(context, plan_.tasks, ceil_div(tiles, plan_.tiles_per_piece),
                  [&](int task, std::int64_t piece) {
+                   grid_.prefetch();
                    const std::int64_t first = piece * plan_.tiles_per_piece;
                    const std::int64_t count = std::min(plan_.tiles_per_piece, tiles - first);
                    std::int64_t row =

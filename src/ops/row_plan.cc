@@ -12,7 +12,7 @@ namespace {
 /// Nanoseconds that a row costs beyond its elements.
 constexpr double kPerRow = 15;
 /// Nanoseconds in a piece: long enough to hide claiming it, short enough to share out evenly.
-constexpr double kPerPiece = 8000;
+constexpr double kPerPiece = 40000;
 /// Elements in a tile that goes through scratch. Transposed rows want several rows at once.
 constexpr std::int64_t kCopiedTile = 32768;
 
@@ -33,8 +33,9 @@ RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context) {
     plan.tile.columns = std::min(plan.tile.columns, round_up(ceil_div(columns, threads), 256));
   }
   plan.slices = ceil_div(columns, plan.tile.columns);
-  plan.streams = rows * columns >
-                 cache.l3 / std::max<std::int64_t>(grid.input_bytes() + grid.output_bytes(), 1);
+  // From half of the shared cache on, little of an output would still be there for its reader.
+  plan.streams = rows * columns >=
+                 cache.l3 / 2 / std::max<std::int64_t>(grid.input_bytes() + grid.output_bytes(), 1);
 
   if (plan.slices > 1 && (rows < threads || row_bytes > cache.l2)) {
     plan.strategy = Strategy::kSliceD;
