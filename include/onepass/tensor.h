@@ -52,8 +52,8 @@ struct TensorView : TensorType {
       : TensorView(nullptr, type) {}
   /// Any output can serve as an input.
   template <class Other>
-  requires std::convertible_to<Other*, Void*> TensorView(
-      const TensorView<Other>& other)  // NOLINT(google-explicit-constructor)
+    requires std::convertible_to<Other*, Void*>
+  TensorView(const TensorView<Other>& other)  // NOLINT(google-explicit-constructor)
       : TensorView(other.data, other.dtype, other.shape, other.strides) {}
 
   /// The stride of an axis; negative axes count from the end.

@@ -24,8 +24,8 @@ bool is_sequence(nb::handle object) {
 
 /// The type that a name, a NumPy type or a PyTorch type stands for, or kNone.
 DType any_dtype(nb::handle object) {
-  const nb::str text(object);
-  std::string_view name = text.c_str();
+  const std::string text = text_of(object);
+  std::string_view name = text;
   if (name.starts_with("torch.")) name.remove_prefix(std::string_view("torch.").size());
   const DType named = dtype_named(name);
   return named != DType::kNone ? named : numpy::dtype_of(object);
@@ -159,6 +159,9 @@ nb::object Call::run(FunctionRef<const Context&> op) {
                      nb::len(out_));
   }
   if (kind_ == Kind::kInfer) return results();
+  if (kind_ == Kind::kTorch && torch::is_tracing()) {
+    check_.bad_value("torch.jit.trace would record this call's results as constants");
+  }
 
   const bool small = elements_ <= kSmallCall;
   const bool follows_torch = kind_ == Kind::kTorch && !num_threads_is_set();

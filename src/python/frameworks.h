@@ -7,6 +7,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <string>
 
 #include "onepass/tensor.h"
 
@@ -27,6 +28,9 @@ inline nb::object checked(PyObject* object) {
   if (object == nullptr) throw nb::python_error();
   return nb::steal(object);
 }
+
+/// Python's str(object).
+inline std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 
 /// Throws unless a view can have this many axes.
 void check_rank(int rank);
@@ -52,6 +56,7 @@ Array empty(const TensorType& type, const Strides& strides);
 /// Tells autograd that the tensor was overwritten.
 void mark_written(nb::handle tensor);
 int num_threads();
+bool is_tracing();
 
 }  // namespace torch
 

@@ -79,7 +79,7 @@ Array view(nb::handle array, Access access) {  // NOLINT(misc-no-recursion): onc
   tensor.dtype = dtype_of(PyArray_DESCR(source));
   if (tensor.dtype == DType::kNone) {
     fail(Error::Kind::kType, "must have a supported element type, such as float32, got ",
-         nb::str(array.attr("dtype")).c_str());
+         text_of(array.attr("dtype")));
   }
   if (access == Access::kWrite && !PyArray_ISWRITEABLE(source)) {
     fail(Error::Kind::kValue, "must be writable, got a read-only array");

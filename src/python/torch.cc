@@ -21,7 +21,7 @@ struct Api {
     const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
     if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) {
       fail(Error::Kind::kType, "needs PyTorch 2.10 or later to be a tensor, got ",
-           nb::str(module.attr("__version__")).c_str());
+           text_of(module.attr("__version__")));
     }
     exchange = static_cast<const DLPackExchangeAPI*>(
         PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
@@ -90,17 +90,13 @@ Array view(nb::handle tensor, Access access) {
   if (api->exchange->dltensor_from_py_object_no_sync(owner.ptr(), &description) != 0) {
     PyErr_Clear();
     fail(Error::Kind::kValue, "must be a strided tensor with memory on the CPU, got ",
-         nb::str(tensor.attr("dtype")).c_str(), " with layout ",
-         nb::str(tensor.attr("layout")).c_str(), " on device ",
-         nb::str(tensor.attr("device")).c_str());
+         text_of(tensor.attr("dtype")), " with layout ", text_of(tensor.attr("layout")),
+         " on device ", text_of(tensor.attr("device")));
   }
   return {std::move(owner), dlpack::view(description)};
 }
 
 Array empty(const TensorType& type, const Strides& strides) {
-  if (is_true(PyObject_CallNoArgs(api->is_tracing.ptr()))) {
-    fail(Error::Kind::kValue, "would be recorded as a constant by torch.jit.trace");
-  }
   DLManagedTensorVersioned* managed = dlpack::allocate(type, strides);
   const Tensor view(managed->dl_tensor.data, type.dtype, type.shape, strides);
   void* tensor = nullptr;
@@ -108,6 +104,8 @@ Array empty(const TensorType& type, const Strides& strides) {
     throw nb::python_error();
   return {nb::steal(static_cast<PyObject*>(tensor)), view};
 }
+
+bool is_tracing() { return is_true(PyObject_CallNoArgs(api->is_tracing.ptr())); }
 
 void mark_written(nb::handle tensor) { api->increment_version(tensor); }
 

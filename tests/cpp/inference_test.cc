@@ -45,21 +45,12 @@ TEST(Inference, UnknownRankPassesThrough) {
 
 TEST(Inference, WhatIsKnownIsChecked) {
   constexpr auto kValue = Error::Kind::kValue;
-  expect_error(
-      [] {
-        infer_rms_norm({half({kAny, 8}), half({7})});
-      },
-      kValue, "rms_norm: gamma must broadcast to shape [?, 8], got [7]");
-  expect_error(
-      [] {
-        infer_add_rms_norm({half({kAny, 8}), half({8})});
-      },
-      kValue, "x2 must have shape [?, 8], got [8]");
-  expect_error(
-      [] {
-        infer_bias_gate_gelu({half(Shape::unranked()), half({7})});
-      },
-      kValue, "must be even");
+  expect_error([] { infer_rms_norm({half({kAny, 8}), half({7})}); }, kValue,
+               "rms_norm: gamma must broadcast to shape [?, 8], got [7]");
+  expect_error([] { infer_add_rms_norm({half({kAny, 8}), half({8})}); }, kValue,
+               "x2 must have shape [?, 8], got [8]");
+  expect_error([] { infer_bias_gate_gelu({half(Shape::unranked()), half({7})}); }, kValue,
+               "must be even");
   expect_error(
       [] {
         infer_add_rms_norm_dynamic_quant(

@@ -58,11 +58,8 @@ TEST(Memory, StatisticsAreNeverInPlace) {
                    {.return_stats = true});
       },
       kValue, "outputs mean and variance must not overlap");
-  expect_error(
-      [&] {
-        layer_norm({x.view()}, {y.view(), variance.view()});
-      },
-      kValue, "output mean is off");
+  expect_error([&] { layer_norm({x.view()}, {y.view(), variance.view()}); }, kValue,
+               "output mean is off");
 }
 
 TEST(Memory, OverlapIsExact) {

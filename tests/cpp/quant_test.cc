@@ -85,13 +85,12 @@ Scenario dequantizing(Random& random, const Shape& shape, QuantType type) {
   const Values scales = scale.values();
   for (std::size_t i = 0; i < exact.size(); ++i)
     exact[i] *= scales[i / static_cast<std::size_t>(shape[-1])];
-  return {.inputs = {codes, scale},
-          .outputs = {{kFloat32, shape}},
-          .run =
-              [=](const Inputs& in, const Outputs& out, const Context& context) {
-                dequantize({in[0], in[1]}, out[0], {type}, context);
-              },
-          .check = [=](const Arrays& out) { expect_within(out[0], exact, {0}, "x"); }};
+  return {
+      .inputs = {codes, scale},
+      .outputs = {{kFloat32, shape}},
+      .run = [=](const Inputs& in, const Outputs& out,
+                 const Context& context) { dequantize({in[0], in[1]}, out[0], {type}, context); },
+      .check = [=](const Arrays& out) { expect_within(out[0], exact, {0}, "x"); }};
 }
 
 Fused usual(Random& random, DType dtype, const Shape& shape, QuantType type, bool everything) {

@@ -44,7 +44,7 @@ class Result:
     quartiles: tuple[float, float]
 
 
-def _check_peer(name: str, call: Call, outputs: Sequence[Values]) -> None:
+def check_peer(name: str, call: Call, outputs: Sequence[Values]) -> None:
     """A loose comparison, which only shows that the peer computes the same things."""
     for theirs, ours in zip(as_arrays(call()), outputs, strict=True):
         if theirs.shape != ours.shape or theirs.dtype != ours.dtype:
@@ -79,7 +79,7 @@ def _contenders(setting: Setting, method: Method) -> dict[str, Call]:
     for name in method.peers:
         forms[name] = list(PEERS[name].forms(setting))
         for call in forms[name]:
-            _check_peer(name, call, setting.outputs)
+            check_peer(name, call, setting.outputs)
     best = {name: _fastest(calls, method.duration) for name, calls in forms.items()}
     return {name: call for name, call in best.items() if call is not None}
 

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <new>
 #include <numeric>
 
@@ -16,6 +17,29 @@ namespace {
 constexpr std::byte kCanary{0xFF};
 
 const auto kPage = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+
+/// Guarded ranges that are free, by size. Mapping new ones would take half of the tests' time.
+std::multimap<std::size_t, std::byte*>& spare_pages() {
+  static std::multimap<std::size_t, std::byte*> spare;
+  return spare;
+}
+
+std::byte* take_pages(std::size_t size) {
+  if (auto node = spare_pages().extract(size)) return node.mapped();
+  void* pages = mmap(nullptr, size + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) throw std::bad_alloc();
+  std::byte* usable = static_cast<std::byte*>(pages) + kPage;
+  mprotect(usable, size, PROT_READ | PROT_WRITE);
+  return usable;
+}
+
+void return_pages(std::byte* usable, std::size_t size) {
+  if (size <= (2 << 20)) {
+    spare_pages().emplace(size, usable);
+  } else {
+    munmap(usable - kPage, size + 2 * kPage);
+  }
+}
 
 /// Sets the strides, all positive, and returns how many elements they span.
 std::int64_t arrange(Tensor& view, Layout layout) {
@@ -66,11 +90,8 @@ Guarded::Guarded(const Array& array, Layout layout) : view_(array.type()) {
   const int element = size_of(array.dtype());
   const auto span = static_cast<std::size_t>(arrange(view_, layout) * element);
   size_ = (span / kPage + 1) * kPage;
-  void* pages = mmap(nullptr, size_ + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (pages == MAP_FAILED) throw std::bad_alloc();
-  usable_ = static_cast<std::byte*>(pages) + kPage;
-  mprotect(usable_, size_, PROT_READ | PROT_WRITE);
-  std::fill_n(usable_, size_, kCanary);
+  usable_ = take_pages(size_);
+  std::memset(usable_, static_cast<int>(kCanary), size_);
   std::byte* first = usable_ + size_ - span;
   if (layout == Layout::kAtStart) first = usable_;
   if (layout == Layout::kMisaligned) first = usable_ + 1;
@@ -85,7 +106,7 @@ Guarded::Guarded(const Array& array, Layout layout) : view_(array.type()) {
 }
 
 Guarded::~Guarded() {
-  if (usable_ != nullptr) munmap(usable_ - kPage, size_ + 2 * kPage);
+  if (usable_ != nullptr) return_pages(usable_, size_);
 }
 
 Array Guarded::read() const {
@@ -94,7 +115,7 @@ Array Guarded::read() const {
   std::vector<std::byte> rest(usable_, usable_ + size_);
   for_each_element([&](std::byte* place, std::size_t offset, std::size_t size) {
     std::memcpy(&array.bytes()[offset], place, size);
-    std::fill_n(rest.begin() + (place - usable_), size, kCanary);
+    std::memset(rest.data() + (place - usable_), static_cast<int>(kCanary), size);
   });
   // Equal to itself one byte on, and so to its first byte.
   EXPECT_TRUE(rest[0] == kCanary && std::memcmp(rest.data(), rest.data() + 1, size_ - 1) == 0)

@@ -1,0 +1,35 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+import onepass
+from onepass import _core
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=_core.supported_targets())
+def target(request):
+    """Runs the test on each CPU target of this machine."""
+    before = _core.active_target()
+    _core.cap_target(request.param)
+    yield request.param
+    _core.cap_target(before)
+
+
+@pytest.fixture(params=["float32", "float16", "bfloat16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _default_threads():
+    yield
+    onepass.set_num_threads(None)
