@@ -7,6 +7,8 @@
 #include "onepass/dtype.h"
 #include "onepass/error.h"
 #include "onepass/executor.h"
+#include "onepass/group_norm.h"
+#include "onepass/layout.h"
 #include "onepass/norm.h"
 #include "onepass/quant.h"
 #include "onepass/shape.h"

@@ -5,7 +5,8 @@ Results are PyTorch tensors when the first argument is one, and NumPy arrays oth
 
 from onepass import _core
 from onepass._activations import bias_gate_gelu, gated_activation
-from onepass._norms import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from onepass._layouts import from_layout, to_layout
+from onepass._norms import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
 from onepass._planning import Plan, TensorSpec, infer, plan
 from onepass._quantizers import (
     AddRmsNormDynamicQuantResult,
@@ -27,11 +28,14 @@ __all__ = [
     "bias_gate_gelu",
     "dequantize",
     "dynamic_quant",
+    "from_layout",
     "gated_activation",
     "get_num_threads",
+    "group_norm",
     "infer",
     "layer_norm",
     "plan",
     "rms_norm",
     "set_num_threads",
+    "to_layout",
 ]

@@ -1,4 +1,4 @@
-"""The four row norms."""
+"""The four row norms, and GroupNorm."""
 
 from onepass import _core
 from onepass._typing import Array, DTypeLike, Out
@@ -80,3 +80,27 @@ def add_rms_norm(
     Returns `(y, x)`, or y alone without `return_sum`.
     """
     return _core.add_rms_norm(x1, x2, gamma, bias, epsilon, return_sum, gamma_offset, dtype, out)
+
+
+def group_norm(
+    x: Array,
+    num_groups: int,
+    gamma: Array | None = None,
+    beta: Array | None = None,
+    *,
+    bias: Array | None = None,
+    epsilon: float = 1e-5,
+    gamma_offset: float = 0.0,
+    activation: str | None = None,
+    return_stats: bool = False,
+    out: Out | None = None,
+) -> Array:
+    """Normalizes each sample's groups of channels of `x + bias`, then applies `activation`.
+
+    x is `[N, C, *]`; gamma, beta and bias are `[C]` or `[N, C]`. A channels-last x gives a
+    channels-last y. `activation` is None, "silu", "gelu", "gelu_tanh" or "relu". Returns y, or
+    `(y, mean, variance)` with `return_stats`.
+    """
+    return _core.group_norm(
+        x, num_groups, gamma, beta, bias, epsilon, gamma_offset, activation, return_stats, out
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from onepass import _activations, _core, _norms, _quantizers
+from onepass import _activations, _core, _layouts, _norms, _quantizers
 from onepass._typing import DTypeLike
 
 
@@ -35,6 +35,9 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
         _quantizers.dequantize,
         _activations.gated_activation,
         _activations.bias_gate_gelu,
+        _norms.group_norm,
+        _layouts.to_layout,
+        _layouts.from_layout,
     )
 }
 
@@ -83,6 +86,7 @@ def plan(
         "add_rms_norm_dynamic_quant": {"x2": rows, "gamma": TensorSpec(shape[-1:], dtype)},
         "dequantize": {"scale": TensorSpec(shape[:-1], "float32")},
         "gated_activation": {"activation": "silu"},
+        "group_norm": {"num_groups": 1},
     }
     arguments = required.get(function.__name__, {}) | options
     keywords = {name: _to_placeholder(value, wants_plan=True) for name, value in arguments.items()}

@@ -36,9 +36,9 @@ def wide(array: Any, default: float = 0.0) -> Values:
 
 def ulp(value: Values, dtype: Any) -> Values:
     """One unit in the last place. Denormals of float32's range may be flushed."""
-    info = ml_dtypes.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     exponent = np.floor(np.log2(np.maximum(np.abs(value), float(info.smallest_normal))))
-    return np.maximum(np.exp2(exponent - info.nmant), 2.0**-126)  # type: ignore[no-any-return]
+    return np.maximum(np.exp2(exponent - info.nmant), 2.0**-126)
 
 
 def require(good: Values, what: str, actual: Values, exact: Values) -> None:
@@ -97,7 +97,7 @@ def affine(normalized: Values, gamma: Values, beta: Values) -> Expected:
 
 def sigmoid(x: Values) -> Values:
     """The logistic function."""
-    return np.exp(-np.logaddexp(0, -x))  # type: ignore[no-any-return]
+    return np.exp(-np.logaddexp(0, -x))
 
 
 def activate(x: Values, activation: str) -> Values:
@@ -112,7 +112,31 @@ def activate(x: Values, activation: str) -> Values:
         factor = sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
     else:
         factor = sigmoid(x)
-    return x * factor  # type: ignore[no-any-return]
+    return x * factor
+
+
+def group_norm(
+    x: Values,
+    groups: int,
+    gamma: Values | None = None,
+    beta: Values | None = None,
+    *,
+    bias: Values | None = None,
+    epsilon: float = 1e-5,
+    gamma_offset: float = 0.0,
+    activation: str | None = None,
+) -> Expected:
+    """group_norm. An activation passes the norm's bound on, unchanged."""
+
+    def spread(values: Values) -> Values:
+        return values.reshape(values.shape + (1,) * (x.ndim - 2))
+
+    total = float32_sum(x, None if bias is None else spread(bias))
+    unit = norm(total.reshape(len(x), groups, -1), centered=True, epsilon=epsilon).value.reshape(
+        x.shape
+    )
+    y = affine(unit, spread(wide(gamma, 1)) + gamma_offset, spread(wide(beta)))
+    return Expected(activate(y.value, activation), y.slack) if activation else y
 
 
 def gated(gate: Values, up: Values, activation: str) -> Expected:
@@ -131,11 +155,11 @@ def _round_to(values: Values, dst_type: str) -> Values:
         return np.rint(values)
     if dst_type != "hifloat8":
         unit = ulp(values, np.dtype(dst_type))
-        return np.rint(values / unit) * unit  # type: ignore[no-any-return]
+        return np.rint(values / unit) * unit
     size = np.abs(values)
     exponent = np.floor(np.log2(np.maximum(size, 2.0**-22)))
     unit = np.exp2(exponent - 3 + np.digitize(np.abs(exponent), [4, 8, 16]))
-    return np.sign(values) * np.floor(size / unit + 0.5) * unit  # type: ignore[no-any-return]
+    return np.sign(values) * np.floor(size / unit + 0.5) * unit
 
 
 def check_codes(

@@ -6,6 +6,8 @@
 #include <memory>
 #include <string_view>
 
+#include "core/arithmetic.h"
+
 namespace onepass {
 
 struct FreeBytes {
@@ -14,6 +16,25 @@ struct FreeBytes {
 
 /// Owned, uninitialized memory that starts on a cache line.
 using Buffer = std::unique_ptr<std::byte, FreeBytes>;
+
+/// Hands out consecutive pieces of scratch, each on a cache line. Without a base it only counts.
+class Carver {
+ public:
+  explicit Carver(std::byte* base = nullptr) : base_(base) {}
+
+  template <class T>
+  T* take(std::int64_t count) {
+    const std::int64_t offset = used_;
+    used_ += round_up(count * static_cast<std::int64_t>(sizeof(T)), kCacheLine);
+    return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + offset);
+  }
+
+  std::int64_t used() const { return used_; }
+
+ private:
+  std::byte* base_;
+  std::int64_t used_ = 0;
+};
 
 /// Throws Error, naming `op`, when there is not that much memory.
 Buffer allocate(std::string_view op, std::int64_t bytes);

@@ -48,6 +48,9 @@ constexpr auto kActivations = std::to_array<Name<Activation>>({
 constexpr auto kGates =
     std::to_array<Name<Gate>>({{Gate::kFirst, "first"}, {Gate::kSecond, "second"}});
 
+constexpr auto kLayouts = std::to_array<Name<BlockedLayout>>(
+    {{BlockedLayout::kNC1HWC0, "NC1HWC0"}, {BlockedLayout::kFractalNZ, "FRACTAL_NZ"}});
+
 constexpr auto kStrategies = std::to_array<Name<Strategy>>({
     {Strategy::kNormal, "normal"},
     {Strategy::kSingleRow, "single_row"},
@@ -93,6 +96,7 @@ QuantType quant_type_named(std::string_view name) {
 }
 
 Activation activation_named(std::string_view name) { return value_in(kActivations, name); }
+BlockedLayout layout_named(std::string_view name) { return value_in(kLayouts, name); }
 Gate gate_named(std::string_view name) { return value_in(kGates, name); }
 
 }  // namespace onepass

@@ -11,7 +11,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cpu/storage-inl.h"
+#include "cpu/forms-inl.h"
 #include "onepass/activation.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -90,6 +90,16 @@ using ActivationTag = std::integral_constant<Activation, kActivation>;
 template <Activation... kChoices, class Body>
 HWY_INLINE void with_activation(Activation activation, const Body& body) {
   ((activation == kChoices ? body(ActivationTag<kChoices>()) : void()), ...);
+}
+
+/// Calls body(format, tag) for a type and one of the activations that may follow a norm.
+template <class Body>
+HWY_INLINE void with_norm_activation(DType dtype, Activation activation, const Body& body) {
+  using enum Activation;
+  with_format(dtype, [&](auto format) ONEPASS_LAMBDA {
+    with_activation<kNone, kSilu, kGelu, kGeluTanh, kRelu>(
+        activation, [&](auto tag) ONEPASS_LAMBDA { body(format, tag); });
+  });
 }
 
 }  // namespace onepass::cpu::HWY_NAMESPACE

@@ -45,6 +45,18 @@ struct Form {
   Options options;
 };
 
+/// Calls body(format) with the format of a float type.
+template <class Body>
+HWY_INLINE void with_format(DType dtype, const Body& body) {
+  if (dtype == DType::kFloat32) {
+    body(Float32());
+  } else if (dtype == DType::kFloat16) {
+    body(Float16());
+  } else {
+    body(BFloat16());
+  }
+}
+
 /// The type that all present operands have: kNone if there are none, `otherwise` if they differ.
 HWY_INLINE DType common_type(std::initializer_list<DType> types, DType otherwise) {
   DType common = DType::kNone;
@@ -74,12 +86,10 @@ HWY_INLINE void with_form(Options options, std::initializer_list<DType> data,
   const bool alike = parameter == type || parameter == DType::kNone;
   if (type == kDiffer || !(alike || parameter == DType::kFloat32)) {
     body(Form<AnyOptions, Mixed, Mixed>{options});
-  } else if (type == DType::kFloat32) {
-    choose(Float32(), Float32());
-  } else if (type == DType::kFloat16) {
-    alike ? choose(Float16(), Float16()) : choose(Float16(), Float32());
   } else {
-    alike ? choose(BFloat16(), BFloat16()) : choose(BFloat16(), Float32());
+    with_format(type, [&](auto format) ONEPASS_LAMBDA {
+      alike ? choose(format, format) : choose(format, Float32());
+    });
   }
 }
 

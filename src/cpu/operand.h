@@ -10,6 +10,9 @@
 
 namespace onepass::cpu {
 
+/// No target's step is longer (SVE at 2048 bits). Tables that kernels read have this much padding.
+inline constexpr std::int64_t kLongestStep = 256;
+
 struct Extent {
   std::int64_t rows;
   std::int64_t columns;

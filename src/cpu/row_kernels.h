@@ -26,6 +26,14 @@ struct RowState {
   bool complete;                     ///< no further pass is needed
 };
 
+/// The complete state of a norm's row.
+inline RowState norm_state(const Moments& moments, double epsilon) {
+  return {.norm = normalizer_for(moments, epsilon),
+          .multipliers = {},
+          .scalars = {static_cast<float>(moments.mean), static_cast<float>(moments.variance())},
+          .complete = true};
+}
+
 /// x = x1 + x2 + bias. x2 is optional, and bias needs it. The output `sum`, if present, gets x:
 /// while the tile is first measured if it can stream, else while the other outputs are written.
 struct SumOperands {

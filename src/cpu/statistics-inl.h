@@ -22,6 +22,11 @@ namespace onepass::cpu::HWY_NAMESPACE {
 /// Each float32 accumulator takes at most this many terms, which keeps its error under 1e-6.
 inline constexpr std::int64_t kStepsPerBlock = 32;
 
+/// Under this sum of squares, squares that underflowed may matter.
+inline constexpr double kLeastSquares = 0x1p-85;
+/// The share of a sum of squares that moving it to the mean may cancel: two bits.
+inline constexpr double kMostCancelled = 0.75;
+
 /// For a sweep that has nothing else to do.
 struct Nothing {
   template <class At>
@@ -36,12 +41,10 @@ struct BlockSums {
   double sum;
   double squares;
 
-  /// No square overflowed, and those that underflowed do not matter.
   bool in_range() const {
-    return squares >= 0x1p-85 && squares <= std::numeric_limits<float>::max();
+    return squares >= kLeastSquares && squares <= std::numeric_limits<float>::max();
   }
-  /// Moving the sums from the pivot to the mean cancels at most two bits.
-  bool near_mean() const { return sum * sum <= 0.75 * count * squares; }
+  bool near_mean() const { return sum * sum <= kMostCancelled * count * squares; }
   float scaled_mean() const { return static_cast<float>(pivot + sum / count); }
 
   Moments moments() const {

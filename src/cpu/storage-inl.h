@@ -76,6 +76,14 @@ HWY_INLINE Floats load(Tail at, const Operand& operand) {
   return read_tail(operand.data, operand.dtype, at);
 }
 
+/// One step of a kernel's own float32 table, which is padded to whole steps.
+HWY_INLINE Floats load_table(const float* from) {
+  return Float32::read(reinterpret_cast<const std::byte*>(from));
+}
+HWY_INLINE void store_table(Floats all, float* to) {
+  Float32::write(all, reinterpret_cast<std::byte*>(to), false);
+}
+
 /// `stream` needs an operand that can_stream.
 template <class Format>
 HWY_INLINE void store(Whole at, const Operand& operand, Floats all, bool stream) {

@@ -36,16 +36,23 @@ HWY_INLINE void sweep(std::int64_t first, std::int64_t last, const Body& body) {
   if (index < last) body(Tail{index, last - index});
 }
 
+/// The first `count` elements of `head`, and the others of `rest`.
+template <class Rest>
+HWY_INLINE Floats splice(std::int64_t count, Floats head, Rest rest) {
+  const auto choose = [&](Vector a, Vector b, std::int64_t skipped) ONEPASS_LAMBDA {
+    const Ints index = hn::Iota(I32(), static_cast<std::int32_t>(skipped));
+    return hn::IfThenElse(
+        hn::RebindMask(F32(), hn::Lt(index, ints(static_cast<std::int32_t>(count)))), a, b);
+  };
+  return floats(choose(part<0>(head), part<0>(rest), 0),
+                choose(part<1>(head), part<1>(rest), lanes()),
+                choose(part<2>(head), part<2>(rest), 2 * lanes()),
+                choose(part<3>(head), part<3>(rest), 3 * lanes()));
+}
+
 /// Zeroes the lanes that lie past the end of the row.
 HWY_INLINE Floats inside(Whole /*at*/, Floats all) { return all; }
-HWY_INLINE Floats inside(Tail at, Floats all) {
-  const auto keep = [&](Vector vector, std::int64_t skipped) ONEPASS_LAMBDA {
-    const Ints left = ints(static_cast<std::int32_t>(at.count - skipped));
-    return hn::IfThenElseZero(hn::RebindMask(F32(), hn::Lt(hn::Iota(I32(), 0), left)), vector);
-  };
-  return floats(keep(part<0>(all), 0), keep(part<1>(all), lanes()), keep(part<2>(all), 2 * lanes()),
-                keep(part<3>(all), 3 * lanes()));
-}
+HWY_INLINE Floats inside(Tail at, Floats all) { return splice(at.count, all, 0.0F); }
 
 template <class T>
 HWY_INLINE T* as(std::byte* bytes) {

@@ -94,10 +94,7 @@ class NormOperator final : public RowOperator {
   }
 
   void finish(int /*pass*/, const cpu::RowPartial& total, cpu::RowState& state) const override {
-    state.norm = cpu::normalizer_for(total.moments, norm_.epsilon);
-    state.scalars = {static_cast<float>(total.moments.mean),
-                     static_cast<float>(total.moments.variance())};
-    state.complete = true;
+    state = cpu::norm_state(total.moments, norm_.epsilon);
   }
 
   void apply(const Tile& tile, const cpu::RowState* states) const override {

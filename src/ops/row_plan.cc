@@ -18,6 +18,16 @@ constexpr std::int64_t kCopiedTile = 32768;
 
 }  // namespace
 
+std::int64_t cached_bytes(int threads) {
+  return std::max(threads * cache_sizes().l2, cache_sizes().l3 / 4);
+}
+
+bool should_stream(const RowGrid& grid) {
+  // From half of the shared cache on, little of an output would still be there for its reader.
+  return grid.rows() * grid.columns() * (grid.input_bytes() + grid.output_bytes()) >=
+         cache_sizes().l3 / 2;
+}
+
 RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context) {
   const CacheSizes& cache = cache_sizes();
   const std::int64_t rows = std::max<std::int64_t>(grid.rows(), 1);
@@ -33,16 +43,14 @@ RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context) {
     plan.tile.columns = std::min(plan.tile.columns, round_up(ceil_div(columns, threads), 256));
   }
   plan.slices = ceil_div(columns, plan.tile.columns);
-  // From half of the shared cache on, little of an output would still be there for its reader.
-  plan.streams = rows * columns >=
-                 cache.l3 / 2 / std::max<std::int64_t>(grid.input_bytes() + grid.output_bytes(), 1);
+  plan.streams = should_stream(grid);
 
   if (plan.slices > 1 && (rows < threads || row_bytes > cache.l2)) {
     plan.strategy = Strategy::kSliceD;
     plan.tile.rows = 1;
-    // As many rows as stay in the threads' caches from the first pass to the last.
+    // As many rows as stay in the caches from the first pass to the last.
     const std::int64_t cached =
-        std::clamp<std::int64_t>(threads * cache.l2 / row_bytes, 1, kMaxTileRows);
+        std::clamp<std::int64_t>(cached_bytes(threads) / row_bytes, 1, kMaxTileRows);
     plan.batch = cost.reduces ? std::min(rows, cached) : rows;
     plan.tasks = static_cast<int>(std::min<std::int64_t>(threads, plan.batch * plan.slices));
     return plan;

@@ -29,6 +29,12 @@ struct RowPlan {
   bool streams;                  ///< outputs bypass the cache
 };
 
+/// How much input these threads can expect to find in the caches when they return to it.
+std::int64_t cached_bytes(int threads);
+
+/// Whether a call is so large that its outputs should bypass the cache.
+bool should_stream(const RowGrid& grid);
+
 /// Chooses a tiling from the shape, the cache sizes and the thread count.
 RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context);
 

@@ -57,6 +57,11 @@ Tensor Call::view(std::string_view name, nb::handle object, Access access) {
       decide(placeholder.wants_plan ? Kind::kPlan : Kind::kInfer);
       return {nb::object(), placeholder.type};
     }
+    if (const nb::object scalar = numpy::array_of_scalar(object);
+        scalar.is_valid() && access == Access::kRead) {
+      decide(Kind::kNumPy);
+      return numpy::view(scalar, access);
+    }
     if (!nb::hasattr(object, "__dlpack__")) {
       fail(Error::Kind::kType, "must be a NumPy array, a PyTorch tensor or a DLPack producer, got ",
            nb::inst_name(object).c_str());
@@ -83,11 +88,29 @@ double Call::number(std::string_view name, nb::handle object) const {
   return value;
 }
 
-int Call::integer(std::string_view name, nb::handle object) const {
+std::int64_t Call::size(std::string_view name, nb::handle object) const {
   if (PyIndex_Check(object.ptr()) == 0)
     check_.bad_type(name, " must be an integer, got ", shown(object));
   const Py_ssize_t value = PyNumber_AsSsize_t(object.ptr(), nullptr);
   if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return value;
+}
+
+Shape Call::shape(std::string_view name, nb::handle object) const {
+  if (PySequence_Check(object.ptr()) == 0)
+    check_.bad_type(name, " must be a sequence of sizes, got ", shown(object));
+  about(name, [&] { check_rank(static_cast<int>(nb::len(object))); });
+  Shape shape;
+  for (const nb::handle entry : object) {
+    const std::int64_t value = size(join("each size in ", name), entry);
+    if (value < 0) check_.bad_value(name, " must not hold a negative size, got ", shown(object));
+    shape.push_back(value);
+  }
+  return shape;
+}
+
+int Call::integer(std::string_view name, nb::handle object) const {
+  const std::int64_t value = size(name, object);
   if (value < std::numeric_limits<int>::min() || value > std::numeric_limits<int>::max()) {
     check_.bad_value(name, " must fit 32 bits, got ", shown(object));
   }

@@ -33,6 +33,9 @@ class Call {
 
   double number(std::string_view name, nb::handle object) const;
   int integer(std::string_view name, nb::handle object) const;
+  std::int64_t size(std::string_view name, nb::handle object) const;
+  /// A sequence of sizes.
+  Shape shape(std::string_view name, nb::handle object) const;
   /// A name, or a type of NumPy or PyTorch. None gives kNone.
   DType dtype(std::string_view name, nb::handle object) const;
   QuantType quant_type(std::string_view name, nb::handle object) const;
@@ -101,6 +104,8 @@ bool truth(nb::handle object);
 void bind_norms(nb::module_& module);
 void bind_quantizers(nb::module_& module);
 void bind_activations(nb::module_& module);
+void bind_group_norm(nb::module_& module);
+void bind_layouts(nb::module_& module);
 void bind_floor(nb::module_& module);
 
 }  // namespace onepass::python

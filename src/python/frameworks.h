@@ -39,6 +39,8 @@ namespace numpy {
 
 void initialize();
 bool is_array(nb::handle object);
+/// A NumPy scalar as an array without axes; nothing for any other object.
+nb::object array_of_scalar(nb::handle object);
 Array view(nb::handle array, Access access);
 Array empty(const TensorType& type, const Strides& strides);
 /// The type that NumPy makes of the object, or kNone.

@@ -87,6 +87,8 @@ void bind(nb::module_& module) {
   bind_norms(module);
   bind_quantizers(module);
   bind_activations(module);
+  bind_group_norm(module);
+  bind_layouts(module);
   bind_floor(module);
 }
 

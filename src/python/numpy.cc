@@ -62,6 +62,12 @@ void initialize() {
 
 bool is_array(nb::handle object) { return PyArray_Check(object.ptr()) != 0; }
 
+nb::object array_of_scalar(nb::handle object) {
+  return PyArray_IsScalar(object.ptr(), Generic)
+             ? checked(PyArray_FromScalar(object.ptr(), nullptr))
+             : nb::object();
+}
+
 DType dtype_of(nb::handle object) {
   PyArray_Descr* descriptor = nullptr;
   if (PyArray_DescrConverter(object.ptr(), &descriptor) == 0) {

@@ -159,26 +159,11 @@ TEST(Norm, AnyMeanAndAnyMagnitude) {
 }
 
 TEST(Norm, RowsThatDefeatAPivot) {
-  constexpr std::size_t kWidth = 5000;
-  const std::vector<std::function<double(std::size_t)>> patterns{
-      [](std::size_t i) { return i < 32 ? 1e4 + static_cast<double>(i) / 7 : std::sin(i); },
-      [](std::size_t i) { return i == 0 ? 1e8 : 0.1; },
-      [](std::size_t i) { return 0.37 * static_cast<double>(i); },
-      [](std::size_t i) { return i % 2 == 0 ? 1.1 : -1.3; },
-      [](std::size_t i) { return i == 777 ? 16777218 : 16777216; },
-      [](std::size_t i) { return i < 2500 ? 1e-25 * std::sin(i) : 1e25 * std::sin(i); },
-      [](std::size_t i) { return i % 3 == 0 ? 3.4e38 : -3.4e38; },
-      [](std::size_t /*i*/) { return 3.4e38; },
-      [](std::size_t /*i*/) { return 0.1; },
-      [](std::size_t /*i*/) { return 0.0; },
-  };
-  Values values;
-  for (const auto& pattern : patterns) {
-    for (std::size_t i = 0; i < kWidth; ++i) values.push_back(pattern(i));
-  }
+  constexpr std::int64_t kWidth = 5000;
+  const Values values = awkward_rows(kWidth);
   for (const bool centered : {true, false}) {
-    test_everywhere(
-        scenario({.centered = centered, .x1 = {kFloat32, {std::ssize(patterns), kWidth}, values}}));
+    test_everywhere(scenario(
+        {.centered = centered, .x1 = {kFloat32, {std::ssize(values) / kWidth, kWidth}, values}}));
   }
 }
 

@@ -5,9 +5,9 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import assert_same_bits, normal
 
 import onepass
+from helpers import assert_same_bits, normal
 
 
 class Producer:

@@ -4,9 +4,9 @@ import mmap
 
 import numpy as np
 import pytest
-from helpers import assert_close, assert_same_bits, f32, normal
 
 import onepass
+from helpers import assert_close, assert_same_bits, f32, normal
 
 pytestmark = pytest.mark.usefixtures("target")
 

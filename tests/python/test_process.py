@@ -4,9 +4,9 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import assert_same_bits, normal, run_python
 
 import onepass
+from helpers import assert_same_bits, normal, run_python
 from onepass import TensorSpec, _core
 
 
@@ -67,7 +67,8 @@ def test_verbose_prints_one_line_a_call_on_the_capped_target():
     code = "onepass.rms_norm(np.ones((2, 8), 'float16'))"
     log = run_python(code, ONEPASS_VERBOSE="1", ONEPASS_TARGET=baseline).stderr
     assert re.fullmatch(
-        rf"onepass: rms_norm float16 \[2, 8\] plan=normal tasks=1 scratch=0 target={baseline} time=[\d.]+us\n",
+        r"onepass: rms_norm float16 \[2, 8\] plan=normal tasks=1 scratch=0 "
+        rf"target={baseline} time=[\d.]+us\n",
         log,
     )
     assert run_python(code, ONEPASS_VERBOSE="0").stderr == ""

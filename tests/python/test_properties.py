@@ -3,11 +3,11 @@
 import en_dtypes
 import numpy as np
 import pytest
-from helpers import FLOAT_TYPES, SEEDS, assert_same_bits, normal
 from hypothesis import given
 from hypothesis import strategies as st
 
 import onepass
+from helpers import FLOAT_TYPES, SEEDS, assert_same_bits, normal
 from onepass import _reference as reference
 
 pytestmark = pytest.mark.usefixtures("target")

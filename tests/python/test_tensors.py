@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_bits, normal, run_python
 from torch.nn import functional
 
 import onepass
+from helpers import assert_same_bits, normal, run_python
 from onepass.bench._peers import to_numpy, to_torch
 
 
@@ -101,7 +101,7 @@ def test_tensors_without_plain_cpu_memory_are_refused():
 @pytest.mark.parametrize("in_place", [False, True])
 def test_tracing_is_refused(in_place):
     with pytest.raises(ValueError, match=r"torch\.jit\.trace"):
-        torch.jit.trace(
+        torch.jit._trace.trace(
             lambda x: onepass.rms_norm(x, out=x if in_place else None), torch.randn(2, 8)
         )
 

@@ -17,6 +17,16 @@ def _onnx_type(array: Values) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(array.dtype))
 
 
+def _in_memory_order(arrays: Mapping[str, Values]) -> dict[str, Values]:
+    """Dense views, as ONNX has no strides."""
+    return {
+        name: array
+        if array.flags.c_contiguous
+        else array.transpose(np.argsort(array.strides)[::-1])
+        for name, array in arrays.items()
+    }
+
+
 def _model(
     body: str,
     inputs: Mapping[str, Values],
@@ -39,7 +49,7 @@ def _model(
     for values, arrays in ((model.graph.input, inputs), (model.graph.output, outputs)):
         values.extend(
             onnx.helper.make_tensor_value_info(name, _onnx_type(array), array.shape)
-            for name, array in arrays.items()
+            for name, array in _in_memory_order(arrays).items()
         )
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(
@@ -53,7 +63,7 @@ def _model(
 def _bound_call(session: Any, inputs: Mapping[str, Values], outputs: Mapping[str, Values]) -> Call:
     binding = session.io_binding()
     for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
-        for name, array in arrays.items():
+        for name, array in _in_memory_order(arrays).items():
             bind(name, "cpu", 0, _onnx_type(array), array.shape, array.ctypes.data)
     results = list(outputs.values())
 

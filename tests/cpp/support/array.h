@@ -45,6 +45,9 @@ class Array {
   /// The elements repeated to a shape that they broadcast to. An absent array gives `fill`.
   Values broadcast(const Shape& shape, double fill) const;
 
+  /// The same bits.
+  friend bool operator==(const Array&, const Array&) = default;
+
  private:
   TensorType type_;
   std::vector<std::byte> bytes_;

@@ -58,43 +58,46 @@ Arrays run(const Scenario& scenario, const Variation& variation) {
   return results;
 }
 
-void expect_same_bits(const Arrays& actual, const Arrays& expected) {
-  for (std::size_t i = 0; i < expected.size(); ++i) {
-    EXPECT_TRUE(actual[i].bytes() == expected[i].bytes())
-        << "the bits of output " << i << " changed";
+/// The checked results in each of the scenario's base layouts.
+std::vector<Arrays> run_bases(const Scenario& scenario) {
+  std::vector<Arrays> results;
+  for (const Layout base : scenario.bases) {
+    SCOPED_TRACE("layout " + std::to_string(static_cast<int>(base)));
+    scenario.check(results.emplace_back(run(scenario, {base, base})));
   }
+  return results;
 }
 
-void test_variations(const Scenario& scenario, const Arrays& expected) {
+void test_variations(const Scenario& scenario, const std::vector<Arrays>& expected) {
   const SerialExecutor serial(5);
   const OpenMpExecutor threads(2);
   const auto vary = [&](const std::string& name, const Variation& variation) {
-    SCOPED_TRACE(name);
     const Arrays actual = run(scenario, variation);
-    if (std::ranges::count(scenario.inexact_layouts, variation.inputs) +
-            std::ranges::count(scenario.inexact_layouts, variation.outputs) >
-        0) {
-      scenario.check(actual);
-    } else {
-      expect_same_bits(actual, expected);
-    }
+    const auto base = std::ranges::find(scenario.bases, variation.inputs);
+    EXPECT_TRUE(base != scenario.bases.end()
+                    ? actual == expected[static_cast<std::size_t>(base - scenario.bases.begin())]
+                    : std::ranges::count(expected, actual) > 0)
+        << "the bits changed: " << name << ", inputs in layout "
+        << static_cast<int>(variation.inputs);
   };
-  vary("two threads", {.executor = &threads});
-  vary("five tasks in turn", {.executor = &serial, .own_scratch = true});
   for (int index = 1; index <= static_cast<int>(Layout::kChannelsLast); ++index) {
     const auto layout = static_cast<Layout>(index);
-    vary("layout " + std::to_string(index), {layout, layout, &serial, true});
+    vary("five tasks in turn", {layout, layout, &serial, true});
   }
-  vary("transposed inputs", {.inputs = Layout::kTransposed, .executor = &threads});
-  vary("spread outputs", {.outputs = Layout::kSpread});
-  for (std::size_t output = 0; output < scenario.in_place; ++output) {
-    for (std::size_t input = 0; input < scenario.inputs.size(); ++input) {
-      if (!scenario.inputs[input] || scenario.inputs[input].type() != scenario.outputs[output])
-        continue;
-      const std::string name =
-          "output " + std::to_string(output) + " in input " + std::to_string(input);
-      vary(name, {.executor = &serial, .alias = {{output, input}}});
-      vary(name + ", reversed", {.inputs = Layout::kReversed, .alias = {{output, input}}});
+  vary("dense outputs", {.inputs = Layout::kTransposed, .executor = &threads});
+  for (const Layout base : scenario.bases) {
+    vary("two threads", {base, base, &threads});
+    vary("five tasks in turn", {base, base, &serial, true});
+    vary("spread outputs", {base, Layout::kSpread});
+    for (std::size_t output = 0; output < scenario.in_place; ++output) {
+      for (std::size_t input = 0; input < scenario.inputs.size(); ++input) {
+        if (!scenario.inputs[input] || scenario.inputs[input].type() != scenario.outputs[output])
+          continue;
+        const std::string name =
+            "output " + std::to_string(output) + " in input " + std::to_string(input);
+        vary(name, {.inputs = base, .executor = &serial, .alias = {{output, input}}});
+        vary(name, {.inputs = Layout::kReversed, .alias = {{output, input}}});
+      }
     }
   }
 }
@@ -114,15 +117,32 @@ void for_each_target(const std::function<void()>& body) {
 }
 
 void test_targets(const Scenario& scenario) {
-  for_each_target([&] { scenario.check(run_plainly(scenario)); });
+  for_each_target([&] { run_bases(scenario); });
 }
 
 void test_everywhere(const Scenario& scenario) {
-  for_each_target([&] {
-    const Arrays expected = run_plainly(scenario);
-    scenario.check(expected);
-    test_variations(scenario, expected);
-  });
+  for_each_target([&] { test_variations(scenario, run_bases(scenario)); });
+}
+
+Values awkward_rows(std::int64_t width) {
+  const std::vector<std::function<double(std::int64_t)>> patterns{
+      [](auto i) { return i < 32 ? 1e4 + static_cast<double>(i) / 7 : std::sin(i); },
+      [](auto i) { return i == 0 ? 1e8 : 0.1; },
+      [](auto i) { return i % 128 == 64 ? 1e4 + std::sin(i) : std::sin(i); },
+      [](auto i) { return 0.37 * static_cast<double>(i); },
+      [](auto i) { return i % 2 == 0 ? 1.1 : -1.3; },
+      [](auto i) { return i == 777 ? 16777218.0 : 16777216.0; },
+      [=](auto i) { return (i < width / 2 ? 1e-25 : 1e25) * std::sin(i); },
+      [](auto i) { return i % 3 == 0 ? 3.4e38 : -3.4e38; },
+      [](auto /*i*/) { return 3.4e38; },
+      [](auto /*i*/) { return 0.1; },
+      [](auto /*i*/) { return 0.0; },
+  };
+  Values values;
+  for (const auto& pattern : patterns) {
+    for (std::int64_t i = 0; i < width; ++i) values.push_back(pattern(i));
+  }
+  return values;
 }
 
 std::vector<std::int64_t> tail_lengths() {

@@ -24,8 +24,9 @@ struct Scenario {
   std::function<void(const Inputs&, const Outputs&, const Context&)> run;
   /// Holds the outputs to the float64 reference.
   std::function<void(const Arrays&)> check;
-  /// Layouts that may change the bits. Their results are checked, not compared.
-  std::vector<Layout> inexact_layouts{};
+  /// The layouts that have kernels, and so bits, of their own. Every other layout must give the
+  /// bits of one of them.
+  std::vector<Layout> bases{Layout::kAtEnd};
   /// The first few outputs may be inputs.
   std::size_t in_place = 0;
 };
@@ -45,6 +46,9 @@ void for_each_target(const std::function<void()>& body);
 
 /// Every length up to two steps of the widest vectors and a little more, so every tail.
 std::vector<std::int64_t> tail_lengths();
+
+/// Rows of this width, one after another, each made to defeat a careless mean or variance.
+Values awkward_rows(std::int64_t width);
 
 /// Fails at the first element that is further from `exact` than one unit in the last place plus
 /// its slack. Infinities and NaNs must match.

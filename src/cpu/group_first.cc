@@ -1,0 +1,144 @@
+// The kernels of group_norm for channels-first tensors.
+
+#include "cpu/dispatch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/group_first.cc"
+#include <hwy/foreach_target.h>
+
+#include <algorithm>
+
+#include "cpu/activations-inl.h"
+#include "cpu/group_kernels.h"
+#include "cpu/statistics-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onepass::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Walks the channels that one row of a tile passes through.
+struct ChannelCursor {
+  HWY_INLINE ChannelCursor(const GroupParameters& parameters, const GroupTile& tile,
+                           std::int64_t row)
+      : sample((tile.row + row) / parameters.groups),
+        channel((tile.row + row) % parameters.groups * parameters.group_channels +
+                tile.column / parameters.pixels),
+        end(parameters.pixels - tile.column % parameters.pixels) {}
+
+  HWY_INLINE void advance(const GroupParameters& parameters) {
+    ++channel;
+    end += parameters.pixels;
+  }
+
+  HWY_INLINE float value(const ChannelValues& values) const { return values.at(sample, channel); }
+
+  std::int64_t sample;
+  std::int64_t channel;
+  std::int64_t end;  ///< the column of the tile where the channel ends
+};
+
+template <class Format>
+HWY_NOINLINE void measure_rows(const GroupParameters& parameters, const GroupTile& tile,
+                               RowPartial* partials) {
+  for (std::int64_t row = 0; row < tile.extent.rows; ++row) {
+    ChannelCursor cursor(parameters, tile, row);
+    for (std::int64_t first = 0; first < tile.extent.columns;
+         first = cursor.end, cursor.advance(parameters)) {
+      Operand x = tile.x.row(row);
+      x.data += first * Format::kSize;
+      const float bias = cursor.value(parameters.bias);
+      const auto source = [=](auto at) ONEPASS_LAMBDA { return add(load<Format>(at, x), bias); };
+      partials[row].moments.merge(
+          centered_moments(source, std::min(cursor.end, tile.extent.columns) - first));
+    }
+  }
+}
+
+/// One sweep covers all channels of a row, so that short channels do not each end in a tail.
+template <class Format, Activation kActivation>
+HWY_NOINLINE void normalize_rows(const GroupParameters& parameters, const GroupTile& tile,
+                                 const RowState* states) {
+  const bool biased = parameters.bias.present();
+  const bool stream = can_stream(tile.y);
+  const std::int64_t columns = tile.extent.columns;
+  for (std::int64_t row = 0; row < tile.extent.rows; ++row) {
+    const Operand x = tile.x.row(row);
+    const Operand y = tile.y.row(row);
+    const Normalizer norm = states[row].norm;
+    const std::int64_t fetched = (tile.extent.rows - row) * (columns / 2);
+    const auto write_at = [&](auto at, auto biases, auto gammas, auto betas) ONEPASS_LAMBDA {
+      prefetch_ahead<Format, 2>(at, x, fetched);
+      Floats values = load<Format>(at, x);
+      if (HWY_UNLIKELY(biased)) values = add(values, biases);
+      const Floats unit = mul_add(mul_sub(values, norm.prescale, norm.mean), norm.gain, norm.shift);
+      store<Format>(at, y, activate<kActivation, kDegreeFor<Format>>(mul_add(unit, gammas, betas)),
+                    stream);
+    };
+
+    ChannelCursor cursor(parameters, tile, row);
+    float bias = 0;
+    float gamma = 0;
+    float beta = 0;
+    const auto read_channel = [&]() ONEPASS_LAMBDA {
+      bias = cursor.value(parameters.bias);
+      gamma = cursor.value(parameters.gamma) + parameters.gamma_offset;
+      beta = cursor.value(parameters.beta);
+    };
+    read_channel();
+    for (std::int64_t index = 0; index < columns; index += step()) {
+      for (const std::int64_t stop = std::min(cursor.end, columns) - step(); index <= stop;
+           index += step()) {
+        write_at(Whole{index}, bias, gamma, beta);
+      }
+      // This position holds the start of other channels, or the end of the row.
+      Floats biases = splat(bias);
+      Floats gammas = splat(gamma);
+      Floats betas = splat(beta);
+      const std::int64_t last = std::min(index + step(), columns);
+      while (cursor.end < last) {
+        const std::int64_t kept = cursor.end - index;
+        cursor.advance(parameters);
+        read_channel();
+        if (biased) biases = splice(kept, biases, bias);
+        gammas = splice(kept, gammas, gamma);
+        betas = splice(kept, betas, beta);
+      }
+      sweep(index, last, [&](auto at) ONEPASS_LAMBDA { write_at(at, biases, gammas, betas); });
+    }
+  }
+}
+
+void measure_biased_groups(const GroupParameters& parameters, const GroupTile& tile,
+                           RowPartial* partials) {
+  with_format(tile.x.dtype, [&]<class Format>(Format) ONEPASS_LAMBDA {
+    measure_rows<Format>(parameters, tile, partials);
+  });
+}
+
+void normalize_groups(const GroupParameters& parameters, const GroupTile& tile,
+                      const RowState* states) {
+  with_norm_activation(tile.x.dtype, parameters.activation,
+                       [&]<class Format>(Format, auto activation) ONEPASS_LAMBDA {
+                         normalize_rows<Format, activation()>(parameters, tile, states);
+                       });
+}
+
+}  // namespace
+}  // namespace onepass::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace onepass::cpu {
+
+void measure_biased_groups(const GroupParameters& parameters, const GroupTile& tile,
+                           RowPartial* partials) {
+  ONEPASS_DISPATCH(measure_biased_groups)(parameters, tile, partials);
+}
+
+void normalize_groups(const GroupParameters& parameters, const GroupTile& tile,
+                      const RowState* states) {
+  ONEPASS_DISPATCH(normalize_groups)(parameters, tile, states);
+}
+
+}  // namespace onepass::cpu
+#endif

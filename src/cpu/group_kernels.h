@@ -1,0 +1,87 @@
+#pragma once
+
+// The kernels of group_norm, for both layouts. They run under FloatMode.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/scalar.h"
+#include "cpu/operand.h"
+#include "cpu/row_kernels.h"
+
+namespace onepass::cpu {
+
+/// A value for each sample and channel; strides are in bytes.
+struct ChannelValues {
+  const std::byte* data;  ///< null when absent
+  std::int64_t sample_stride;
+  std::int64_t channel_stride;
+  DType dtype;
+  float otherwise;  ///< the value when absent
+
+  bool present() const { return data != nullptr; }
+  float at(std::int64_t sample, std::int64_t channel) const {
+    return present() ? load_float(data + sample * sample_stride + channel * channel_stride, dtype)
+                     : otherwise;
+  }
+};
+
+struct GroupParameters {
+  std::int64_t groups;
+  std::int64_t group_channels;
+  std::int64_t pixels;  ///< elements in one channel of one sample
+  ChannelValues bias;
+  ChannelValues gamma;
+  ChannelValues beta;
+  float gamma_offset;
+  Activation activation;
+};
+
+// Channels-first: a row is one group of one sample.
+
+struct GroupTile {
+  Operand x;
+  Operand y;
+  std::int64_t row;  ///< of the tile's first element
+  std::int64_t column;
+  Extent extent;
+};
+
+/// Fills in the moments of x + bias.
+void measure_biased_groups(const GroupParameters& parameters, const GroupTile& tile,
+                           RowPartial* partials);
+
+void normalize_groups(const GroupParameters& parameters, const GroupTile& tile,
+                      const RowState* states);
+
+// Channels-last: x is one dense run of pixels. Tables have kLongestStep entries of padding.
+
+/// Where measure_columns works. Each table has an entry for each column.
+struct ColumnTables {
+  const float* bias;  ///< added to x; null for none
+  float* pivots;
+  double* means;    ///< the result
+  double* squares;  ///< the result: the sum of squared distances from the mean
+};
+
+/// Takes x as a dense matrix, and finds the moments of each column.
+void measure_columns(const Operand& x, Extent extent, const ColumnTables& tables);
+
+/// y = (x + bias - mean) * weight + offset; for an extreme sample,
+/// y = ((x + bias) * prescale - mean) * gain * weight + offset. Each table has an entry for each
+/// channel, and its padding starts the channels over.
+struct ChannelTables {
+  std::int64_t channels;
+  const float* bias;      ///< null for none
+  const float* prescale;  ///< null unless extreme
+  const float* gain;
+  const float* mean;
+  const float* weight;
+  const float* offset;
+};
+
+/// Normalizes and activates `count` elements, from a pixel's first channel on.
+void normalize_pixels(const Operand& x, const Operand& y, std::int64_t count,
+                      const ChannelTables& tables, Activation activation);
+
+}  // namespace onepass::cpu
