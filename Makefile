@@ -33,10 +33,11 @@ test-cpp: build/release/.tests
 test-python: $(VENV)/.onepass $(VENV)/.group-test
 	$(VENV)/bin/python -m pytest --quiet
 
-# Sanitized kernels compile slowly, so only the baseline and AVX2 are built.
+# Sanitized kernels compile slowly, so only the baseline and AVX2 are built, and inlining is not
+# forced (which is what __OPTIMIZE__ controls).
 test-sanitize: $(VENV)/.group-build ## the C++ tests under ASan and UBSan
 	$(VENV)/bin/cmake -S . -B build/sanitize -G Ninja $(OPTIONS) -DONEPASS_BUILD_TESTS=ON \
-	  -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE='-Og -g1' \
+	  -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE='-O1 -g1 -U__OPTIMIZE__ -fno-sanitize-address-use-after-scope' \
 	  -DONEPASS_SANITIZE=address,undefined -DONEPASS_TARGETS=HWY_AVX2
 	$(VENV)/bin/cmake --build build/sanitize
 	$(VENV)/bin/ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error

@@ -14,7 +14,11 @@
 #include <type_traits>
 
 /// Follows the parameters of every lambda in a kernel.
+#ifdef __OPTIMIZE__
 #define ONEPASS_LAMBDA HWY_ATTR __attribute__((always_inline))
+#else
+#define ONEPASS_LAMBDA HWY_ATTR
+#endif
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {

@@ -54,6 +54,15 @@ HWY_NOINLINE void measure_rows(const GroupParameters& parameters, const GroupTil
   }
 }
 
+/// Whether every gamma from the cursor up to a column folds.
+bool gammas_fold(const GroupParameters& parameters, ChannelCursor cursor, std::int64_t columns) {
+  for (; folds(cursor.value(parameters.gamma) + parameters.gamma_offset);
+       cursor.advance(parameters)) {
+    if (cursor.end >= columns) return true;
+  }
+  return false;
+}
+
 /// One sweep covers all channels of a row, so that short channels do not each end in a tail.
 template <class Format, Activation kActivation>
 HWY_NOINLINE void normalize_rows(const GroupParameters& parameters, const GroupTile& tile,
@@ -66,23 +75,29 @@ HWY_NOINLINE void normalize_rows(const GroupParameters& parameters, const GroupT
     const Operand y = tile.y.row(row);
     const Normalizer norm = states[row].norm;
     const std::int64_t fetched = (tile.extent.rows - row) * (columns / 2);
+    ChannelCursor cursor(parameters, tile, row);
+    const bool folded = !biased && folds(states[row]) && gammas_fold(parameters, cursor, columns);
     const auto write_at = [&](auto at, auto biases, auto gammas, auto betas) ONEPASS_LAMBDA {
       prefetch_ahead<Format, 2>(at, x, fetched);
       Floats values = load<Format>(at, x);
-      if (HWY_UNLIKELY(biased)) values = add(values, biases);
-      const Floats unit = mul_add(mul_sub(values, norm.prescale, norm.mean), norm.gain, norm.shift);
-      store<Format>(at, y, activate<kActivation, kDegreeFor<Format>>(mul_add(unit, gammas, betas)),
-                    stream);
+      if (HWY_UNLIKELY(!folded)) {
+        if (biased) values = add(values, biases);
+        values = mul_add(mul_sub(values, norm.prescale, norm.mean), norm.gain, norm.shift);
+      }
+      store<Format>(
+          at, y, activate<kActivation, kDegreeFor<Format>>(mul_add(values, gammas, betas)), stream);
     };
 
-    ChannelCursor cursor(parameters, tile, row);
     float bias = 0;
     float gamma = 0;
     float beta = 0;
     const auto read_channel = [&]() ONEPASS_LAMBDA {
-      bias = cursor.value(parameters.bias);
-      gamma = cursor.value(parameters.gamma) + parameters.gamma_offset;
-      beta = cursor.value(parameters.beta);
+      if (biased) bias = cursor.value(parameters.bias);
+      Affine affine{cursor.value(parameters.gamma) + parameters.gamma_offset,
+                    cursor.value(parameters.beta)};
+      if (folded) affine = fold(norm, affine);
+      gamma = affine.weight;
+      beta = affine.offset;
     };
     read_channel();
     for (std::int64_t index = 0; index < columns; index += step()) {

@@ -2,6 +2,7 @@
 
 // The kernels of group_norm, for both layouts. They run under FloatMode.
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -37,6 +38,28 @@ struct GroupParameters {
   Activation activation;
 };
 
+// Most groups can fold their normalization into gamma and beta, which leaves one multiply-add. That
+// keeps the error bound if the mean is small beside the spread and no factor is extreme.
+
+inline bool folds(float factor) {
+  return factor == 0 || (std::abs(factor) > 0x1p-50F && std::abs(factor) < 0x1p50F);
+}
+
+inline bool folds(const RowState& state) {
+  const auto [mean, variance] = state.scalars;
+  return state.norm.prescale == 1 && folds(state.norm.gain) && mean * mean <= 16 * variance;
+}
+
+struct Affine {
+  float weight;
+  float offset;
+};
+
+inline Affine fold(const Normalizer& norm, Affine affine) {
+  const float weight = norm.gain * affine.weight;
+  return {weight, affine.offset - norm.mean * weight};
+}
+
 // Channels-first: a row is one group of one sample.
 
 struct GroupTile {
@@ -67,15 +90,16 @@ struct ColumnTables {
 /// Takes x as a dense matrix, and finds the moments of each column.
 void measure_columns(const Operand& x, Extent extent, const ColumnTables& tables);
 
-/// y = (x + bias - mean) * weight + offset; for an extreme sample,
-/// y = ((x + bias) * prescale - mean) * gain * weight + offset. Each table has an entry for each
-/// channel, and its padding starts the channels over.
+/// y = x * weight + offset if the sample folds, and otherwise the same of
+/// ((x + bias) * prescale - mean) * gain. Each table has an entry for each channel, and its padding
+/// starts the channels over.
 struct ChannelTables {
   std::int64_t channels;
-  const float* bias;      ///< null for none
-  const float* prescale;  ///< null unless extreme
-  const float* gain;
+  bool folded;
+  const float* bias;  ///< null for none
+  const float* prescale;
   const float* mean;
+  const float* gain;
   const float* weight;
   const float* offset;
 };

@@ -172,9 +172,9 @@ HWY_NOINLINE void measure_strips(Operand x, Extent extent, const ColumnTables ta
     };
     store_table(mul(add(add(pair(0), pair(1)), add(pair(2), pair(3))), 0.125F),
                 tables.pivots + column);
-    std::fill_n(tables.means + column, step(), 0);
-    std::fill_n(tables.squares + column, step(), 0);
   }
+  std::fill_n(tables.means, round_up(width, step()), 0);
+  std::fill_n(tables.squares, round_up(width, step()), 0);
   for (std::int64_t first = 0; first < rows; first += kStepsPerBlock) {
     const std::int64_t last = std::min(rows, first + kStepsPerBlock);
     // Strips jump through this block of rows, while between them they prefetch the next in order.
@@ -204,18 +204,17 @@ HWY_NOINLINE void normalize_run(const Operand x, const Operand y, std::int64_t c
                                 const ChannelTables tables) {
   const bool stream = can_stream(y);
   const std::int64_t advance = step() % tables.channels;
+  const bool folded = tables.folded;
   std::int64_t channel = 0;
   sweep(0, count, [&](auto at) ONEPASS_LAMBDA {
     const auto entries = [&](const float* table)
                              ONEPASS_LAMBDA { return load_table(table + channel); };
     prefetch_ahead<Format>(at, x);
     Floats values = load<Format>(at, x);
-    if (HWY_UNLIKELY(tables.bias != nullptr)) values = add(values, entries(tables.bias));
-    if (HWY_UNLIKELY(tables.prescale != nullptr)) {
+    if (HWY_UNLIKELY(!folded)) {
+      if (tables.bias != nullptr) values = add(values, entries(tables.bias));
       values = mul(mul_sub(values, entries(tables.prescale), entries(tables.mean)),
                    entries(tables.gain));
-    } else {
-      values = sub(values, entries(tables.mean));
     }
     values = mul_add(values, entries(tables.weight), entries(tables.offset));
     store<Format>(at, y, activate<kActivation, kDegreeFor<Format>>(values), stream);

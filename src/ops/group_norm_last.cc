@@ -2,7 +2,6 @@
 // each slab gives partial moments for every group, and these are merged in order.
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 
 #include "core/buffer.h"
@@ -50,7 +49,8 @@ struct Workspace {
   Workspace(Carver& carver, std::int64_t entries, std::int64_t staging_bytes)
       : staging(carver.take<std::byte>(staging_bytes)),
         means(carver.take<double>(entries)),
-        squares(carver.take<double>(entries)) {
+        squares(carver.take<double>(entries)),
+        norms(carver.take<cpu::Normalizer>(entries)) {
     for (float** table : {&pivots, &bias, &gamma, &beta, &prescale, &gain, &mean, &weight, &offset})
       *table = carver.take<float>(entries);
   }
@@ -58,6 +58,7 @@ struct Workspace {
   std::byte* staging;
   double* means;
   double* squares;
+  cpu::Normalizer* norms;
   float *pivots, *bias, *gamma, *beta, *prescale, *gain, *mean, *weight, *offset;
   cpu::ChannelTables tables{};  ///< of the sample being written
 };
@@ -233,7 +234,9 @@ class ChannelsLast {
   /// Merges a sample's partials and builds its tables. With `reports`, writes its statistics.
   void prepare(Workspace& space, std::int64_t sample, const Moments* partials, bool reports) const {
     const std::int64_t members = parameters_.group_channels;
-    bool extreme = false;
+    bool folded =
+        !parameters_.bias.present() && std::all_of(space.gamma, space.gamma + channels_,
+                                                   [](float gamma) { return cpu::folds(gamma); });
     for (std::int64_t group = 0; group < parameters_.groups; ++group) {
       Moments total{};
       for (std::int64_t slab = 0; slab < slabs_; ++slab)
@@ -243,30 +246,32 @@ class ChannelsLast {
         store_statistic(call_.out.mean, sample, group, state.scalars[0]);
         store_statistic(call_.out.variance, sample, group, state.scalars[1]);
       }
-      const cpu::Normalizer norm = state.norm;
-      extreme |= norm.prescale != 1;
+      folded &= cpu::folds(state);
+      space.norms[group] = state.norm;
+    }
+    for (std::int64_t group = 0; group < parameters_.groups; ++group) {
+      const cpu::Normalizer norm = space.norms[group];
       for (std::int64_t channel = group * members; channel < (group + 1) * members; ++channel) {
-        // gain * gamma is one factor, unless that product leaves the range of float32.
-        const float gamma = space.gamma[channel];
-        const float product = norm.gain * gamma;
-        const bool folds = std::isnormal(product) || gamma == 0;
-        extreme |= !folds;
-        space.prescale[channel] = norm.prescale;
-        space.mean[channel] = norm.mean;
-        space.gain[channel] = folds ? 1 : norm.gain;
-        space.weight[channel] = folds ? product : gamma;
-        space.offset[channel] = norm.shift * gamma + space.beta[channel];
+        cpu::Affine affine{space.gamma[channel], space.beta[channel]};
+        if (folded) {
+          affine = cpu::fold(norm, affine);
+        } else {
+          affine.offset += norm.shift * affine.weight;
+          space.prescale[channel] = norm.prescale;
+          space.mean[channel] = norm.mean;
+          space.gain[channel] = norm.gain;
+        }
+        space.weight[channel] = affine.weight;
+        space.offset[channel] = affine.offset;
       }
     }
-    for (float* table : {space.prescale, space.gain, space.mean, space.weight, space.offset})
-      wrap(table);
-    space.tables = {channels_,
-                    parameters_.bias.present() ? space.bias : nullptr,
-                    extreme ? space.prescale : nullptr,
-                    space.gain,
-                    space.mean,
-                    space.weight,
-                    space.offset};
+    for (float* table : {space.weight, space.offset}) wrap(table);
+    if (!folded) {
+      for (float* table : {space.prescale, space.mean, space.gain}) wrap(table);
+    }
+    space.tables = {channels_,      folded,      parameters_.bias.present() ? space.bias : nullptr,
+                    space.prescale, space.mean,  space.gain,
+                    space.weight,   space.offset};
   }
 
   void write(const Workspace& space, std::int64_t sample, std::int64_t slab) const {

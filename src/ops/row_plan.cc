@@ -45,7 +45,10 @@ RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context) {
   plan.slices = ceil_div(columns, plan.tile.columns);
   plan.streams = should_stream(grid);
 
-  if (plan.slices > 1 && (rows < threads || row_bytes > cache.l2)) {
+  // With many rows, each thread may use the shared cache for one row and the next, prefetched.
+  const std::int64_t room =
+      std::max(cache.l2, rows < 4 * threads ? 0 : cached_bytes(threads) / threads / 2);
+  if (plan.slices > 1 && (rows < threads || row_bytes >= room)) {
     plan.strategy = Strategy::kSliceD;
     plan.tile.rows = 1;
     // As many rows as stay in the caches from the first pass to the last.
