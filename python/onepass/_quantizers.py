@@ -66,7 +66,7 @@ def dynamic_quant(
 ) -> tuple[Array, Array]:
     """Quantizes each row of `x * smooth_scale` by its largest magnitude. Returns `(y, scale)`.
 
-    `dst_type` is "int8", "int4", "float8_e4m3fn", "float8_e5m2", "hifloat8", or CANN's code for one.
+    `dst_type` is "int8", "int4", "float8_e4m3fn", "float8_e5m2", "hifloat8", or its CANN code.
     """
     return _core.dynamic_quant(x, smooth_scale, dst_type, out)
 

@@ -31,14 +31,14 @@ class Expected(NamedTuple):
 
 def wide(array: Any, default: float = 0.0) -> Values:
     """Converts to float64. None gives `default`."""
-    return np.asarray(default if array is None else array).astype(np.float64)
+    return np.asarray(default if array is None else array, np.float64)
 
 
 def ulp(value: Values, dtype: Any) -> Values:
     """One unit in the last place. Denormals of float32's range may be flushed."""
     info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     exponent = np.floor(np.log2(np.maximum(np.abs(value), float(info.smallest_normal))))
-    return np.maximum(np.exp2(exponent - info.nmant), 2.0**-126)
+    return wide(np.maximum(np.exp2(exponent - info.nmant), 2.0**-126))
 
 
 def require(good: Values, what: str, actual: Values, exact: Values) -> None:
@@ -97,7 +97,7 @@ def affine(normalized: Values, gamma: Values, beta: Values) -> Expected:
 
 def sigmoid(x: Values) -> Values:
     """The logistic function."""
-    return np.exp(-np.logaddexp(0, -x))
+    return wide(np.exp(-np.logaddexp(0, -x)))
 
 
 def activate(x: Values, activation: str) -> Values:
@@ -159,7 +159,7 @@ def _round_to(values: Values, dst_type: str) -> Values:
     size = np.abs(values)
     exponent = np.floor(np.log2(np.maximum(size, 2.0**-22)))
     unit = np.exp2(exponent - 3 + np.digitize(np.abs(exponent), [4, 8, 16]))
-    return np.sign(values) * np.floor(size / unit + 0.5) * unit
+    return wide(np.sign(values) * np.floor(size / unit + 0.5) * unit)
 
 
 def check_codes(

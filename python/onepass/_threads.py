@@ -4,7 +4,7 @@ from onepass import _core
 
 
 def set_num_threads(n: int | None) -> None:
-    """Sets the thread count of all later calls, on PyTorch tensors too. None restores the default."""
+    """Sets the thread count of later calls, on PyTorch tensors too. None restores the default."""
     _core.set_num_threads(n)
 
 

@@ -1,4 +1,4 @@
-"""Bad arguments: the error names the operator, the argument and the rule, and nothing is written."""
+"""Bad arguments: the error names the operator, the argument and the rule; nothing is written."""
 
 import re
 

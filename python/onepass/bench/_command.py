@@ -61,7 +61,8 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     for pattern in options.operators:
         if not any(fnmatchcase(benchmark.name, pattern) for benchmark in benchmarks):
             raise ValueError(
-                f"no operator matches {pattern!r}; there are: {'; '.join(b.name for b in benchmarks)}"
+                f"no operator matches {pattern!r}; there are: "
+                + "; ".join(b.name for b in benchmarks)
             )
     if options.operators:
         benchmarks = [

@@ -1,4 +1,4 @@
-"""ONNX Runtime as a peer: fully optimized, weights as initializers, all buffers bound beforehand."""
+"""ONNX Runtime as a peer: fully optimized, weights as initializers, buffers bound beforehand."""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -11,7 +11,7 @@ from onepass.bench._peers import Call
 
 
 def keep_freed_memory() -> None:
-    """Makes glibc reuse large blocks, so that page faults on fresh outputs do not hide the kernels."""
+    """Makes glibc reuse large blocks, so that page faults do not hide the kernels."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)

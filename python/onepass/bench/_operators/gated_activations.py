@@ -14,7 +14,8 @@ _ONNX_GELU = [
     active = Gelu<approximate="tanh">(gate) out0 = Mul(active, up)""",
     """gate, up = Split<axis=-1, num_outputs=2>(x)
     gate_bias, up_bias = Split<axis=-1, num_outputs=2>(bias)
-    active = com.microsoft.FastGelu(gate, gate_bias) biased = Add(up, up_bias) out0 = Mul(active, biased)""",
+    active = com.microsoft.FastGelu(gate, gate_bias)
+    biased = Add(up, up_bias) out0 = Mul(active, biased)""",
 ]
 _ONNX_SILU = [
     "active = com.microsoft.QuickGelu<alpha=1.0>(gate) out0 = Mul(active, up)",

@@ -16,7 +16,8 @@ _GROUPS = 32
 _ONNX_NORMS = (
     f"y = GroupNormalization<num_groups={_GROUPS}, epsilon=1e-5>(planes, gamma, beta)",
     f"""by_group = Constant<value_ints=[0, {_GROUPS}, -1]>() grouped = Reshape(planes, by_group)
-    one = Constant<value_floats={[1.0] * _GROUPS}>() ones = CastLike(one, gamma) zeros = Sub(ones, ones)
+    one = Constant<value_floats={[1.0] * _GROUPS}>()
+    ones = CastLike(one, gamma) zeros = Sub(ones, ones)
     unit = InstanceNormalization<epsilon=1e-5>(grouped, ones, zeros)
     sizes = Shape(planes) restored = Reshape(unit, sizes) axes = Constant<value_ints=[1, 2]>()
     weight = Unsqueeze(gamma, axes) offset = Unsqueeze(beta, axes)

@@ -14,11 +14,13 @@ _ONNX = {
     "layer_norm": ["out0 = LayerNormalization<epsilon=1e-5>(x1, gamma, beta)"],
     "rms_norm": ["out0 = RMSNormalization<epsilon=1e-6>(x1, gamma)"],
     "add_layer_norm": [
-        'out0, "", "", out1 = com.microsoft.SkipLayerNormalization<epsilon=1e-5>(x1, x2, gamma, beta)',
+        'out0, "", "", out1 = '
+        "com.microsoft.SkipLayerNormalization<epsilon=1e-5>(x1, x2, gamma, beta)",
         "out1 = Add(x1, x2) out0 = LayerNormalization<epsilon=1e-5>(out1, gamma, beta)",
     ],
     "add_rms_norm": [
-        'out0, "", "", out1 = com.microsoft.SkipSimplifiedLayerNormalization<epsilon=1e-6>(x1, x2, gamma)',
+        'out0, "", "", out1 = '
+        "com.microsoft.SkipSimplifiedLayerNormalization<epsilon=1e-6>(x1, x2, gamma)",
         "out1 = Add(x1, x2) out0 = RMSNormalization<epsilon=1e-6>(out1, gamma)",
     ],
 }

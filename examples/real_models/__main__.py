@@ -1,0 +1,77 @@
+"""Runs pretrained models on onepass's kernels, and compares them with the stock models.
+
+    pip install '.[examples]'
+    python examples/real_models [--text FILE] [--speech FILE]
+
+The first run downloads the models from Hugging Face.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+import transformers
+
+import flan_t5
+import minilm
+import wav2vec2
+
+# The opening sentences of four novels in the public domain.
+SENTENCES = [
+    (
+        "It is a truth universally acknowledged, that a single man in possession of a good "
+        "fortune, must be in want of a wife."
+    ),
+    (
+        "Alice was beginning to get very tired of sitting by her sister on the bank, and of "
+        "having nothing to do."
+    ),
+    (
+        "It was the best of times, it was the worst of times, it was the age of wisdom, it was "
+        "the age of foolishness."
+    ),
+    (
+        "You will rejoice to hear that no disaster has accompanied the commencement of an "
+        "enterprise which you have regarded with such evil forebodings."
+    ),
+]
+
+
+def read_sentences(path: Path) -> list[str]:
+    data = path.read_bytes()
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 or UTF-16 text: {error}") from error
+    sentences = [line.strip() for line in text.splitlines() if line.strip()]
+    if not sentences or "\0" in text:
+        raise ValueError(f"{path} holds no UTF-8 or UTF-16 text")
+    return sentences
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--text", type=Path, help="a text file with one sentence a line")
+    parser.add_argument(
+        "--speech", type=Path, help="a recording (default: espeak-ng reads the first sentence)"
+    )
+    options = parser.parse_args()
+    try:
+        sentences = read_sentences(options.text) if options.text else SENTENCES
+        speech = (
+            wav2vec2.read_speech(options.speech) if options.speech else wav2vec2.speak(sentences[0])
+        )
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    with torch.inference_mode():
+        agreed = [flan_t5.run(sentences), minilm.run(sentences), wav2vec2.run(speech)]
+    if not all(agreed):
+        raise SystemExit("a model disagrees with the stock one")
+
+
+if __name__ == "__main__":
+    main()
