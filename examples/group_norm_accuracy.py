@@ -51,8 +51,8 @@ def main() -> None:
     inputs = [noise + mean for mean in MEANS]
     print("| Mean |", " | ".join(map(str, MEANS)), "|")
     print("|---|" + "--:|" * len(MEANS))
-    for name, norm in contenders.items():
-        errors = (float((norm(x) - eager(x.double())).abs().max()) for x in inputs)
+    for name, contender in contenders.items():
+        errors = (float((contender(x) - eager(x.double())).abs().max()) for x in inputs)
         print(f"| {name} |", " | ".join(f"{error:.1e}" for error in errors), "|")
 
 

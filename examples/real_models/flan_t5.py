@@ -103,6 +103,5 @@ def print_quantization_errors(residuals: Sequence[Any]) -> None:
                 (x + update).double(), x.shape[-1:], layer.weight.double(), layer.variance_epsilon
             )
             errors.append(float((restored - exact).norm() / exact.norm()))
-        print(
-            f"    {dst_type:14} relative error {statistics.mean(errors):6.2%}, worst layer {max(errors):6.2%}"
-        )
+        mean, worst = statistics.mean(errors), max(errors)
+        print(f"    {dst_type:14} relative error {mean:6.2%}, worst layer {worst:6.2%}")

@@ -112,7 +112,7 @@ def activate(x: Values, activation: str) -> Values:
         factor = sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
     else:
         factor = sigmoid(x)
-    return x * factor
+    return wide(x * factor)
 
 
 def group_norm(

@@ -57,7 +57,8 @@ class Offsets {
     const std::int64_t last = std::min(limit, offset / step);
     for (std::int64_t i = ceil_div(std::max<std::int64_t>(offset - rest, 0), step); i <= last;
          ++i) {
-      if (--budget < 0 || search(index + 1, offset - i * step, rest, budget)) return true;
+      --budget;
+      if (budget < 0 || search(index + 1, offset - i * step, rest, budget)) return true;
     }
     return false;
   }

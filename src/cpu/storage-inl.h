@@ -55,15 +55,19 @@ HWY_INLINE void write(Floats all, std::byte* to, DType dtype, bool stream) {
   }
 }
 
-inline HWY_NOINLINE Floats read_tail(const std::byte* row, DType dtype, Tail at) {
-  TailBuffer buffer;
+// Tails are converted out of line. Floats cross such a call in a buffer and never by value: GCC 12
+// can leave the stack misaligned for an argument of several vectors.
+
+inline HWY_NOINLINE void read_tail(const std::byte* row, DType dtype, Tail at, TailBuffer& buffer) {
   buffer.fill(row + at.index * size_in<Mixed>(dtype), at.count * size_in<Mixed>(dtype));
-  return read<Mixed>(buffer.data(), dtype);
+  if (dtype == DType::kFloat32) return;
+  Float32::write(read<Mixed>(buffer.data(), dtype), buffer.data(), false);
 }
 
-inline HWY_NOINLINE void write_tail(Floats all, std::byte* row, DType dtype, Tail at) {
-  TailBuffer buffer;
-  write<Mixed>(all, buffer.data(), dtype, false);
+inline HWY_NOINLINE void write_tail(TailBuffer& buffer, std::byte* row, DType dtype, Tail at) {
+  if (dtype != DType::kFloat32) {
+    write<Mixed>(Float32::read(buffer.data()), buffer.data(), dtype, false);
+  }
   buffer.drain(row + at.index * size_in<Mixed>(dtype), at.count * size_in<Mixed>(dtype));
 }
 
@@ -73,7 +77,9 @@ HWY_INLINE Floats load(Whole at, const Operand& operand) {
 }
 template <class Format>
 HWY_INLINE Floats load(Tail at, const Operand& operand) {
-  return read_tail(operand.data, operand.dtype, at);
+  TailBuffer buffer;
+  read_tail(operand.data, operand.dtype, at, buffer);
+  return Float32::read(buffer.data());
 }
 
 /// One step of a kernel's own float32 table, which is padded to whole steps.
@@ -96,7 +102,9 @@ HWY_INLINE void store(Whole at, const Operand& operand, Floats all, bool stream)
 }
 template <class Format>
 HWY_INLINE void store(Tail at, const Operand& operand, Floats all, bool /*stream*/) {
-  write_tail(all, operand.data, operand.dtype, at);
+  TailBuffer buffer;
+  Float32::write(all, buffer.data(), false);
+  write_tail(buffer, operand.data, operand.dtype, at);
 }
 
 /// Whether an output asks to bypass the cache, and the addresses of its rows allow it.

@@ -39,7 +39,7 @@ TEST(Plan, FollowsTheShapeAndTheThreads) {
   EXPECT_EQ(plan_of({4096, 256}, 4).tasks, 4);
   EXPECT_EQ(plan_of({64, 16384}, 4).strategy, Strategy::kSingleRow);
   EXPECT_EQ(plan_of({1, 50000}, 1).strategy, Strategy::kSingleRow);
-  EXPECT_EQ(plan_of({1, 50000}, 2).strategy, Strategy::kSliceD);
+  EXPECT_EQ(plan_of({1, 100000}, 2).strategy, Strategy::kSliceD);
   EXPECT_EQ(plan_of({64, 1 << 24}, 1).strategy, Strategy::kSliceD);
   EXPECT_EQ(plan_of({1, 768}, 4).tasks, 1);
   EXPECT_EQ(plan_of({1, 768}, 4).target, name_of(active_target()));

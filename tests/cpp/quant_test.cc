@@ -147,7 +147,7 @@ TEST_P(EachCode, ZeroExtremeAndNonFiniteRows) {
         values.push_back(value * scale);
     }
     values[static_cast<std::size_t>(6 * width + 3)] = NAN;
-    values.back() = -INFINITY;
+    values.back() = -HUGE_VAL;
     const Array x(kFloat32, {8, width}, values);
     test_targets(quantizing(x, {}, type_));
     for (const double gamma : {1e-20, 1.0, 1e20}) {
