@@ -22,7 +22,7 @@ demo: $(VENV)/.onepass ## build, install and run a short benchmark
 	$(VENV)/bin/onepass bench --quick
 
 bench: $(VENV)/.onepass $(VENV)/.group-test ## the full benchmark, against PyTorch and ONNX Runtime
-	$(VENV)/bin/onepass bench --json build/bench.json --plot build/bench.png
+	$(VENV)/bin/onepass bench --json build/bench.json --markdown build/bench.md --plot build/bench.png
 
 test: test-cpp test-python ## the C++ and Python tests
 

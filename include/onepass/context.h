@@ -15,9 +15,11 @@ enum class Strategy : std::uint8_t {
   kNormal,     ///< several short rows at a time
   kSingleRow,  ///< one row at a time
   kSliceD,     ///< slices of a row, with their partial results merged
+  kSequences,  ///< a recurrent layer's directions and groups of sequences
+  kSliceH,     ///< those, and slices of its hidden units
 };
 
-/// "normal", "single_row" or "slice_d".
+/// "normal", "single_row", "slice_d", "sequences" or "slice_h".
 ONEPASS_API std::string_view name_of(Strategy strategy);
 
 /// What a call would do.

@@ -5,6 +5,7 @@ Results are PyTorch tensors when the first argument is one, and NumPy arrays oth
 
 from onepass import _core
 from onepass._activations import bias_gate_gelu, gated_activation
+from onepass._layers import GRU, LSTM, DynamicRnnV2Result, QuantizedLinear, dynamic_rnn_v2
 from onepass._layouts import from_layout, to_layout
 from onepass._norms import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
 from onepass._planning import Plan, TensorSpec, infer, plan
@@ -19,8 +20,12 @@ from onepass._threads import get_num_threads, set_num_threads
 __version__: str = _core.version
 
 __all__ = [
+    "GRU",
+    "LSTM",
     "AddRmsNormDynamicQuantResult",
+    "DynamicRnnV2Result",
     "Plan",
+    "QuantizedLinear",
     "TensorSpec",
     "add_layer_norm",
     "add_rms_norm",
@@ -28,6 +33,7 @@ __all__ = [
     "bias_gate_gelu",
     "dequantize",
     "dynamic_quant",
+    "dynamic_rnn_v2",
     "from_layout",
     "gated_activation",
     "get_num_threads",

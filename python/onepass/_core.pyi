@@ -10,10 +10,17 @@ class Placeholder:
     @property
     def dtype(self) -> str: ...
 
+class Packed:
+    """What PackedLSTM, PackedGRU and PackedLinear have in common."""
+
+    @property
+    def packed_bytes(self) -> int: ...
+
 class Floor:
     def __init__(self, elements: int, inputs: list[int], outputs: list[int], /) -> None: ...
-    def run(self, threads: int, stream: bool, /) -> None: ...
+    def run(self, threads: int, stream: bool, repeats: int, /) -> None: ...
 
+def spend_multiply_adds(threads: int, count: int, int8: bool, /) -> None: ...
 def placeholder(
     shape: Sequence[int | None] | None, dtype: object, wants_plan: bool, /
 ) -> Placeholder: ...
@@ -37,3 +44,10 @@ bias_gate_gelu: Callable[..., Any]
 group_norm: Callable[..., Any]
 to_layout: Callable[..., Any]
 from_layout: Callable[..., Any]
+dynamic_rnn_v2: Callable[..., tuple[Any, ...]]
+pack_lstm: Callable[..., Packed]
+pack_gru: Callable[..., Packed]
+pack_linear: Callable[..., Packed]
+lstm: Callable[..., tuple[Any, Any, Any]]
+gru: Callable[..., tuple[Any, Any]]
+quantized_linear: Callable[..., Any]

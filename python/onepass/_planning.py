@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from onepass import _activations, _core, _layouts, _norms, _quantizers
+from onepass import _activations, _core, _layers, _layouts, _norms, _quantizers
 from onepass._typing import DTypeLike
 
 
@@ -36,6 +36,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
         _activations.gated_activation,
         _activations.bias_gate_gelu,
         _norms.group_norm,
+        _layers.dynamic_rnn_v2,
         _layouts.to_layout,
         _layouts.from_layout,
     )
@@ -43,9 +44,13 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 def _function(caller: str, operator: str | Callable[..., Any]) -> Callable[..., Any]:
+    if isinstance(operator, _layers.LSTM | _layers.GRU | _layers.QuantizedLinear):
+        return operator
     name = getattr(operator, "__name__", operator)
     if name not in _OPERATORS:
-        raise ValueError(f"{caller}: operator must be one of {', '.join(_OPERATORS)}, got {name!r}")
+        raise ValueError(
+            f"{caller}: operator must be one of {', '.join(_OPERATORS)}, or a layer, got {name!r}"
+        )
     return _OPERATORS[str(name)]
 
 
@@ -85,9 +90,10 @@ def plan(
         "add_rms_norm": {"x2": rows},
         "add_rms_norm_dynamic_quant": {"x2": rows, "gamma": TensorSpec(shape[-1:], dtype)},
         "dequantize": {"scale": TensorSpec(shape[:-1], "float32")},
+        "QuantizedLinear": {"scale": TensorSpec(shape[:-1], "float32")},
         "gated_activation": {"activation": "silu"},
         "group_norm": {"num_groups": 1},
     }
-    arguments = required.get(function.__name__, {}) | options
+    arguments = required.get(getattr(function, "__name__", type(function).__name__), {}) | options
     keywords = {name: _to_placeholder(value, wants_plan=True) for name, value in arguments.items()}
     return Plan(*function(_to_placeholder(rows, wants_plan=True), **keywords))

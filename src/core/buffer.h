@@ -4,9 +4,11 @@
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
+#include <new>
 #include <string_view>
 
 #include "core/arithmetic.h"
+#include "core/message.h"
 
 namespace onepass {
 
@@ -38,6 +40,16 @@ class Carver {
 
 /// Throws Error, naming `op`, when there is not that much memory.
 Buffer allocate(std::string_view op, std::int64_t bytes);
+
+/// std::make_shared, which fails as allocate does.
+template <class T, class... Args>
+std::shared_ptr<const T> share(std::string_view op, const Args&... args) {
+  try {
+    return std::make_shared<const T>(args...);
+  } catch (const std::bad_alloc&) {
+    fail(Error::Kind::kMemory, op, ": cannot allocate ", sizeof(T), " bytes");
+  }
+}
 
 /// Asks the system to back a large, freshly allocated range with huge pages, which makes its first
 /// use several times as fast. Does nothing for small ranges.

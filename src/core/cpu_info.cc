@@ -11,6 +11,7 @@
 #elif defined(__aarch64__) && defined(__linux__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
+#include <sys/prctl.h>
 #endif
 
 #include "core/message.h"
@@ -57,7 +58,11 @@ bool processor_runs(Target target) {
 #if defined(__linux__)
   const auto first = getauxval(AT_HWCAP);
   const auto second = getauxval(AT_HWCAP2);
-  if (target == Target::kSve) return (first & HWCAP_SVE) != 0;
+  if (target == Target::kSve) {
+    // A vector must divide a panel of packed weights.
+    const int bytes = (first & HWCAP_SVE) != 0 ? prctl(PR_SVE_GET_VL) & PR_SVE_VL_LEN_MASK : 0;
+    return bytes == 16 || bytes == 32 || bytes == 64;
+  }
   if (target == Target::kNeonDot) {
     return (first & HWCAP_ASIMDDP) != 0 && (first & HWCAP_ASIMDHP) != 0 &&
            (first & HWCAP_AES) != 0 && (second & HWCAP2_BF16) != 0;

@@ -55,6 +55,14 @@ constexpr auto kStrategies = std::to_array<Name<Strategy>>({
     {Strategy::kNormal, "normal"},
     {Strategy::kSingleRow, "single_row"},
     {Strategy::kSliceD, "slice_d"},
+    {Strategy::kSequences, "sequences"},
+    {Strategy::kSliceH, "slice_h"},
+});
+
+constexpr auto kDirections = std::to_array<Name<Direction>>({
+    {Direction::kForward, "forward"},
+    {Direction::kReverse, "reverse"},
+    {Direction::kBidirectional, "bidirectional"},
 });
 
 template <class Enum>
@@ -97,6 +105,7 @@ QuantType quant_type_named(std::string_view name) {
 
 Activation activation_named(std::string_view name) { return value_in(kActivations, name); }
 BlockedLayout layout_named(std::string_view name) { return value_in(kLayouts, name); }
+Direction direction_named(std::string_view name) { return value_in(kDirections, name); }
 Gate gate_named(std::string_view name) { return value_in(kGates, name); }
 
 }  // namespace onepass

@@ -1,6 +1,6 @@
 #pragma once
 
-// Single float elements, for parameters too few or too scattered for a vector load.
+// Single elements, for parameters too few or too scattered for a vector load.
 
 #include <bit>
 #include <cstddef>
@@ -28,6 +28,25 @@ inline float load_float(const std::byte* from, DType dtype) {
                          ? static_cast<float>(magnitude) * 0x1p-24F
                          : std::bit_cast<float>((magnitude << 13U) + (rebias << 23U));
   return std::bit_cast<float>(std::bit_cast<std::uint32_t>(size) | (bits ^ magnitude) << 16U);
+}
+
+inline std::int64_t load_integer(const std::byte* from, DType dtype) {
+  switch (dtype) {
+    case DType::kInt8:
+      return load_unaligned<std::int8_t>(from);
+    case DType::kUInt8:
+      return load_unaligned<std::uint8_t>(from);
+    case DType::kInt16:
+      return load_unaligned<std::int16_t>(from);
+    case DType::kUInt16:
+      return load_unaligned<std::uint16_t>(from);
+    case DType::kInt32:
+      return load_unaligned<std::int32_t>(from);
+    case DType::kUInt32:
+      return load_unaligned<std::uint32_t>(from);
+    default:
+      return load_unaligned<std::int64_t>(from);
+  }
 }
 
 }  // namespace onepass

@@ -10,8 +10,8 @@
 
 namespace onepass::cpu {
 
-/// No target's step is longer (SVE at 2048 bits). Tables that kernels read have this much padding.
-inline constexpr std::int64_t kLongestStep = 256;
+/// No target's step is longer (512-bit vectors). Tables that kernels read have this much padding.
+inline constexpr std::int64_t kLongestStep = 64;
 
 struct Extent {
   std::int64_t rows;

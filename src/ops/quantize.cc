@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/checker.h"
+#include "cpu/row_scale.h"
 #include "onepass/quant.h"
 #include "ops/quant_format.h"
 #include "ops/row_operator.h"
@@ -108,13 +109,9 @@ class QuantOperator final : public RowOperator {
       gain = state.norm.gain;
     }
     for (std::size_t k = 0; k < branch_count_; ++k) {
-      const double peak = total.peaks[k] * gain;
-      if (!(peak <= kLargestFloat)) {
-        state.scalars[k] = std::numeric_limits<float>::quiet_NaN();
-      } else if (peak >= 1e-30) {
-        state.scalars[k] = static_cast<float>(peak / largest_);
-        state.multipliers[k] = static_cast<float>(largest_ / peak);
-      }
+      const auto [scale, multiplier] = cpu::row_scale(total.peaks[k] * gain, largest_);
+      state.scalars[k] = scale;
+      state.multipliers[k] = multiplier;
     }
     state.complete = true;
   }

@@ -7,10 +7,7 @@
 namespace onepass {
 namespace {
 
-/// Rows in scratch are an odd number of cache lines apart, so that a column spreads over the cache.
-std::int64_t scratch_stride(std::int64_t columns, int size) {
-  return (ceil_div(columns * size, kCacheLine) | 1) * kCacheLine;
-}
+std::int64_t scratch_stride(std::int64_t columns, int size) { return odd_lines(columns * size); }
 
 }  // namespace
 

@@ -5,7 +5,9 @@
 
 #include "core/arithmetic.h"
 #include "core/buffer.h"
+#include "core/float_mode.h"
 #include "core/parallel.h"
+#include "cpu/peak.h"
 #include "cpu/traffic.h"
 #include "python/call.h"
 
@@ -23,11 +25,13 @@ class Floor {
   Floor(const Floor&) = delete;
   Floor& operator=(const Floor&) = delete;
 
-  void run(int threads, bool stream) const {
+  void run(int threads, bool stream, std::int64_t repeats) const {
     const OpenMpExecutor executor(threads);
     run_tasks({.executor = &executor}, threads, [&](int task) {
-      cpu::move_bytes(inputs_, outputs_, steps_ * task / threads, steps_ * (task + 1) / threads,
-                      stream);
+      for (std::int64_t repeat = 0; repeat < repeats; ++repeat) {
+        cpu::move_bytes(inputs_, outputs_, steps_ * task / threads, steps_ * (task + 1) / threads,
+                        stream);
+      }
     });
   }
 
@@ -52,12 +56,20 @@ class Floor {
   std::vector<cpu::Traffic> outputs_;
 };
 
+void spend_multiply_adds(int threads, std::int64_t count, bool int8) {
+  const OpenMpExecutor executor(threads);
+  const FloatMode mode;
+  run_tasks({.executor = &executor}, threads,
+            [&](int /*task*/) { cpu::spend_multiply_adds(count / threads, int8); });
+}
+
 }  // namespace
 
 void bind_floor(nb::module_& module) {
   nb::class_<Floor>(module, "Floor")
       .def(nb::init<std::int64_t, nb::list, nb::list>())
       .def("run", &Floor::run);
+  module.def("spend_multiply_adds", spend_multiply_adds);
 }
 
 }  // namespace onepass::python

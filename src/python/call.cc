@@ -79,6 +79,21 @@ ConstTensor Call::input(std::string_view name, nb::handle object) {
   return object.is_none() ? Tensor() : view(name, object, Access::kRead);
 }
 
+ConstTensor Call::integers(std::string_view name, nb::handle object) {
+  if (!is_sequence(object)) return input(name, object);
+  const nb::tuple entries(object);
+  Array array = numpy::empty({DType::kInt64, {static_cast<std::int64_t>(entries.size())}}, {1});
+  const std::string each = join("each entry of ", name);
+  std::transform(entries.begin(), entries.end(), static_cast<std::int64_t*>(array.view.data),
+                 [&](nb::handle entry) { return size(each, entry); });
+  return input(name, array.owner);
+}
+
+void Call::weigh(const Shape& rows, std::int64_t elements) {
+  elements_ = std::max(
+      elements_, std::min(rows.elements(), kSmallCall + 1) * std::min(elements, kSmallCall + 1));
+}
+
 double Call::number(std::string_view name, nb::handle object) const {
   const double value = PyFloat_AsDouble(object.ptr());
   if (value == -1 && PyErr_Occurred() != nullptr) {

@@ -31,6 +31,10 @@ class Call {
   /// None gives an absent tensor. The first input decides what kind of arrays the results are.
   ConstTensor input(std::string_view name, nb::handle object);
 
+  /// Like input, but a list or a tuple of integers will do too.
+  ConstTensor integers(std::string_view name, nb::handle object);
+
+  std::string_view text(std::string_view name, nb::handle object) const;
   double number(std::string_view name, nb::handle object) const;
   int integer(std::string_view name, nb::handle object) const;
   std::int64_t size(std::string_view name, nb::handle object) const;
@@ -56,6 +60,9 @@ class Call {
     return type ? output(name, type) : Tensor();
   }
 
+  /// Tells that each of `rows` is as much work as so many elements of a norm.
+  void weigh(const Shape& rows, std::int64_t elements);
+
   /// Runs the operator, without the GIL if the call is large. Returns the one result, or a tuple.
   nb::object run(FunctionRef<const Context&> op);
 
@@ -76,7 +83,6 @@ class Call {
     }
   }
 
-  std::string_view text(std::string_view name, nb::handle object) const;
   Tensor view(std::string_view name, nb::handle object, Access access);
   nb::handle given_output(std::size_t index) const;
   nb::object results();
@@ -106,6 +112,7 @@ void bind_quantizers(nb::module_& module);
 void bind_activations(nb::module_& module);
 void bind_group_norm(nb::module_& module);
 void bind_layouts(nb::module_& module);
+void bind_recurrent(nb::module_& module);
 void bind_floor(nb::module_& module);
 
 }  // namespace onepass::python

@@ -22,8 +22,9 @@ def test_info():
     assert onepass.plan("rms_norm", (1,), "float32").target in output
 
 
-def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
+def test_bench_writes_a_table_and_its_files(tmp_path, capsys):
     files = ["--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "out.png")]
+    files += ["--markdown", str(tmp_path / "out.md")]
     assert main([*BENCH, "*rms_norm", "--shape", "3x50", "--dtype", "float16", *files]) == 0
     assert "3x50" in capsys.readouterr().out
     results = json.loads((tmp_path / "out.json").read_text())["results"]
@@ -32,7 +33,8 @@ def test_bench_writes_a_table_json_and_a_plot(tmp_path, capsys):
         ("add_rms_norm", "numpy"),
     ]
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
-    assert len(list(tmp_path.iterdir())) == 2
+    assert f"**{results[0]['ratio']:.2f}**" in (tmp_path / "out.md").read_text()
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 @pytest.mark.parametrize(

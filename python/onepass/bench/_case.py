@@ -3,8 +3,8 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ Function = Callable[..., Any]
 
 
 class Random:
-    """Seeded inputs of one type."""
+    """Seeded inputs of one type. For int8 they are float32, and the problem quantizes them."""
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
@@ -24,7 +24,21 @@ class Random:
     def normal(self, *shape: int, mean: float = 0.0, deviation: float = 1.0) -> Values:
         """Normally distributed values."""
         values = self._generator.standard_normal(shape, dtype=np.float32) * deviation + mean
-        return values.astype(self.dtype)
+        return values.astype("float32" if self.dtype == "int8" else self.dtype)
+
+    def uniform(self, low: float, high: float, *shape: int) -> Values:
+        """Uniformly distributed values, as float32."""
+        return self._generator.uniform(low, high, shape).astype(np.float32)
+
+
+class Products(NamedTuple):
+    """What bounds a problem made of matrix products."""
+
+    multiply_adds: int
+    int8: bool
+    weight_bytes: int
+    passes: int
+    """How often the weights must be read."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,13 @@ class Problem:
     """Takes the torch module, and returns the forms to try, eagerly and compiled."""
     onnx: Sequence[str]
     """Graph bodies to try, in ONNX's text syntax. They define out0, out1 and so on."""
+    onnx_weights: Mapping[str, Values] = field(default_factory=dict)
+    """More constants, for contenders that do not take their weights at each call."""
+    onnx_shapes: Mapping[str, Shape] = field(default_factory=dict)
+    """Outputs that a graph gives with other axes, but in the same memory order."""
+    compiled: Callable[[Any], Sequence[Function]] | None = None
+    """The forms to compile, where they are not those of `torch`."""
+    products: Products | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +80,10 @@ class Benchmark:
     targets: Mapping[str, float]
     """The speed-up to reach, by type."""
     quick: bool = True
+
+
+Case = tuple[Benchmark, Shape, str]
+"""A benchmark, a shape and a type."""
 
 
 def float_targets(float32: float, half: float) -> dict[str, float]:

@@ -14,11 +14,9 @@ from rich.progress import Progress
 import onepass
 from onepass import _files, _machine
 from onepass.bench import _report, _timing
-from onepass.bench._case import Benchmark, Shape, all_benchmarks
+from onepass.bench._case import Case, Shape, all_benchmarks
 from onepass.bench._peers import PEERS
 from onepass.bench._runner import Method, Result, run_case
-
-Case = tuple[Benchmark, Shape, str]
 
 
 def _positive(text: str) -> int:
@@ -52,6 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="leave page faults on fresh outputs in the times",
     )
     add("--json", type=Path, metavar="FILE", help="write the results as JSON")
+    add("--markdown", type=Path, metavar="FILE", help="write the results as Markdown tables")
     add("--plot", type=Path, metavar="FILE", help="draw the results as .png, .svg or .pdf")
     parser.set_defaults(run=_run)
 
@@ -105,7 +104,7 @@ def _method(options: argparse.Namespace) -> Method:
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
-    for path in filter(None, (options.json, options.plot)):
+    for path in filter(None, (options.json, options.markdown, options.plot)):
         _files.check_writable(path)
     if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot must end in .png, .svg or .pdf, got {options.plot}")
@@ -123,7 +122,7 @@ def _measure(cases: Sequence[Case], method: Method) -> list[Result]:
             label = f"{benchmark.name} {'x'.join(map(str, shape))} {dtype}"
             progress.update(task, description=label, refresh=True)
             try:
-                results += run_case(benchmark, shape, dtype, method)
+                results += run_case((benchmark, shape, dtype), method)
             except AssertionError as error:
                 raise AssertionError(f"{label}: {error}") from error
             finally:
@@ -151,6 +150,9 @@ def _run(options: argparse.Namespace) -> None:
         }
         with _files.replacing(options.json) as path:
             path.write_text(json.dumps(document, indent=1) + "\n")
+    if options.markdown:
+        with _files.replacing(options.markdown) as path:
+            path.write_text(_report.markdown(results, title))
     if options.plot:
         with _files.replacing(options.plot) as path:
             _report.plot(results, title, path)

@@ -60,12 +60,13 @@ def _model(
     return bytes(model.SerializeToString())
 
 
-def _bound_call(session: Any, inputs: Mapping[str, Values], outputs: Mapping[str, Values]) -> Call:
+def _bound_call(
+    session: Any, inputs: Mapping[str, Values], outputs: Mapping[str, Values], results: list[Values]
+) -> Call:
     binding = session.io_binding()
     for bind, arrays in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
         for name, array in _in_memory_order(arrays).items():
             bind(name, "cpu", 0, _onnx_type(array), array.shape, array.ctypes.data)
-    results = list(outputs.values())
 
     def call(_keep: object = inputs) -> list[Values]:
         session.run_with_iobinding(binding)
@@ -79,15 +80,19 @@ def forms(setting: Setting) -> Iterator[Call]:
     problem = setting.problem
     inputs = dict(zip(problem.inputs, as_arrays(setting.arguments), strict=False))
     outputs = {f"out{i}": np.empty_like(array) for i, array in enumerate(setting.outputs)}
+    bound = outputs | {
+        name: outputs[name].reshape(shape) for name, shape in problem.onnx_shapes.items()
+    }
+    weights = {**problem.weights, **problem.onnx_weights}
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = setting.threads
     options.log_severity_level = 4
     is_narrow = any(array.itemsize == 2 for array in inputs.values())
     for body in problem.onnx:
         for widen in (False, True)[: 1 + is_narrow]:
-            model = _model(body, inputs, problem.weights, outputs, widen=widen)
+            model = _model(body, inputs, weights, bound, widen=widen)
             try:
                 session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
             except (errors.NotImplemented, errors.InvalidGraph, errors.Fail):
                 continue  # no kernel for this type, or not in this release
-            yield _bound_call(session, inputs, outputs)
+            yield _bound_call(session, inputs, bound, list(outputs.values()))

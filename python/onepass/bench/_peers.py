@@ -66,7 +66,7 @@ def _eager(setting: Setting) -> Iterator[Call]:
 def _compiled(setting: Setting) -> Iterator[Call]:
     torch = importlib.import_module("torch")
     torch.compiler.reset()
-    for form in setting.problem.torch(torch):
+    for form in (setting.problem.compiled or setting.problem.torch)(torch):
         call = partial(torch.compile(form, dynamic=False, fullgraph=True), *setting.arguments)
         _, sources = importlib.import_module("torch._inductor.utils").run_and_get_code(call)
         if any("cpp_fused" in source and "at::vec::" not in source for source in sources):

@@ -1,7 +1,8 @@
 """Results as tables and as a chart."""
 
 import importlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rich import box
@@ -61,6 +62,43 @@ def summary_table(results: Sequence[Result]) -> Table:
     return table
 
 
+def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int) -> str:
+    rule = ["---"] * labels + ["--:"] * (len(header) - labels)
+    return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
+
+
+def markdown(results: Sequence[Result], title: str) -> str:
+    """The summary and every case, as a page of the manual."""
+    summary = (
+        [r.benchmark, r.types, f"{r.mean:.2f}", f"{min(r.ratios):.2f}", f"{r.target:g}"]
+        + ["" if r.mean >= r.target and min(r.ratios) >= 1 else "missed"]
+        for r in summarize(results)
+    )
+    page = f"# Benchmark results\n\nWritten by `onepass bench --markdown`. {title}.\n"
+    page += "Times are in microseconds; a speed-up is followed by its quartiles.\n\n"
+    page += "## Speed-up over the fastest peer\n\n"
+    page += _markdown_table(["Operator", "Type", "Mean", "Least", "Target", ""], summary, 2)
+    for name, group in itertools.groupby(results, lambda result: result.benchmark):
+        cases: dict[tuple[str, str], list[str]] = {}
+        threads: dict[int, None] = {}
+        for r in group:
+            threads[r.threads] = None
+            cases.setdefault(("x".join(map(str, r.shape)), r.dtype), []).extend(
+                [
+                    _microseconds(r.ours),
+                    _microseconds(r.floor),
+                    f"{r.best_peer} {_microseconds(r.peers[r.best_peer])}",
+                    "**{:.2f}** ({:.2f}-{:.2f})".format(r.ratio, *r.quartiles),
+                ]
+            )
+        header = ["Shape", "Type"]
+        for count in threads:
+            header += [f"{count} thread{'s' * (count > 1)}", "Floor", "Best peer", "Speed-up"]
+        rows = ([*case, *figures] for case, figures in cases.items())
+        page += f"\n## {name}\n\n{_markdown_table(header, rows, 2)}"
+    return page
+
+
 def plot(results: Sequence[Result], title: str, path: Path) -> None:
     """Draws a bar for each geometric mean and a dot for each case."""
     rows = summarize(results)
@@ -69,7 +107,7 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
     )
     axes = figure.subplots()
     for index, row in enumerate(rows):
-        colour = "#4c78a8" if row.types == "float32" else "#f58518"
+        colour = {"float32": "#4c78a8", "int8": "#54a24b"}.get(row.types, "#f58518")
         axes.barh(index, row.mean - 1, left=1, color=colour, height=0.7)
         axes.plot(row.ratios, [index] * len(row.ratios), ".", color="#222222", markersize=3)
     axes.set_yticks(range(len(rows)), [f"{r.benchmark}, {r.types}: {r.mean:.1f}x" for r in rows])

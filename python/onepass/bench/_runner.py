@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ import onepass
 from onepass import _core
 from onepass._reference import Values, wide
 from onepass.bench import _timing
-from onepass.bench._case import Benchmark, Random, Shape
+from onepass.bench._case import Case, Problem, Random, Shape
 from onepass.bench._peers import PEERS, Call, Setting, as_arrays, to_torch
 
 
@@ -65,13 +66,22 @@ def _fastest(calls: Iterable[Call], duration: float) -> Call | None:
 
 
 def _floors(setting: Setting) -> Iterator[Call]:
-    """Loops that move the same bytes, through the cache and past it."""
+    """Loops that move the same bytes, through the cache and past it, or do the same products."""
+    if products := setting.problem.products:
+        weights = _core.Floor(products.weight_bytes, [1], [])
+        for threads in {1, setting.threads}:
+            limits = (
+                partial(_core.spend_multiply_adds, threads, products.multiply_adds, products.int8),
+                partial(weights.run, threads, False, products.passes),
+            )
+            yield max(limits, key=lambda call: _timing.seconds_per_call(call, 0.01))
+        return
     arrays = (setting.problem.inputs.values(), setting.outputs)
     elements = max(array.size for array in setting.outputs)
     floor = _core.Floor(elements, *([a.nbytes // elements for a in group] for group in arrays))
     for threads in {1, setting.threads}:
         for stream in (False, True):
-            yield partial(floor.run, threads, stream)
+            yield partial(floor.run, threads, stream, 1)
 
 
 def _contenders(setting: Setting, method: Method) -> dict[str, Call]:
@@ -84,19 +94,29 @@ def _contenders(setting: Setting, method: Method) -> dict[str, Call]:
     return {name: call for name, call in best.items() if call is not None}
 
 
-def run_case(benchmark: Benchmark, shape: Shape, dtype: str, method: Method) -> Iterator[Result]:
+def run_case(case: Case, method: Method) -> list[Result]:
     """Gives a result for each thread count."""
+    benchmark, shape, dtype = case
     problem = benchmark.problem(Random(dtype), shape)
     arguments = [*problem.inputs.values(), *problem.weights.values()]
     uses_torch = any("torch" in PEERS[name].packages for name in method.peers)
-    if uses_torch:
-        arguments = [to_torch(array) for array in arguments]
+    if not uses_torch:
+        return list(_measure(case, problem, arguments, method))
+    # With gradients on, PyTorch's recurrent layers keep what a backward pass would need.
+    with importlib.import_module("torch").no_grad():
+        return list(_measure(case, problem, [to_torch(array) for array in arguments], method))
+
+
+def _measure(
+    case: Case, problem: Problem, arguments: Sequence[Any], method: Method
+) -> Iterator[Result]:
+    benchmark, shape, dtype = case
     ours = partial(problem.ours, *arguments)
     outputs = as_arrays(ours())
     problem.check(*outputs)
     for threads in method.threads:
         onepass.set_num_threads(threads)
-        if uses_torch:
+        if not isinstance(arguments[0], np.ndarray):
             importlib.import_module("torch").set_num_threads(threads)
         if any(a.tobytes() != b.tobytes() for a, b in zip(as_arrays(ours()), outputs, strict=True)):
             raise AssertionError(f"the result changes at {threads} threads")

@@ -1,0 +1,47 @@
+#pragma once
+
+// The gates and state updates of the recurrent layers. They run under FloatMode.
+
+#include <cstdint>
+
+namespace onepass::cpu {
+
+/// Hidden units whose gates lie together: all of one gate, then all of the next.
+inline constexpr std::int64_t kUnitBlock = 64;
+
+/// Rows of a kernel's own floats. They are read and written in whole steps, so each row has room
+/// for kUnitBlock more than it holds.
+struct Table {
+  float* data;
+  std::int64_t stride;  ///< in floats
+
+  float* row(std::int64_t index) const { return data + index * stride; }
+  Table from(std::int64_t first_row, std::int64_t column) const {
+    return {row(first_row) + column, stride};
+  }
+};
+
+/// What is computed. Gates are in the order i, f, g, o, or r, z, n.
+enum class Update : std::uint8_t {
+  kLstm,          ///< updates `cell`, and gives h
+  kLstmAndGates,  ///< and keeps i, f, g, o and tanh(c) in `gates`, kUnitBlock apart
+  kGru,           ///< gives h, with the reset gate applied to h's product
+  kGruReset,      ///< gives r * previous, and keeps z in `cell`
+  kGruCandidate,  ///< then gives h, from the product of that
+};
+
+/// One block of units, for some sequences.
+struct CellTile {
+  std::int64_t rows;
+  std::int64_t width;  ///< columns from one gate to the next
+  Table from_x;        ///< the two products, with their biases
+  Table from_h;
+  Table previous;  ///< h of the step before
+  Table cell;
+  Table result;
+  Table gates;
+};
+
+void update_cells(Update update, const CellTile& tile);
+
+}  // namespace onepass::cpu
