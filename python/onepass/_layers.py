@@ -10,7 +10,7 @@ class _Layer:
     """Owns a packed copy of its weights. It never changes, so threads can share it."""
 
     __slots__ = ("__weakref__", "_packed")
-    _packed: _core.Packed
+    _packed: "_core.Packed"
 
     @property
     def packed_bytes(self) -> int:

@@ -117,8 +117,10 @@ void check_int8_depth(const Checker& check, std::string_view name, std::int64_t 
 }
 
 double product_time(double rows, double weights, DType dtype) {
-  // Multiply-adds and bytes in a nanosecond, with 256-bit vectors.
-  const double rate = dtype == DType::kInt8 ? 80 : 40;
+  // Multiply-adds and bytes in a nanosecond, measured on Zen 3 and Zen 4.
+  const double rate = dtype != DType::kInt8                    ? 40
+                      : active_target() == Target::kAvx512Vnni ? 160
+                                                               : 80;
   const double bytes = weights * size_of(dtype);
   const double bandwidth = bytes <= static_cast<double>(cache_sizes().l2) ? 70 : 45;
   return std::max(rows * weights / rate, bytes / bandwidth);

@@ -98,12 +98,12 @@ LayerShape check_dynamic_rnn(const DynamicRnnV2Inputs& in, const DynamicRnnV2Opt
   check.fits("weight_input", in.weight_input.shape);
   const Shape hidden = check.floats({"weight_hidden", in.weight_hidden}, {kUnknown, kUnknown});
   const std::int64_t columns = hidden[0] == kUnknown ? hidden[1] : 4 * hidden[0];
-  const Shape input = check.floats({"weight_input", in.weight_input}, {kUnknown, hidden[1]});
+
   if (columns == 0 || (hidden[1] != kUnknown && (hidden[1] != columns || columns % 4 != 0))) {
     check.bad_value("weight_hidden must be [H, 4H] with H at least 1, got ", hidden);
   }
+  const Shape input = check.floats({"weight_input", in.weight_input}, {kUnknown, columns});
   if (input[0] == 0) check.bad_value("weight_input must not be empty, got ", input);
-  check.floats({"weight_input", in.weight_input}, {kUnknown, columns});
   check.floats({"b", in.b}, {columns});
   if (options.gate_order != "ijfo" && options.gate_order != "ifco") {
     check.bad_value("gate_order must be ijfo or ifco, got '", options.gate_order, "'");

@@ -15,9 +15,9 @@ constexpr std::int64_t kLargestGroup = 64;
 constexpr std::int64_t kBlockRows = 128;
 
 // In nanoseconds.
-constexpr double kPerUnit = 1.5;   // the gates of one hidden unit
-constexpr double kPerPhase = 600;  // handing a step's results to the other members of a team
-constexpr double kPerTask = 2000;  // waking another thread
+constexpr double kPerUnit = 1.5;    // the gates of one hidden unit
+constexpr double kPerPhase = 1200;  // handing a step's results to the other members of a team
+constexpr double kPerTask = 2000;   // waking another thread
 
 /// The time of one of `slices` tasks on a chain of so many rows in all, over so many steps.
 double chain_time(const LayerShape& layer, double rows, double steps, int slices) {

@@ -71,4 +71,4 @@ def test_every_peer_solves_every_benchmark_as_we_do(benchmark):
             calls = list(PEERS[peer].forms(Setting(problem, arguments, outputs, 1)))
             assert calls
             for call in calls:
-                check_peer(peer, call, outputs)
+                check_peer(peer, call, setting)

@@ -8,7 +8,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from onepass.bench._runner import Result, summarize
+from onepass.bench._runner import Result, Summary, summarize
 
 
 def _microseconds(seconds: float | None) -> str:
@@ -50,15 +50,23 @@ def case_tables(results: Sequence[Result]) -> list[Table]:
     return list(tables.values())
 
 
+def _summary_cells(row: Summary) -> list[str]:
+    return [
+        row.benchmark,
+        row.types,
+        f"{row.mean:.2f}",
+        f"{min(row.ratios):.2f}",
+        f"{row.target:g}",
+    ]
+
+
 def summary_table(results: Sequence[Result]) -> Table:
     """The geometric mean of each benchmark."""
     table = _table(
         "Speed-up over the fastest peer", ["operator", "type"], ["mean", "least", "target"]
     )
     for row in summarize(results):
-        table.add_row(
-            row.benchmark, row.types, f"{row.mean:.2f}", f"{min(row.ratios):.2f}", f"{row.target:g}"
-        )
+        table.add_row(*_summary_cells(row))
     return table
 
 
@@ -70,8 +78,7 @@ def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels
 def markdown(results: Sequence[Result], title: str) -> str:
     """The summary and every case, as a page of the manual."""
     summary = (
-        [r.benchmark, r.types, f"{r.mean:.2f}", f"{min(r.ratios):.2f}", f"{r.target:g}"]
-        + ["" if r.mean >= r.target and min(r.ratios) >= 1 else "missed"]
+        [*_summary_cells(r), "" if r.mean >= r.target and min(r.ratios) >= 1 else "missed"]
         for r in summarize(results)
     )
     page = f"# Benchmark results\n\nWritten by `onepass bench --markdown`. {title}.\n"

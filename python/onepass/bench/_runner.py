@@ -11,7 +11,7 @@ import numpy as np
 
 import onepass
 from onepass import _core
-from onepass._reference import Values, wide
+from onepass._reference import wide
 from onepass.bench import _timing
 from onepass.bench._case import Case, Problem, Random, Shape
 from onepass.bench._peers import PEERS, Call, Setting, as_arrays, to_torch
@@ -45,15 +45,18 @@ class Result:
     quartiles: tuple[float, float]
 
 
-def check_peer(name: str, call: Call, outputs: Sequence[Values]) -> None:
+def check_peer(name: str, call: Call, setting: Setting) -> None:
     """A loose comparison, which only shows that the peer computes the same things."""
-    for theirs, ours in zip(as_arrays(call()), outputs, strict=True):
+    products = setting.problem.products
+    # PyTorch's int8 layers round a whole batch to 7 bits with one scale.
+    share = 0.2 if products and products.int8 else 0.05
+    for theirs, ours in zip(as_arrays(call()), setting.outputs, strict=True):
         if theirs.shape != ours.shape or theirs.dtype != ours.dtype:
             raise AssertionError(
                 f"{name} gives {theirs.dtype}{theirs.shape}, not {ours.dtype}{ours.shape}"
             )
         sample = wide(ours.flat[:65536])
-        if not np.abs(wide(theirs.flat[:65536]) - sample).max() <= 0.05 * np.abs(sample).max():
+        if not np.abs(wide(theirs.flat[:65536]) - sample).max() <= share * np.abs(sample).max():
             raise AssertionError(f"{name} computes something else")
 
 
@@ -89,7 +92,7 @@ def _contenders(setting: Setting, method: Method) -> dict[str, Call]:
     for name in method.peers:
         forms[name] = list(PEERS[name].forms(setting))
         for call in forms[name]:
-            check_peer(name, call, setting.outputs)
+            check_peer(name, call, setting)
     best = {name: _fastest(calls, method.duration) for name, calls in forms.items()}
     return {name: call for name, call in best.items() if call is not None}
 

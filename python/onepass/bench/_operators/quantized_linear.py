@@ -1,5 +1,6 @@
 """QuantizedLinear on rows that are already quantized. A shape is rows x N x K."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -39,9 +40,11 @@ def _problem(random: Random, shape: Shape) -> Problem:
 
     def torch_forms(torch: Any) -> list[Function]:
         factors, zeros = torch.from_numpy(weight_scale), torch.zeros(columns, dtype=torch.int64)
-        stored = torch._make_per_channel_quantized_tensor(
-            torch.from_numpy(codes), factors.double(), zeros, 0
-        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Quantized tensors are deprecated.
+            stored = torch._make_per_channel_quantized_tensor(
+                torch.from_numpy(codes), factors.double(), zeros, 0
+            )
         packed = torch.ops.quantized.linear_prepack(stored, None)
         # FBGEMM's fast kernel takes floats, and rounds them to 7 bits so that nothing saturates.
         floats = torch.from_numpy(y * scale[:, None])
