@@ -1,7 +1,7 @@
 """Runs pretrained models on onepass's kernels, and compares them with the stock models.
 
     pip install '.[examples]'
-    python examples/real_models [--text FILE] [--speech FILE]
+    python examples/real_models [--only MODEL] [--text FILE] [--speech FILE]
 
 The first run downloads the models from Hugging Face.
 """
@@ -14,7 +14,12 @@ import transformers
 
 import flan_t5
 import minilm
+import silero
 import wav2vec2
+from speech import read_speech, speak
+
+TEXT_MODELS = {"flan-t5": flan_t5.run, "minilm": minilm.run}
+SPEECH_MODELS = {"wav2vec2": wav2vec2.run, "silero-vad": silero.run}
 
 # The opening sentences of four novels in the public domain.
 SENTENCES = [
@@ -57,18 +62,22 @@ def main() -> None:
     parser.add_argument(
         "--speech", type=Path, help="a recording (default: espeak-ng reads the first sentence)"
     )
+    parser.add_argument("--only", choices=[*TEXT_MODELS, *SPEECH_MODELS], action="append")
     options = parser.parse_args()
+    names = options.only or [*TEXT_MODELS, *SPEECH_MODELS]
     try:
         sentences = read_sentences(options.text) if options.text else SENTENCES
-        speech = (
-            wav2vec2.read_speech(options.speech) if options.speech else wav2vec2.speak(sentences[0])
-        )
+        if any(name in SPEECH_MODELS for name in names):
+            speech = read_speech(options.speech) if options.speech else speak(sentences[0])
     except (OSError, ValueError) as error:
         parser.error(str(error))
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with torch.inference_mode():
-        agreed = [flan_t5.run(sentences), minilm.run(sentences), wav2vec2.run(speech)]
+        agreed = [
+            TEXT_MODELS[name](sentences) if name in TEXT_MODELS else SPEECH_MODELS[name](speech)
+            for name in names
+        ]
     if not all(agreed):
         raise SystemExit("a model disagrees with the stock one")
 

@@ -1,5 +1,7 @@
 #include "core/team.h"
 
+#include <algorithm>
+#include <ctime>
 #include <memory>
 #include <thread>
 
@@ -17,6 +19,7 @@ constexpr int kSpinsBeforeTaking = 64;
 constexpr int kSpinsBetweenYields = 2048;
 /// A wait this long means that a thread has lost its core.
 constexpr nanoseconds kStall = std::chrono::milliseconds(1);
+constexpr nanoseconds kLongestPause = std::chrono::seconds(1);
 
 void relax() {
 #if defined(__x86_64__)
@@ -26,24 +29,47 @@ void relax() {
 #endif
 }
 
+/// Grows while the calling thread is not running.
+nanoseconds time_off_core() {
+  timespec used{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+  return Clock::now().time_since_epoch() - std::chrono::seconds(used.tv_sec) -
+         nanoseconds(used.tv_nsec);
+}
+
 /// Remembers, for the whole process, that parallel regions lose time waiting for cores.
 class Crowding {
  public:
-  void report(nanoseconds lost) {
-    if (lost < kStall) return;
-    // Trying again after this long costs a sixteenth at most.
-    until_.store(Clock::now() + 16 * lost, std::memory_order_relaxed);
+  void report(nanoseconds lost, nanoseconds whole) {
+    if (lost < std::max(kStall, whole / 3)) {
+      if (stalls_.load(std::memory_order_relaxed) != 0) stalls_.store(0, std::memory_order_relaxed);
+      return;
+    }
+    // One proves nothing: a thread that was asleep may wake on the caller's own core.
+    if (stalls_.fetch_add(1, std::memory_order_relaxed) % 2 == 0) return;
+    // Each try also costs what the idle threads spin away afterwards, so one that fails soon after
+    // the last pause makes the next pause longer.
+    const Clock::time_point now = Clock::now();
+    const nanoseconds last = pause_.load(std::memory_order_relaxed);
+    const bool again = now < until_.load(std::memory_order_relaxed) + last;
+    const nanoseconds pause =
+        std::min(kLongestPause, std::max(16 * lost, again ? 4 * last : nanoseconds()));
+    pause_.store(pause, std::memory_order_relaxed);
+    until_.store(now + pause, std::memory_order_relaxed);
     lost_.store(lost, std::memory_order_relaxed);
   }
 
-  /// Whether a call of so many nanoseconds would now lose more by threads than it gains.
-  bool spoils(double work) const {
-    return work < 4 * static_cast<double>(lost_.load(std::memory_order_relaxed).count()) &&
+  /// Whether a call would now lose more by its threads than it gains.
+  bool spoils(const Teams& teams) const {
+    return teams.work * teams.tasks() <
+               16 * static_cast<double>(lost_.load(std::memory_order_relaxed).count()) &&
            Clock::now() < until_.load(std::memory_order_relaxed);
   }
 
  private:
   std::atomic<Clock::time_point> until_{};
+  std::atomic<unsigned> stalls_ = 0;  ///< in a row
+  std::atomic<nanoseconds> pause_{};
   std::atomic<nanoseconds> lost_{};
 };
 
@@ -141,16 +167,21 @@ class Region {
         claim_chains(task);
       }
     });
-    crowding.report(lost_ + nanoseconds(stalled_) + (Clock::now() - end_));
+    const Clock::time_point now = Clock::now();
+    crowding.report(lost_ + nanoseconds(stalled_) + (now - end_), now - start);
   }
 
  private:
   void claim_chains(int task) {
+    // Chains do not wait for each other, so only the clocks tell that a thread lost its core.
+    const bool timed = teams_.work > static_cast<double>(kStall.count());
+    const nanoseconds before = timed ? time_off_core() : nanoseconds();
     for (std::int64_t chain = next_++; chain < teams_.chains; chain = next_++) {
       Member member(nullptr, 1, 0);
       body_(task, chain, member);
       finish_chain();
     }
+    if (timed) stalled_ += (time_off_core() - before).count() / (teams_.count - 1);
   }
 
   void join(Member::Shared* shared, int task) {
@@ -179,7 +210,7 @@ class Region {
 void run_teams(const Context& context, const Teams& teams, std::byte* scratch,
                FunctionRef<int, std::int64_t, Member&> body) {
   Region region(teams, body);
-  if (teams.tasks() == 1 || crowding.spoils(teams.work)) {
+  if (teams.tasks() == 1 || crowding.spoils(teams)) {
     region.run_alone();
   } else {
     region.run_together(context, scratch);

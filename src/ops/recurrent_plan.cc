@@ -12,7 +12,9 @@ using cpu::kUnitBlock;
 
 /// Enough sequences to repay streaming the weights, few enough that their states stay in cache.
 constexpr std::int64_t kLargestGroup = 64;
+/// A block of inputs has enough rows to repay streaming their weights.
 constexpr std::int64_t kBlockRows = 128;
+constexpr std::int64_t kBlockSteps = 64;
 
 // In nanoseconds.
 constexpr double kPerUnit = 1.5;    // the gates of one hidden unit
@@ -75,7 +77,7 @@ RecurrentPlan plan_recurrent(const LayerShape& layer, const Shape& x, std::int64
     consider(std::min<std::int64_t>(batch, threads / slices / directions), slices);
   }
   plan.group_size = ceil_div(batch, plan.groups);
-  plan.block_rows = std::min(kBlockRows, std::min(x[0], kBlockRows) * plan.group_size);
+  plan.block_rows = std::min(kBlockRows, std::min(x[0], kBlockSteps) * plan.group_size);
   return plan;
 }
 

@@ -67,8 +67,9 @@ def test_every_peer_solves_every_benchmark_as_we_do(benchmark):
         ]
         outputs = as_arrays(problem.ours(*arguments))
         problem.check(*outputs)
+        setting = Setting(problem, arguments, outputs, 1)
         for peer in ("numpy", "eager", "onnxruntime"):
-            calls = list(PEERS[peer].forms(Setting(problem, arguments, outputs, 1)))
+            calls = list(PEERS[peer].forms(setting))
             assert calls
             for call in calls:
                 check_peer(peer, call, setting)
