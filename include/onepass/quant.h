@@ -45,6 +45,7 @@ struct AddRmsNormDynamicQuantOptions {
   /// vectors are given.
   std::optional<std::array<bool, 4>> output_mask{};
   QuantType dst_type = QuantType::kInt8;
+  double min_scale = 0;  ///< no scale is smaller, as where a graph clamps it
 };
 
 /// T is Tensor when running and TensorType when inferring.

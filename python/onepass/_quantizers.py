@@ -31,6 +31,7 @@ def add_rms_norm_dynamic_quant(
     gamma_offset: float = 0.0,
     output_mask: Sequence[bool] | None = None,
     dst_type: str | int = "int8",
+    min_scale: float = 0.0,
     out: Out | None = None,
 ) -> AddRmsNormDynamicQuantResult:
     """Adds, normalizes and quantizes each row, once or twice.
@@ -38,7 +39,7 @@ def add_rms_norm_dynamic_quant(
     With `x = x1 + x2` and `y = rms_norm(x, gamma)`, y1 and y2 are the codes of
     `(y + beta) * smooth_scale`, y3 is y as float32 and y4 is y in x1's type. `output_mask` turns
     y1, y2, y3 and y4 on or off; without it y2 is on only when both smoothing vectors are given.
-    `dst_type` is as in `dynamic_quant`.
+    `dst_type` is as in `dynamic_quant`. No scale is below `min_scale`.
     """
     results = _core.add_rms_norm_dynamic_quant(
         x1,
@@ -51,6 +52,7 @@ def add_rms_norm_dynamic_quant(
         gamma_offset,
         output_mask,
         dst_type,
+        min_scale,
         out,
     )
     # A third of the cost of the class's own constructor.

@@ -1,5 +1,6 @@
 // add_rms_norm_dynamic_quant, and dynamic_quant, which is the same without the add and the norm.
 
+#include <algorithm>
 #include <array>
 #include <limits>
 
@@ -109,7 +110,8 @@ class QuantOperator final : public RowOperator {
       gain = state.norm.gain;
     }
     for (std::size_t k = 0; k < branch_count_; ++k) {
-      const auto [scale, multiplier] = cpu::row_scale(total.peaks[k] * gain, largest_);
+      const double peak = std::max(total.peaks[k] * gain, options_.min_scale * largest_);
+      const auto [scale, multiplier] = cpu::row_scale(peak, largest_);
       state.scalars[k] = scale;
       state.multipliers[k] = multiplier;
     }
@@ -165,6 +167,9 @@ Results<TensorType> infer_add_rms_norm_dynamic_quant(const Inputs& in, const Opt
                                     {"beta", in.beta}});
   kFused.epsilon(options.epsilon);
   kFused.finite("gamma_offset", options.gamma_offset);
+  if (!(options.min_scale >= 0 && options.min_scale <= 1e30)) {
+    kFused.bad_value("min_scale must be from 0 to 1e30, got ", options.min_scale);
+  }
   const std::array<bool, 4> mask = resolve_mask(in, options);
   const auto [codes, scale] = branch_types(kFused, shape, options.dst_type);
   const auto when = [](bool on, const TensorType& type) { return on ? type : TensorType{}; };

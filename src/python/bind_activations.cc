@@ -26,8 +26,8 @@ nb::object call_bias_gate_gelu(handle x, handle bias, handle out) {
 }  // namespace
 
 void bind_activations(nb::module_& module) {
-  define(module, "gated_activation", call_gated_activation);
-  define(module, "bias_gate_gelu", call_bias_gate_gelu);
+  define_operator<call_gated_activation>(module, "gated_activation");
+  define_operator<call_bias_gate_gelu>(module, "bias_gate_gelu");
 }
 
 }  // namespace onepass::python

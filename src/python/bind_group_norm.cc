@@ -26,6 +26,8 @@ nb::object call_group_norm(handle x, handle num_groups, handle gamma, handle bet
 
 }  // namespace
 
-void bind_group_norm(nb::module_& module) { define(module, "group_norm", call_group_norm); }
+void bind_group_norm(nb::module_& module) {
+  define_operator<call_group_norm>(module, "group_norm");
+}
 
 }  // namespace onepass::python

@@ -24,8 +24,8 @@ nb::object call_from_layout(handle x, handle layout, handle shape) {
 }  // namespace
 
 void bind_layouts(nb::module_& module) {
-  define(module, "to_layout", call_to_layout);
-  define(module, "from_layout", call_from_layout);
+  define_operator<call_to_layout>(module, "to_layout");
+  define_operator<call_from_layout>(module, "from_layout");
 }
 
 }  // namespace onepass::python

@@ -64,10 +64,10 @@ nb::object call_add_rms_norm(handle x1, handle x2, handle gamma, handle bias, ha
 }  // namespace
 
 void bind_norms(nb::module_& module) {
-  define(module, "layer_norm", call_layer_norm);
-  define(module, "rms_norm", call_rms_norm);
-  define(module, "add_layer_norm", call_add_layer_norm);
-  define(module, "add_rms_norm", call_add_rms_norm);
+  define_operator<call_layer_norm>(module, "layer_norm");
+  define_operator<call_rms_norm>(module, "rms_norm");
+  define_operator<call_add_layer_norm>(module, "add_layer_norm");
+  define_operator<call_add_rms_norm>(module, "add_rms_norm");
 }
 
 }  // namespace onepass::python

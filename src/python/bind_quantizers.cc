@@ -22,7 +22,7 @@ std::optional<std::array<bool, 4>> mask_from(const Call& call, handle object) {
 
 nb::object call_fused(handle x1, handle x2, handle gamma, handle smooth_scale1,
                       handle smooth_scale2, handle beta, handle epsilon, handle gamma_offset,
-                      handle output_mask, handle dst_type, handle out) {
+                      handle output_mask, handle dst_type, handle min_scale, handle out) {
   Call call("add_rms_norm_dynamic_quant", out);
   const AddRmsNormDynamicQuantInputs in{call.input("x1", x1),
                                         call.input("x2", x2),
@@ -32,7 +32,8 @@ nb::object call_fused(handle x1, handle x2, handle gamma, handle smooth_scale1,
                                         call.input("beta", beta)};
   const AddRmsNormDynamicQuantOptions options{
       call.number("epsilon", epsilon), call.number("gamma_offset", gamma_offset),
-      mask_from(call, output_mask), call.quant_type("dst_type", dst_type)};
+      mask_from(call, output_mask), call.quant_type("dst_type", dst_type),
+      call.number("min_scale", min_scale)};
   const auto types = infer_add_rms_norm_dynamic_quant(in, options);
   const AddRmsNormDynamicQuantResults<Tensor> results{
       call.output("y1", types.y1),        call.output("y2", types.y2),
@@ -65,9 +66,9 @@ nb::object call_dequantize(handle y, handle scale, handle src_type) {
 }  // namespace
 
 void bind_quantizers(nb::module_& module) {
-  define(module, "add_rms_norm_dynamic_quant", call_fused);
-  define(module, "dynamic_quant", call_dynamic_quant);
-  define(module, "dequantize", call_dequantize);
+  define_operator<call_fused>(module, "add_rms_norm_dynamic_quant");
+  define_operator<call_dynamic_quant>(module, "dynamic_quant");
+  define_operator<call_dequantize>(module, "dequantize");
 }
 
 }  // namespace onepass::python

@@ -127,7 +127,7 @@ void bind_recurrent(nb::module_& module) {
   define(module, "lstm", call_layer<Lstm>);
   define(module, "gru", call_layer<Gru>);
   define(module, "quantized_linear", call_linear);
-  define(module, "dynamic_rnn_v2", call_dynamic_rnn);
+  define_operator<call_dynamic_rnn>(module, "dynamic_rnn_v2");
 }
 
 }  // namespace onepass::python

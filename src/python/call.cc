@@ -39,6 +39,12 @@ bool truth(nb::handle object) {
   return answer != 0;
 }
 
+void Call::redispatch(Error::Kind kind, std::string_view reason) const {
+  const std::string message = join(check_.op(), ": ", reason);
+  if (out_.is_none() && kind_ == Kind::kTorch) throw Redispatch(kind, message);
+  throw Error(kind, message);
+}
+
 Tensor Call::view(std::string_view name, nb::handle object, Access access) {
   const auto decide = [&](Kind kind) {
     if (kind_ == Kind::kUndecided) kind_ = kind;
@@ -197,8 +203,9 @@ nb::object Call::run(FunctionRef<const Context&> op) {
                      nb::len(out_));
   }
   if (kind_ == Kind::kInfer) return results();
-  if (kind_ == Kind::kTorch && torch::is_tracing()) {
-    check_.bad_value("torch.jit.trace would record this call's results as constants");
+  if (kind_ == Kind::kTorch && torch::is_recording()) {
+    redispatch(Error::Kind::kValue,
+               "a tracer or a dispatch mode would take this call's results for constants");
   }
 
   const bool small = elements_ <= kSmallCall;

@@ -11,6 +11,7 @@
 #include "core/checker.h"
 #include "core/function_ref.h"
 #include "onepass/onepass.h"
+#include "python/entry.h"
 #include "python/frameworks.h"
 
 namespace onepass::python {
@@ -78,11 +79,15 @@ class Call {
   auto about(std::string_view name, const Function& function) const {
     try {
       return function();
+    } catch (const Redispatch& error) {
+      redispatch(error.kind(), join(name, " ", error.what()));
     } catch (const Error& error) {
       fail(error.kind(), check_.op(), ": ", name, " ", error.what());
     }
   }
 
+  /// Registered operators have no `out`: with one, this is a plain Error.
+  [[noreturn]] void redispatch(Error::Kind kind, std::string_view reason) const;
   Tensor view(std::string_view name, nb::handle object, Access access);
   nb::handle given_output(std::size_t index) const;
   nb::object results();
@@ -97,12 +102,6 @@ class Call {
   std::size_t result_count_ = 0;
 };
 
-/// Defines a function whose arguments are all positional handles that may be None.
-template <class... Args>
-void define(nb::module_& module, const char* name, nb::object (*function)(Args...)) {
-  module.def(name, function, (static_cast<void>(sizeof(Args)), nb::arg().none())...);
-}
-
 /// Python's own truth test.
 bool truth(nb::handle object);
 
@@ -113,6 +112,7 @@ void bind_activations(nb::module_& module);
 void bind_group_norm(nb::module_& module);
 void bind_layouts(nb::module_& module);
 void bind_recurrent(nb::module_& module);
+void bind_torch(nb::module_& module);
 void bind_floor(nb::module_& module);
 
 }  // namespace onepass::python

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <string>
 
+#include "onepass/error.h"
 #include "onepass/tensor.h"
 
 namespace onepass::python {
@@ -16,6 +17,13 @@ namespace onepass::python {
 namespace nb = nanobind;
 
 enum class Access : std::uint8_t { kRead, kWrite };
+
+/// A refusal that PyTorch's dispatcher can get round: the call needs a gradient, is being recorded,
+/// or has a tensor that only stands for others.
+class Redispatch : public Error {
+ public:
+  using Error::Error;
+};
 
 /// An array of some framework, and the memory that it shows.
 struct Array {
@@ -58,7 +66,14 @@ Array empty(const TensorType& type, const Strides& strides);
 /// Tells autograd that the tensor was overwritten.
 void mark_written(nb::handle tensor);
 int num_threads();
-bool is_tracing();
+/// Whether a tracer or a dispatch mode wants to see every operator.
+bool is_recording();
+/// The type of an ordinary float tensor on the CPU that needs no gradient; else kNone.
+DType plain_float_type(nb::handle tensor);
+/// Like view, whatever the tensor's meaning beyond its memory.
+Array memory_of(nb::handle tensor);
+/// How often it has been written, or 0 if it does not count that.
+std::int64_t version_of(nb::handle tensor);
 
 }  // namespace torch
 

@@ -19,11 +19,7 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
   try {
     std::rethrow_exception(exception);
   } catch (const Error& error) {
-    const Error::Kind kind = error.kind();
-    PyErr_SetString(kind == Error::Kind::kValue  ? PyExc_ValueError
-                    : kind == Error::Kind::kType ? PyExc_TypeError
-                                                 : PyExc_MemoryError,
-                    error.what());
+    raise(error);
   }
 }
 
@@ -90,6 +86,7 @@ void bind(nb::module_& module) {
   bind_group_norm(module);
   bind_layouts(module);
   bind_recurrent(module);
+  bind_torch(module);
   bind_floor(module);
 }
 

@@ -15,6 +15,7 @@ struct Api {
         parameter_type(keep(module.attr("nn").attr("Parameter"))),
         is_grad_enabled(keep(module.attr("is_grad_enabled"))),
         is_tracing(keep(module.attr("_C").attr("_is_tracing"))),
+        dispatch_modes(keep(module.attr("_C").attr("_len_torch_dispatch_stack"))),
         get_num_threads(keep(module.attr("get_num_threads"))),
         increment_version(keep(module.attr("autograd").attr("graph").attr("increment_version"))),
         forward_ad(keep(module.attr("autograd").attr("forward_ad"))) {
@@ -33,35 +34,57 @@ struct Api {
   nb::handle parameter_type;
   nb::handle is_grad_enabled;
   nb::handle is_tracing;
+  nb::handle dispatch_modes;
   nb::handle get_num_threads;
   nb::handle increment_version;
   nb::handle forward_ad;
   nb::handle requires_grad = PyUnicode_InternFromString("requires_grad");
   nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  nb::handle is_cpu = PyUnicode_InternFromString("is_cpu");
+  nb::handle is_inference = PyUnicode_InternFromString("is_inference");
+  nb::handle version = PyUnicode_InternFromString("_version");
   nb::handle current_level = PyUnicode_InternFromString("_current_level");
   const DLPackExchangeAPI* exchange = nullptr;
 };
 
 const Api* api = nullptr;
 
-bool is_true(PyObject* new_reference) { return checked(new_reference).is(nb::handle(Py_True)); }
+bool is_true(PyObject* new_reference) { return PyObject_IsTrue(checked(new_reference).ptr()) == 1; }
+
+bool needs_gradient(nb::handle tensor) {
+  return is_true(PyObject_GetAttr(tensor.ptr(), api->requires_grad.ptr())) &&
+         is_true(PyObject_CallNoArgs(api->is_grad_enabled.ptr()));
+}
+
+bool has_tangent(nb::handle tensor) {
+  return nb::cast<int>(nb::getattr(api->forward_ad, api->current_level)) >= 0 &&
+         !nb::object(api->forward_ad.attr("unpack_dual")(tensor).attr("tangent")).is_none();
+}
+
+bool is_subclass(nb::handle tensor) {
+  return !tensor.type().is(api->tensor_type) && !tensor.type().is(api->parameter_type);
+}
 
 /// Refuses the tensors whose meaning is more than their memory.
 void check_plain(nb::handle tensor) {
-  if (is_true(PyObject_GetAttr(tensor.ptr(), api->requires_grad.ptr())) &&
-      is_true(PyObject_CallNoArgs(api->is_grad_enabled.ptr()))) {
-    fail(Error::Kind::kValue, "requires a gradient, which this call cannot give; ",
-         "call it under torch.no_grad(), or detach the tensor");
-  }
-  if (nb::cast<int>(nb::getattr(api->forward_ad, api->current_level)) >= 0 &&
-      !nb::object(api->forward_ad.attr("unpack_dual")(tensor).attr("tangent")).is_none()) {
+  if (has_tangent(tensor)) {
     fail(Error::Kind::kValue, "has a forward-mode gradient, which this call cannot give");
   }
-  if (!tensor.type().is(api->tensor_type) && !tensor.type().is(api->parameter_type) &&
-      nb::cast<bool>(tensor.attr("_python_dispatch"))) {
-    fail(Error::Kind::kType, "must be a tensor with its own memory, got ",
-         nb::inst_name(tensor).c_str());
+  if (needs_gradient(tensor)) {
+    throw Redispatch(Error::Kind::kValue,
+                     "requires a gradient, which this call cannot give; "
+                     "call it under torch.no_grad(), or detach the tensor");
   }
+  if (is_subclass(tensor) && nb::cast<bool>(tensor.attr("_python_dispatch"))) {
+    throw Redispatch(Error::Kind::kType, join("must be a tensor with its own memory, got ",
+                                              nb::inst_name(tensor).c_str()));
+  }
+}
+
+bool describe(nb::handle tensor, DLTensor& description) {
+  if (api->exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &description) == 0) return true;
+  PyErr_Clear();
+  return false;
 }
 
 }  // namespace
@@ -81,19 +104,38 @@ bool is_tensor(nb::handle object) {
 
 Array view(nb::handle tensor, Access access) {
   check_plain(tensor);
-  nb::object owner = nb::borrow(tensor);
-  if (is_true(PyObject_CallMethodNoArgs(tensor.ptr(), api->is_neg.ptr()))) {
-    if (access == Access::kWrite) fail(Error::Kind::kValue, "must not be a lazily negated view");
-    owner = tensor.attr("resolve_neg")();
-  }
+  if (!is_true(PyObject_CallMethodNoArgs(tensor.ptr(), api->is_neg.ptr())))
+    return memory_of(tensor);
+  if (access == Access::kWrite) fail(Error::Kind::kValue, "must not be a lazily negated view");
+  return memory_of(tensor.attr("resolve_neg")());
+}
+
+Array memory_of(nb::handle tensor) {
   DLTensor description{};
-  if (api->exchange->dltensor_from_py_object_no_sync(owner.ptr(), &description) != 0) {
-    PyErr_Clear();
+  if (!describe(tensor, description)) {
     fail(Error::Kind::kValue, "must be a strided tensor with memory on the CPU, got ",
          text_of(tensor.attr("dtype")), " with layout ", text_of(tensor.attr("layout")),
          " on device ", text_of(tensor.attr("device")));
   }
-  return {std::move(owner), dlpack::view(description)};
+  return {nb::borrow(tensor), dlpack::view(description)};
+}
+
+DType plain_float_type(nb::handle tensor) {
+  DLTensor description{};
+  if (is_subclass(tensor) || !is_true(PyObject_GetAttr(tensor.ptr(), api->is_cpu.ptr())) ||
+      needs_gradient(tensor) || has_tangent(tensor) || !describe(tensor, description) ||
+      description.ndim > kMaxRank) {
+    return DType::kNone;
+  }
+  const DLDataType type = description.dtype;
+  if (type.code == kDLBfloat) return DType::kBFloat16;
+  if (type.code != kDLFloat || type.bits > 32) return DType::kNone;
+  return type.bits == 32 ? DType::kFloat32 : DType::kFloat16;
+}
+
+std::int64_t version_of(nb::handle tensor) {
+  if (is_true(PyObject_CallMethodNoArgs(tensor.ptr(), api->is_inference.ptr()))) return 0;
+  return nb::cast<std::int64_t>(nb::getattr(tensor, api->version));
 }
 
 Array empty(const TensorType& type, const Strides& strides) {
@@ -105,7 +147,10 @@ Array empty(const TensorType& type, const Strides& strides) {
   return {nb::steal(static_cast<PyObject*>(tensor)), view};
 }
 
-bool is_tracing() { return is_true(PyObject_CallNoArgs(api->is_tracing.ptr())); }
+bool is_recording() {
+  return is_true(PyObject_CallNoArgs(api->is_tracing.ptr())) ||
+         is_true(PyObject_CallNoArgs(api->dispatch_modes.ptr()));
+}
 
 void mark_written(nb::handle tensor) { api->increment_version(tensor); }
 

@@ -1,0 +1,10 @@
+"""Finds the operators in a graph. The PyTorch back end and the ONNX pass share it.
+
+A front end describes its graph as `Term`s, and rewrites what `find` returns.
+"""
+
+from onepass._patterns.fusion import Fusion
+from onepass._patterns.search import find
+from onepass._patterns.terms import FLOATS, Term, ordered
+
+__all__ = ["FLOATS", "Fusion", "Term", "find", "ordered"]

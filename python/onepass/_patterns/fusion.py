@@ -1,0 +1,74 @@
+"""One operator in the place of some terms, and whether they can go."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from onepass._patterns.terms import Term
+
+_DATA = ("x", "x1", "x2", "up")
+_CHEAP = ("cast", "unsqueeze", "squeeze", "reciprocal")
+
+
+@dataclass(eq=False)
+class Fusion:
+    """Names are those of the public function's arguments and results."""
+
+    operator: str
+    inputs: dict[str, Term | None]
+    options: dict[str, Any]
+    results: dict[Term, str]
+    """The terms that the operator can give. `settle` keeps those that the graph needs."""
+    core: Term
+    """What all the larger and smaller forms of this match have in common."""
+    flaw: str = ""
+    """Why it only looks like the operator."""
+    covered: list[Term] = field(default_factory=list)
+    """The terms that the operator makes needless, in order. Set by `settle`."""
+
+    @property
+    def operands(self) -> list[Term]:
+        return [term for term in self.inputs.values() if term is not None]
+
+    def settle(self) -> str:
+        """Works out what the graph still needs. Returns what stands in the way, if anything."""
+        inside = self._inside()
+        staying: set[Term] = set()
+        needed: dict[Term, str] = {}
+        for term in sorted(inside, key=lambda term: -term.index):
+            if not term.is_output and all(u in inside and u not in staying for u in term.users):
+                continue
+            if term in self.results:
+                needed[term] = self.results[term]
+            elif term.op in _CHEAP:
+                staying.add(term)
+            else:
+                return f"the result of an inner {term.op or 'node'} is used elsewhere"
+        self.results = needed
+        self.covered = sorted(inside - staying, key=lambda term: term.index)
+        return "one of its inputs depends on its own result" if self._is_circular() else ""
+
+    def _inside(self) -> set[Term]:
+        """The terms on a path from the data to a result."""
+        ends = {*self.operands}
+        behind, pending = set(), list(self.results)
+        while pending:
+            term = pending.pop()
+            if term not in behind and term not in ends:
+                behind.add(term)
+                pending += term.args if term.op else []
+        data = {self.inputs.get(name) for name in _DATA}
+        inside: set[Term] = set()
+        for term in sorted(behind, key=lambda term: term.index):
+            if any(argument in inside or argument in data for argument in term.args):
+                inside.add(term)
+        return inside
+
+    def _is_circular(self) -> bool:
+        first = min(term.index for term in self.results)
+        seen, pending = set(), self.operands
+        while pending:
+            term = pending.pop()
+            if term.index >= first and term not in seen:
+                seen.add(term)
+                pending += term.args
+        return not seen.isdisjoint(self.results)

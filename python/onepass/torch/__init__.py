@@ -1,0 +1,14 @@
+"""onepass for PyTorch 2.10 and later.
+
+Importing it registers `torch.ops.onepass.*` and the `torch.compile` back end "onepass".
+"""
+
+from onepass._report import Entry, Report
+from onepass.torch import _backend, _dispatch, _sharding, nn
+from onepass.torch._fuse import fuse, unfuse
+
+__all__ = ["Entry", "Report", "fuse", "nn", "unfuse"]
+
+_backend.register()
+_dispatch.register()
+_sharding.register()

@@ -1,0 +1,112 @@
+"""The plain functions in terms of the registered operators.
+
+`_core` calls its namesake here when a call needs PyTorch's dispatcher, and `torch.compile` traces
+these in its place. Each takes the arguments of its public function, all by position.
+"""
+
+from typing import Any
+
+import torch
+
+from onepass import _core
+from onepass.torch import _layer_operators, _operators
+from onepass.torch._library import Function
+
+_NAMES = (
+    "layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "group_norm", "gated_activation",
+    "bias_gate_gelu", "add_rms_norm_dynamic_quant", "dynamic_quant", "dequantize", "to_layout",
+    "from_layout", "dynamic_rnn_v2",
+)  # fmt: skip
+_CANN_CODES = {2: "int8", 29: "int4", 34: "hifloat8", 35: "float8_e5m2", 36: "float8_e4m3fn"}
+
+
+def _name(kind: Any) -> Any:
+    """The name of a type, however a caller gave it."""
+    if kind is None or isinstance(kind, int):
+        return _CANN_CODES.get(kind, str(kind)) if kind is not None else None
+    return kind.__name__ if isinstance(kind, type) else str(kind).removeprefix("torch.")
+
+
+def _dtype(kind: Any) -> Any:
+    return kind if kind is None or isinstance(kind, torch.dtype) else getattr(torch, _name(kind))
+
+
+def _call(registered: Function, out: Any, x: Any, *rest: Any) -> Any:
+    if out is not None or not isinstance(x, torch.Tensor):
+        # Only torch.compile gets here, and it then makes the plain call outside its graph.
+        torch._dynamo.graph_break()
+    return registered(x, *rest)
+
+
+def layer_norm(*arguments: Any) -> Any:
+    *first, stats, offset, dtype, out = arguments
+    registered = _operators.layer_norm_with_stats if stats else _operators.layer_norm
+    return _call(registered, out, *first, offset, _dtype(dtype))
+
+
+def rms_norm(*arguments: Any) -> Any:
+    *first, dtype, out = arguments
+    return _call(_operators.rms_norm, out, *first, _dtype(dtype))
+
+
+def add_layer_norm(*arguments: Any) -> Any:
+    *first, with_sum, offset, dtype, out = arguments
+    registered = _operators.add_layer_norm if with_sum else _operators.add_layer_norm_without_sum
+    return _call(registered, out, *first, offset, _dtype(dtype))
+
+
+def add_rms_norm(*arguments: Any) -> Any:
+    *first, with_sum, offset, dtype, out = arguments
+    registered = _operators.add_rms_norm if with_sum else _operators.add_rms_norm_without_sum
+    return _call(registered, out, *first, offset, _dtype(dtype))
+
+
+def group_norm(*arguments: Any) -> Any:
+    *first, stats, out = arguments
+    return _call(_operators.group_norm_with_stats if stats else _operators.group_norm, out, *first)
+
+
+def gated_activation(*arguments: Any) -> Any:
+    return _call(_operators.gated_activation, arguments[-1], *arguments[:-1])
+
+
+def bias_gate_gelu(x: Any, bias: Any, out: Any) -> Any:
+    return _call(_operators.bias_gate_gelu, out, x, bias)
+
+
+def add_rms_norm_dynamic_quant(*arguments: Any) -> Any:
+    *first, mask, kind, min_scale, out = arguments
+    mask = None if mask is None or len(mask) == 0 else [bool(on) for on in mask]
+    registered = _operators.add_rms_norm_dynamic_quant
+    y1, y2, y3, y4, x, scale1, scale2 = _call(registered, out, *first, mask, _name(kind), min_scale)
+    on = mask or [True, first[4] is not None, True, True]
+    results = zip((y1, y2, y3, y4, x, scale1, scale2), (*on, True, on[0], on[1]), strict=True)
+    return tuple(result if is_on else None for result, is_on in results)
+
+
+def dynamic_quant(x: Any, smooth_scale: Any, kind: Any, out: Any) -> Any:
+    return _call(_operators.dynamic_quant, out, x, smooth_scale, _name(kind))
+
+
+def dequantize(y: Any, scale: Any, kind: Any) -> Any:
+    return _call(_operators.dequantize, None, y, scale, _name(kind))
+
+
+def to_layout(*arguments: Any) -> Any:
+    return _call(_operators.to_layout, None, *arguments)
+
+
+def from_layout(*arguments: Any) -> Any:
+    return _call(_operators.from_layout, None, *arguments)
+
+
+def dynamic_rnn_v2(*arguments: Any) -> Any:
+    lengths = torch.tensor(arguments[4]) if isinstance(arguments[4], list | tuple) else arguments[4]
+    results = _call(_layer_operators.dynamic_rnn_v2, None, *arguments[:4], lengths, *arguments[5:])
+    return results if arguments[-1] else (*results[:3], *[None] * 5)
+
+
+def register() -> None:
+    for name in _NAMES:
+        original = getattr(_core, name)
+        torch.compiler.substitute_in_graph(original, skip_signature_check=True)(globals()[name])

@@ -1,0 +1,119 @@
+"""Makes a function a `torch.ops.onepass` operator, with a fake implementation and a gradient."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from onepass import _core
+
+Function = Callable[..., Any]
+LIBRARY = torch.library.Library("onepass", "DEF")
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, tuple) else (results,)
+
+
+def _each(results: Any, convert: Function) -> Any:
+    return tuple(map(convert, results)) if isinstance(results, tuple) else convert(results)
+
+
+def placeholder(tensor: Tensor, fixed: Sequence[int] = ()) -> _core.Placeholder:
+    """A tensor's type for inference. Symbolic sizes are unknown, but for the `fixed` axes."""
+    sizes = [
+        int(size) if isinstance(size, int) or axis in fixed else None
+        for axis, size in enumerate(tensor.shape, -tensor.dim())
+    ]
+    return _core.placeholder(sizes, tensor.dtype, False)
+
+
+def inferred(kernel: Function, fixed: Sequence[int] = ()) -> Function:
+    """A fake implementation that asks the core. Unknown sizes are the first argument's.
+
+    `fixed` lists, from the end, the axes of the first argument that results compute with.
+    """
+
+    def fake(x: Tensor, *rest: Any) -> Any:
+        def empty(result: _core.Placeholder | None) -> Tensor:
+            if result is None:
+                return x.new_empty(0)
+            sizes = enumerate(result.shape or [])
+            shape = [x.shape[axis] if size is None else size for axis, size in sizes]
+            return x.new_empty(shape, dtype=getattr(torch, result.dtype))
+
+        others = [placeholder(value) if isinstance(value, Tensor) else value for value in rest]
+        return _each(kernel(placeholder(x, fixed), *others), empty)
+
+    return fake
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    leaves, ctx.structure = pytree.tree_flatten(inputs)
+    ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))
+    ctx.others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+
+def _backward(formula: Function, ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
+    """Differentiates the same computation in PyTorch's own operators."""
+    higher_order = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # An alias for each argument, so that a tensor passed twice gets each share once.
+        leaves = [
+            other if saved is None else saved.view_as(saved)
+            for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)
+        ]
+        results = as_tuple(formula(*pytree.tree_unflatten(leaves, ctx.structure)))
+        pairs = [(y, g) for y, g in zip(results, gradients, strict=False) if y.requires_grad]
+        wanted = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]
+        found = iter(
+            torch.autograd.grad(
+                [y for y, _ in pairs],
+                [leaf for leaf, want in zip(leaves, wanted, strict=True) if want],
+                [g.to(y.dtype) for y, g in pairs],
+                create_graph=higher_order,
+                materialize_grads=True,
+            )
+        )
+    shares = pytree.tree_unflatten([next(found) if w else None for w in wanted], ctx.structure)
+    return tuple(shares)
+
+
+def no_gradient(name: str, *_: Any) -> Any:
+    raise RuntimeError(f"onepass: {name} has no gradient; detach its inputs or use torch.no_grad()")
+
+
+def operator(
+    formula: Function | None = None, *, fake: Callable[[Function], Function] = inferred
+) -> Callable[[Function], Any]:
+    """Registers a function under its name and annotations, and returns the operator.
+
+    Its None results become empty tensors. `formula` computes the same with PyTorch; without one,
+    a backward pass raises an error. `fake` makes the fake implementation from the function.
+    """
+
+    def register(kernel: Function) -> Any:
+        name = kernel.__name__
+        defaults = [p.default for p in inspect.signature(kernel).parameters.values()]
+        shapes = fake(kernel)
+
+        def run(x: Tensor, *rest: Any) -> Any:
+            return _each(kernel(x, *rest), lambda y: x.new_empty(0) if y is None else y)
+
+        # The kernels take any strides, so a compiler need not copy to keep those of eager mode.
+        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+        LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=()), tags=tags)
+        LIBRARY.impl(name, torch.compiler.disable(run), "CPU")
+        registered = getattr(torch.ops.onepass, name).default
+        torch.library.register_fake(
+            registered, lambda *args: shapes(*args, *defaults[len(args) :]), lib=LIBRARY
+        )
+        backward = functools.partial(_backward, formula or functools.partial(no_gradient, name))
+        torch.library.register_autograd(registered, backward, setup_context=_save, lib=LIBRARY)
+        return registered
+
+    return register

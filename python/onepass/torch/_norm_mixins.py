@@ -1,0 +1,103 @@
+"""`forward` for the norms."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onepass import _core
+from onepass.torch._mixin import Fused, usable
+
+
+def _covers(module: Any, x: Tensor) -> bool:
+    shape = module.normalized_shape
+    return bool(x.shape[-1:] == shape if len(shape) == 1 else x.shape[-len(shape) :] == shape != ())
+
+
+class LayerNorm(Fused):
+    kind = does = "layer_norm"
+
+    def forward(self: Any, input: Tensor) -> Any:
+        weight, bias = self.weight, self.bias
+        if usable(input, weight, bias) and _covers(self, input):
+            axis = -len(self.normalized_shape)
+            return _core.layer_norm(input, weight, bias, self.eps, axis, False, 0.0, None, None)
+        return super().forward(input)
+
+
+class RMSNorm(Fused):
+    kind = does = "rms_norm"
+
+    def forward(self: Any, input: Tensor) -> Any:
+        weight = self.weight
+        if usable(input, weight) and _covers(self, input):
+            # PyTorch's default is that of the type it computes in.
+            epsilon = torch.finfo(torch.float32).eps if self.eps is None else self.eps
+            axis = -len(self.normalized_shape)
+            return _core.rms_norm(input, weight, epsilon, axis, 0.0, None, None)
+        return super().forward(input)
+
+
+def takes_groups(norm: Any, x: Tensor) -> bool:
+    """Whether the kernel can stand in for a GroupNorm, with the same layout."""
+    return (
+        usable(x, norm.weight, norm.bias)
+        and 2 <= x.dim() <= 5
+        and x.shape[1] == norm.num_channels
+        and x.numel() > len(x) * norm.num_groups
+    )
+
+
+def _in_stock_layout(x: Tensor) -> Tensor:
+    """PyTorch's GroupNorm keeps channels-last only for images and volumes."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    is_kept = x.dim() in formats and x.is_contiguous(memory_format=formats[x.dim()])
+    return x if is_kept else x.contiguous()
+
+
+def normalize_groups(
+    norm: Any, x: Tensor, activation: str | None = None, out: Any = None, **changes: Any
+) -> Any:
+    """A GroupNorm's result. `changes` replace its gamma and beta, or add a bias."""
+    dense = _in_stock_layout(x)
+    arrays = changes.get("gamma", norm.weight), changes.get("beta", norm.bias), changes.get("bias")
+    out = out if dense is x else dense
+    return _core.group_norm(dense, norm.num_groups, *arrays, norm.eps, 0.0, activation, False, out)
+
+
+class GroupNorm(Fused):
+    kind = does = "group_norm"
+
+    def forward(self: Any, input: Tensor) -> Any:
+        return normalize_groups(self, input) if takes_groups(self, input) else super().forward(input)
+
+
+class InstanceNorm(Fused):
+    kind = "instance_norm"
+    does = "group_norm"
+
+    def forward(self: Any, input: Tensor) -> Any:
+        weight, bias, channels = self.weight, self.bias, self.num_features
+        if usable(input, weight, bias) and not self.track_running_stats:
+            rank = self._get_no_batch_dim()
+            x = input[None] if input.dim() == rank else input
+            if x.dim() == rank + 1 and x.shape[1] == channels and x.numel() > len(x) * channels:
+                options = self.eps, 0.0, None, False, None
+                y = _core.group_norm(x.contiguous(), channels, weight, bias, None, *options)
+                return y if x is input else y[0]
+        return super().forward(input)
+
+
+class CustomRMSNorm(Fused):
+    """Any class that computes an RMSNorm. Its settings are `(epsilon's name, gamma_offset)`."""
+
+    kind = "custom_rms_norm"
+    does = "rms_norm"
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        weight = self.weight
+        if len(args) == 1 and not kwargs and usable(x := args[0], weight):
+            if x is not None and x.shape[-1:] == weight.shape:
+                name, offset = self._onepass
+                return _core.rms_norm(x, weight, getattr(self, name), -1, offset, None, None)
+        return super().forward(*args, **kwargs)

@@ -1,0 +1,211 @@
+"""`forward` for LSTM, GRU and their cells, in float and as `torch.ao` quantized them."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn.utils.rnn import PackedSequence
+
+from onepass._core import are_plain
+from onepass.torch import _layer_operators, _stack
+from onepass.torch._mixin import REFUSAL, Fused
+from onepass.torch._packing import packed
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def check_quantize(caller: str, quantize: object) -> None:
+    if quantize not in (None, "int8"):
+        raise ValueError(f"{caller}: quantize must be None or 'int8', got {quantize!r}")
+
+
+def allow_tracing() -> None:
+    """Without this, torch.compile stops at every subclass of LSTM and GRU."""
+    torch._dynamo.config.allow_rnn = True
+
+
+def _can_trace(tensors: Sequence[Any]) -> bool:
+    """are_plain for a compiler. An exported program keeps the operator, which has a gradient."""
+    x = tensors[0]
+    if not all(t is None or (isinstance(t, Tensor) and t.is_cpu) for t in tensors):
+        return False
+    learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    same = all(t is None or t.dtype == x.dtype for t in tensors)
+    return x.dtype in _FLOATS and same and (not learns or torch.compiler.is_exporting())
+
+
+class _Recurrent(Fused):
+    """What layers and cells share. `cell` is "lstm" or "gru"."""
+
+    cell: str
+    quantize: str | None = None
+
+    def _given_states(self, hx: Any) -> list[Any] | None:
+        if self.cell == "gru":
+            return [hx]
+        if hx is None:
+            return [None, None]
+        return list(hx) if isinstance(hx, tuple | list) and len(hx) == 2 else None
+
+    def _takes(self: Any, x: Any, states: Any, weights: Sequence[Tensor]) -> bool:
+        if states is None or x is None or torch.is_autocast_enabled("cpu"):
+            return False
+        if is_compiling():
+            return len(weights) > 0 and _can_trace([x, *states, *weights])
+        return are_plain(x, *states, *weights) and (len(weights) > 0 or x.dtype == torch.float32)
+
+    def _layers(self: Any, weights: Sequence[Tensor]) -> Any:
+        return packed(_stack.pack, weights, self._layout())
+
+    def _run(self: Any, x: Tensor, lengths: Any, states: Any, weights: Any, batch_first: bool) -> Any:
+        """Returns y and the final states, in x's type."""
+        if is_compiling():
+            _, layers, has_biases, bidirectional, quantize = self._layout()
+            registered = _layer_operators.lstm if self.cell == "lstm" else _layer_operators.gru
+            options = layers, has_biases, bidirectional, batch_first, quantize
+            results = registered(x, weights, *options, lengths, *states)
+        else:
+            results = _stack.run(self._layers(weights), x, lengths, states, batch_first)
+        return results if x.dtype == torch.float32 else [result.to(x.dtype) for result in results]
+
+    def _as_hx(self, states: Sequence[Tensor]) -> Any:
+        return tuple(states) if self.cell == "lstm" else states[0]
+
+
+class _Layers(_Recurrent):
+    def _layout(self: Any) -> _stack.Layout:
+        return _stack.Layout(self.cell, self.num_layers, self.bias, self.bidirectional, self.quantize)
+
+    def _weights(self: Any) -> list[Tensor]:
+        return [getattr(self, name) for name in self._flat_weights_names]
+
+    def forward(self: Any, input: Any, hx: Any = None) -> Any:
+        states, weights = self._given_states(hx), self._weights()
+        if is_compiling():
+            if isinstance(input, Tensor) and self._fits(input, states, weights):
+                return self._dense(input, states, weights)
+            return self._outside_graph(input, hx)
+        with REFUSAL:
+            if isinstance(input, PackedSequence):
+                if self._fits(input.data, states, weights):
+                    return self._ragged(input, states, weights)
+            elif self._fits(input, states, weights):
+                return self._dense(input, states, weights)
+        return super().forward(input, hx)
+
+    @torch.compiler.disable
+    def _outside_graph(self: Any, input: Any, hx: Any) -> Any:
+        return super().forward(input, hx) if is_compiling() else self.forward(input, hx)
+
+    def _fits(self: Any, x: Any, states: Any, weights: Any) -> bool:
+        drops = self.training and self.dropout > 0 and self.num_layers > 1
+        return not drops and self._takes(x, states, weights) and x.dim() in (2, 3)
+
+    def _dense(self: Any, x: Tensor, states: Any, weights: Any) -> Any:
+        if x.dim() == 3:
+            y, *final = self._run(x, None, states, weights, self.batch_first)
+            return y, self._as_hx(final)
+        states = [None if state is None else state.unsqueeze(-2) for state in states]
+        y, *final = self._run(x[:, None], None, states, weights, False)
+        return y[:, 0], self._as_hx([state[:, 0] for state in final])
+
+    def _ragged(self: Any, sequences: PackedSequence, states: Any, weights: Any) -> Any:
+        data, sizes, order, inverse = sequences
+        is_running = torch.arange(int(sizes[0]), device="cpu") < sizes[:, None]
+        rows = is_running.flatten().nonzero()[:, 0]
+        # The padding is never read, so it is never filled.
+        padded = data.new_empty(is_running.numel(), *data.shape[1:]).index_copy_(0, rows, data)
+        if order is not None:
+            if any(s is not None and s.shape[1:2] != order.shape for s in states):
+                raise ValueError("a state has another batch size")
+            states = [None if state is None else state.index_select(1, order) for state in states]
+        x = padded.unflatten(0, is_running.shape)
+        y, *final = self._run(x, is_running.sum(0), states, weights, False)
+        if inverse is not None:
+            final = [state.index_select(1, inverse) for state in final]
+        y = y.flatten(0, 1).index_select(0, rows)
+        return PackedSequence(y, sizes, order, inverse), self._as_hx(final)
+
+
+class _Cell(_Recurrent):
+    def _layout(self: Any) -> _stack.Layout:
+        return _stack.Layout(self.cell, 1, self.bias, False, self.quantize)
+
+    def _weights(self: Any) -> list[Tensor]:
+        biases = [self.bias_ih, self.bias_hh] if self.bias else []
+        return [self.weight_ih, self.weight_hh, *biases]
+
+    def forward(self: Any, input: Tensor, hx: Any = None) -> Any:
+        states, weights = self._given_states(hx), self._weights()
+        if self._takes(input, states, weights) and input.dim() in (1, 2):
+            front = (None,) * (3 - input.dim())
+            with REFUSAL:
+                states = [None if state is None else state[front] for state in states]
+                _, *final = self._run(input[front], None, states, weights, False)
+                return self._as_hx([state[(0,) * len(front)] for state in final])
+        return super().forward(input, hx)
+
+
+class LSTM(_Layers):
+    kind = cell = "lstm"
+    does = "LSTM"
+
+
+class GRU(_Layers):
+    kind = cell = "gru"
+    does = "GRU"
+
+
+class LSTMCell(_Cell):
+    kind, cell, does = "lstm_cell", "lstm", "LSTM"
+
+
+class GRUCell(_Cell):
+    kind, cell, does = "gru_cell", "gru", "GRU"
+
+
+_converted: weakref.WeakKeyDictionary[Any, tuple[list[Any], Any]] = weakref.WeakKeyDictionary()
+
+
+class _Converted:
+    """For a dynamically quantized module, whose weights are opaque objects and not tensors."""
+
+    quantize: str | None = "int8"
+
+    def _weights(self) -> list[Tensor]:
+        return []
+
+    def _layers(self: Any, _: object) -> Any:
+        if isinstance(self, _Cell):
+            sources = [self._packed_weight_ih, self._packed_weight_hh]  # type: ignore[attr-defined]
+        else:
+            sources = [holder.param for holder in self._all_weight_values]
+        entry = _converted.get(self)
+        if entry is None or any(a is not b for a, b in zip(entry[0], sources, strict=True)):
+            flat, biases = [], self.get_bias()
+            for name, weight in self.get_weight().items():
+                flat.append(weight.dequantize())
+                if self.bias and name.startswith("weight_hh"):
+                    last = name.replace("weight", "bias")
+                    flat += [biases[last.replace("hh", "ih")].detach(), biases[last].detach()]
+            entry = _converted[self] = sources, _stack.pack(flat, self._layout())
+        return entry[1]
+
+
+class ConvertedLSTM(_Converted, LSTM):
+    kind = "converted_lstm"
+
+
+class ConvertedGRU(_Converted, GRU):
+    kind = "converted_gru"
+
+
+class ConvertedLSTMCell(_Converted, LSTMCell):
+    kind = "converted_lstm_cell"
+
+
+class ConvertedGRUCell(_Converted, GRUCell):
+    kind = "converted_gru_cell"

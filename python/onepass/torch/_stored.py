@@ -1,0 +1,47 @@
+"""The class of a fused module, and how a pickle names it.
+
+Pickles call `restore` by this module's name, so neither may move.
+"""
+
+import functools
+from typing import Any
+
+from onepass.torch import _block_mixins, _norm_mixins, _recurrent_mixins, nn
+from onepass.torch._mixin import Fused
+
+_VERSION = 1
+_MIXINS = {
+    mixin.kind: mixin
+    for module in (_norm_mixins, _block_mixins, _recurrent_mixins)
+    for mixin in vars(module).values()
+    if isinstance(mixin, type) and "kind" in vars(mixin)
+}
+_PUBLIC = [getattr(nn, name) for name in nn.__all__]
+
+
+@functools.cache
+def fused_class(kind: str, stock: type) -> type:
+    """A subclass of `stock` with the same name, which Transformers and others look at."""
+    for public in _PUBLIC:
+        if (public.kind, public.stock_class) == (kind, stock):
+            return public  # type: ignore[no-any-return]
+    members = {"stock_class": stock, "__module__": stock.__module__, "__doc__": stock.__doc__}
+    return type(stock.__name__, (_MIXINS[kind], stock), members)
+
+
+def restore(version: int, kind: str, stock: type) -> Any:
+    """An empty module, which the pickle then fills."""
+    if version != _VERSION or kind not in _MIXINS:
+        raise ValueError(
+            f"this module was saved by a newer onepass (format {version}, {kind!r}): upgrade it"
+        )
+    if hasattr(_MIXINS[kind], "cell"):
+        _recurrent_mixins.allow_tracing()
+    return object.__new__(fused_class(kind, stock))
+
+
+def reduce(module: Fused, protocol: Any) -> Any:
+    default: Any = super(Fused, module).__reduce_ex__(max(protocol, 2))
+    if type(module) is not fused_class(module.kind, module.stock_class):
+        return default  # A user's subclass of a public module has a name of its own.
+    return restore, (_VERSION, module.kind, module.stock_class), *default[2:]
