@@ -7,7 +7,7 @@ set(ONEPASS_DEPS_DIR "${PROJECT_BINARY_DIR}/deps" CACHE PATH "Where downloaded d
 # prefixes, whose ARG_HEADER matches ARG_VERSION_REGEX.
 function(_onepass_locate result)
   foreach(root IN LISTS ARGN CMAKE_PREFIX_PATH CMAKE_INCLUDE_PATH CMAKE_SYSTEM_PREFIX_PATH)
-    foreach(directory "${root}/include" "${root}/${ARG_SUBDIR}/include" "${root}")
+    foreach(directory "${root}/include" "${root}/${ARG_SUBDIR}/include" "${root}/include/${ARG_SUBDIR}" "${root}")
       if(EXISTS "${directory}/${ARG_HEADER}")
         file(READ "${directory}/${ARG_HEADER}" text)
         if(text MATCHES "${ARG_VERSION_REGEX}")
@@ -34,7 +34,7 @@ endfunction()
 
 # Defines the interface target `name` and sets <name>_INCLUDE_DIR.
 #   HEADER, VERSION_REGEX  a header, and what it holds in a version that will do
-#   URL, SUBDIR            the upstream archive, and the folder in it that holds include/
+#   URL, SUBDIR            the upstream archive, and a folder that holds include/ or lies in it
 #   CONDA                  the conda-forge package
 function(onepass_find_headers name)
   cmake_parse_arguments(PARSE_ARGV 1 ARG "" "HEADER;VERSION_REGEX;URL;SUBDIR;CONDA" "")

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from onepass import _core, _machine
+from onepass import _core, _fuse_command, _machine
 from onepass.bench import _command as bench
 
 
@@ -19,6 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=_core.version)
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="describe this build and this machine").set_defaults(run=_info)
+    _fuse_command.configure(commands.add_parser("fuse", help="put fused nodes into an ONNX model"))
     bench.configure(commands.add_parser("bench", help="check and time the operators against peers"))
     options = parser.parse_args(arguments)
     try:

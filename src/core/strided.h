@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "onepass/tensor.h"
 
@@ -76,6 +77,14 @@ void copy_plane(Plane from, Plane to, std::int64_t rows, std::int64_t columns, i
 /// The first byte of a view. Inputs and outputs share the code that walks them, hence the cast.
 inline std::byte* bytes_of(const ConstTensor& tensor) {
   return static_cast<std::byte*>(const_cast<void*>(tensor.data));
+}
+
+template <class Void>
+TensorView<Void> swap_first_axes(TensorView<Void> view) {
+  if (view.shape.rank() < 2) return view;
+  view.shape = view.shape.with(0, view.shape[1]).with(1, view.shape[0]);
+  std::swap(view.strides[0], view.strides[1]);
+  return view;
 }
 
 }  // namespace onepass

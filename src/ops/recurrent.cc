@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "core/strided.h"
 #include "ops/recurrent_call.h"
 
 namespace onepass {
@@ -21,14 +22,6 @@ struct InputNames {
   std::string_view c0 = "c0";
 };
 constexpr InputNames kCannNames{"seq_length", "init_h", "init_c"};
-
-template <class Void>
-TensorView<Void> swap_first_axes(TensorView<Void> view) {
-  if (view.shape.rank() < 2) return view;
-  view.shape = view.shape.with(0, view.shape[1]).with(1, view.shape[0]);
-  std::swap(view.strides[0], view.strides[1]);
-  return view;
-}
 
 RecurrentResults<TensorType> infer_layer(const LayerShape& layer, const RecurrentInputs& in,
                                          const RecurrentOptions& options,

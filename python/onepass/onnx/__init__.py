@@ -1,0 +1,7 @@
+"""onepass for ONNX models and ONNX Runtime 1.24 and later."""
+
+from onepass._report import Entry, Report
+from onepass.onnx._fuse import fuse
+from onepass.onnx._sessions import library_path, session_options
+
+__all__ = ["Entry", "Report", "fuse", "library_path", "session_options"]

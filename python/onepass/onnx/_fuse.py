@@ -1,0 +1,147 @@
+"""The pass over a whole model."""
+
+import copy
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
+
+from onepass._patterns import Fusion, find
+from onepass._report import Entry, Report
+from onepass.onnx import _pattern_nodes, _rivals, _single_nodes, _storage
+from onepass.onnx._constants import Constants, is_standard, sizes
+from onepass.onnx._editor import DOMAIN, Editor, remove_unused
+from onepass.onnx._graph import terms_of
+
+_OLDEST_OPSET = 13
+
+
+def _values(model: ir.Model) -> Iterator[ir.Value]:
+    """Each value once, those of outer graphs first."""
+    for graph in model.graphs():
+        results = (value for node in graph for value in node.outputs)
+        yield from dict.fromkeys((*graph.inputs, *graph.initializers.values(), *results))
+
+
+def _make_names_unique(model: ir.Model) -> set[str]:
+    """Sibling subgraphs may use one name twice, which shape inference would confuse."""
+    names: set[str] = set()
+    everything = {value.name for value in _values(model)}
+    for value in list(_values(model)):
+        name = value.name or ""
+        while name and (name in names or (name != value.name and name in everything)):
+            name += "_"
+        if name != (value.name or ""):
+            value.name = name
+        names.add(name)
+    return names
+
+
+def _constants_of(model: ir.Model) -> Constants:
+    constants = Constants(model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0)))
+    for node in model.graph.all_nodes():
+        constants.visit(node)
+    return constants
+
+
+def _infer(model: ir.Model, names: set[str]) -> Constants:
+    """Exporters compute a Slice's bounds from shapes, so folding those tells more shapes."""
+    for _ in range(4):
+        ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
+        constants, is_settled = _constants_of(model), True
+        for node in model.graph.all_nodes():
+            for index, value in enumerate(node.inputs if is_standard(node, "Slice") else ()):
+                is_computed = index and value and value.producer()
+                if is_computed and not is_standard(value.producer(), "Constant"):  # type: ignore[union-attr]
+                    if (array := constants.get(value)) is not None and node.graph is not None:
+                        node.replace_input_with(index, Editor(node.graph, names).constant("bound", array))
+                        is_settled = False
+        if is_settled:
+            break
+    remove_unused(model.graph)
+    return _constants_of(model)
+
+
+def _name(fusion: Fusion) -> str:
+    return str(fusion.core.source.producer().name or fusion.core.source.name)
+
+
+def _fuse_graph(
+    editor: Editor, constants: Constants, claimed: dict[str, str], quantize: str | None, report: Report
+) -> None:
+    reserved: dict[object, str] = {}
+
+    def veto(fusion: Fusion) -> str:
+        for term in fusion.results if fusion.operator.endswith("layer_norm") else ():
+            if rival := claimed.get(term.source.name):
+                reserved[fusion.core] = f"ONNX Runtime's own {rival} fusion needs it"
+        return reserved.get(fusion.core) or _pattern_nodes.veto(fusion)
+
+    singles = [node for node in editor.graph if _single_nodes.is_candidate(node)]
+    fusions, misses = find(terms_of(editor.graph, constants), veto)
+    for fusion in fusions:
+        _pattern_nodes.write(editor, fusion)
+        activation = fusion.options.get("activation")
+        detail = f"with {activation}" if activation else ""
+        report.fused.append(Entry(_name(fusion), _pattern_nodes.op_type(fusion), detail))
+    report.skipped += [Entry(_name(f), _pattern_nodes.op_type(f), reason) for f, reason in misses]
+    for node in singles:
+        name = node.name or next(value.name for value in node.outputs if value.name)
+        if reason := _single_nodes.obstacle(node, constants):
+            report.skipped.append(Entry(name, node.op_type, reason))
+        else:
+            op_type = _single_nodes.write(editor, node, constants, quantize)
+            detail = "in int8" if quantize and op_type != "LayerNorm" else ""
+            report.fused.append(Entry(name, op_type, detail))
+
+
+def fuse_in_place(model: ir.Model, quantize: str | None) -> Report:
+    if quantize not in (None, "int8"):
+        raise ValueError(f"fuse: quantize must be None or 'int8', got {quantize!r}")
+    opset = _constants_of(model).opset
+    if opset < _OLDEST_OPSET:
+        reason = f"its opset is {opset}; convert it to {_OLDEST_OPSET} or later"
+        return Report(skipped=[Entry("", "model", reason)])
+    model.graph.sort()
+    names = _make_names_unique(model)
+    claimed = _rivals.claimed_values(model)
+    declared = {v.name: copy.deepcopy((v.type, sizes(v))) for v in _values(model)}
+    constants, report = _infer(model, names), Report()
+    editors = [Editor(graph, names) for graph in model.graphs()]
+    for editor in editors:
+        _fuse_graph(editor, constants, claimed, quantize, report)
+    for editor in editors:
+        editor.finish()
+    # What was inferred is not stored, but for the types of our own results.
+    for value in _values(model):
+        node = value.producer()
+        if value.name in declared and node is not None:
+            kind, shape = declared[value.name]
+            value.shape = None if shape is None else ir.Shape(shape)
+            value.type = value.type if node.domain == DOMAIN else kind
+    if report.fused:
+        model.opset_imports[DOMAIN] = 1
+        model.ir_version = max(model.ir_version, 4)
+    model.graph.sort()
+    remove_unused(model.graph)
+    return report
+
+
+def fuse(
+    model: onnx.ModelProto | str | os.PathLike[str], quantize: str | None = None
+) -> tuple[onnx.ModelProto, Report]:
+    """Returns a copy of a model, or of the one in a file, with fused nodes; and a report.
+
+    Run it with `session_options()`. `quantize="int8"` applies to LSTM and GRU nodes.
+    """
+    if isinstance(model, onnx.ModelProto):
+        editable = _storage.parse(copy.deepcopy(model), "fuse: model")
+    elif isinstance(model, str | os.PathLike):
+        editable = ir.external_data.load_to_model(_storage.load(Path(model)))
+    else:
+        raise TypeError(f"fuse: model must be a ModelProto or a path, got {type(model).__name__}")
+    report = fuse_in_place(editable, quantize)
+    return ir.serde.serialize_model(editable), report

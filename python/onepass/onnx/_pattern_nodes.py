@@ -1,0 +1,49 @@
+"""Writes a matched pattern as a node."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onepass._patterns import Fusion
+from onepass.onnx._editor import Editor, data_type
+
+
+def op_type(fusion: Fusion) -> str:
+    options = fusion.options
+    is_first_gelu = (options.get("activation"), options.get("gate")) == ("gelu_tanh", "first")
+    if is_first_gelu and "up" not in fusion.inputs:
+        return "BiasGateGelu"
+    return fusion.operator.title().replace("_", "")
+
+
+def veto(fusion: Fusion) -> str:
+    if fusion.operator == "gated_activation" and fusion.options["activation"] in ("relu", "sigmoid"):
+        return "only GELU and SiLU gates repay a node"
+    if any(len(term.shape or ()) > 8 for term in fusion.operands):
+        return "it has more than 8 axes"
+    return ""
+
+
+def write(editor: Editor, fusion: Fusion) -> None:
+    editor.anchor = max(fusion.results, key=lambda term: term.index).source.producer()
+    inputs = {name: term and term.source for name, term in fusion.inputs.items()}
+    outputs: dict[str, Any] = {}
+    if fusion.operator == "add_rms_norm_dynamic_quant":
+        x1 = fusion.operands[0]
+        inputs["gamma"] = inputs["gamma"] or editor.constant("gamma", np.ones(x1.width or 0, "f"))
+        # The sum is always written, and the session's memory is cheaper than our own.
+        outputs["x"] = data_type(x1.dtype)
+    for term, result in fusion.results.items():
+        is_scale = result.startswith("scale")
+        outputs[result.split()[0]] = ir.DataType.FLOAT if is_scale else data_type(term.dtype)
+    attributes = {} if op_type(fusion) == "BiasGateGelu" else dict(fusion.options)
+    for name in attributes.keys() & {"epsilon", "gamma_offset", "min_scale"}:
+        attributes[name] = float(attributes[name])
+    values = editor.custom(op_type(fusion), inputs, dict(sorted(outputs.items())), **attributes)
+    for term, result in fusion.results.items():
+        value = values[result.split()[0]]
+        if result.startswith("scale"):
+            value = editor.unsqueeze(value) if result.endswith("keepdims") else value
+            value = editor.cast(value, data_type(term.dtype))
+        editor.replace(term.source, value)

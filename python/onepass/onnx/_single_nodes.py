@@ -1,0 +1,129 @@
+"""Rewrites the standard nodes that have several results: LSTM, GRU and LayerNormalization."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onepass._patterns import FLOATS
+from onepass.onnx._constants import Constants, attribute, input_of, is_standard, sizes
+from onepass.onnx._editor import Editor
+from onepass.onnx._graph import dtype_name
+
+_ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
+
+
+def _is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def is_candidate(node: ir.Node) -> bool:
+    """A LayerNormalization whose statistics nothing reads is left to the patterns."""
+    first = 0 if is_standard(node, "LSTM", "GRU") else 1
+    return is_standard(node, "LSTM", "GRU", "LayerNormalization") and any(
+        map(_is_used, node.outputs[first:])
+    )
+
+
+def obstacle(node: Any, constants: Constants) -> str:
+    """Why a candidate must stay as it is, if it must."""
+    if node.op_type == "LayerNormalization":
+        last = (-1, len(sizes(node.inputs[0]) or ()) - 1)
+        if attribute(node, "axis", -1) not in last:
+            return "it does not normalize the last axis alone"
+        dtype = dtype_name(node.inputs[0])
+        return "" if dtype in FLOATS else f"it works in {dtype or 'a type that is not known'}"
+    names = [name.lower() for name in attribute(node, "activations", [])]
+    usual = _ACTIVATIONS[node.op_type]
+    peepholes = constants.get(input_of(node, 7))
+    for is_unsupported, what in (
+        ("clip" in node.attributes, "clips its gates"),
+        (attribute(node, "input_forget", 0), "couples its input and forget gates"),
+        (names not in ([], usual, 2 * usual), "has other activations"),
+        (input_of(node, 7) and (peepholes is None or peepholes.any()), "has peepholes"),
+    ):
+        if is_unsupported:
+            return f"it {what}"
+    if any(value and constants.get(value) is None for value in node.inputs[1:4]):
+        return "its weights are not constants"
+    dtype = constants.get(node.inputs[1]).dtype.name
+    return "" if dtype in FLOATS else f"it works in {dtype}"
+
+
+def _steps_first(editor: Editor, constants: Constants, old: ir.Value, y: ir.Value, one: bool) -> None:
+    """Our y is [T, B, D, H] and ONNX's [T, D, B, H]. Most graphs go on to make it ours."""
+    rest = old.is_graph_output()
+    for user in old.consumers():
+        axes = attribute(user, "axes") or constants.integers(input_of(user, 1))
+        is_here = user.graph is editor.graph
+        if is_here and is_standard(user, "Transpose") and list(attribute(user, "perm", ())) == [0, 2, 1, 3]:
+            editor.replace(user.outputs[0], y)
+        elif is_here and one and is_standard(user, "Squeeze") and axes in ([1], [-3]):
+            axis = editor.constant("axes", np.array([2], np.int64))
+            editor.replace(user.outputs[0], editor.standard("Squeeze", y, axis))
+        else:
+            rest = True
+    if rest:
+        editor.replace(old, editor.standard("Transpose", y, perm=[0, 2, 1, 3]))
+
+
+def _write_recurrent(editor: Editor, node: Any, constants: Constants, quantize: str | None) -> None:
+    w, r, biases = (constants.get(input_of(node, index)) for index in (1, 2, 3))
+    weights = {"weight_ih": w, "weight_hh": r}
+    options: dict[str, Any] = {"gate_order": "iofg"}
+    if node.op_type == "GRU":
+        options = {"gate_order": "zrn", "linear_before_reset": attribute(node, "linear_before_reset", 0)}
+    if biases is not None:
+        first, second = np.split(biases.astype(np.float32), 2, -1)
+        is_lstm = node.op_type == "LSTM"
+        weights |= {"bias": first + second} if is_lstm else {"bias_ih": first, "bias_hh": second}
+    inputs = {"x": node.inputs[0]} | {k: editor.constant(k, array) for k, array in weights.items()}
+    inputs |= {name: input_of(node, index) for index, name in enumerate(("lengths", "h0", "c0"), 4)}
+    dtype, states = ir.DataType.from_numpy(w.dtype), "hc" if node.op_type == "LSTM" else "h"
+    batch_first = attribute(node, "layout", 0)
+    results = editor.custom(
+        node.op_type,
+        inputs,
+        {"y": dtype} | dict.fromkeys(states, ir.DataType.FLOAT),
+        direction=attribute(node, "direction", "forward"),
+        batch_first=batch_first,
+        quantize=quantize,
+        **options,
+    )
+    for name, old in zip(("y", *states), node.outputs, strict=False):
+        if not _is_used(old):
+            continue
+        old.dtype = dtype
+        if name != "y":
+            editor.replace(old, editor.cast(results[name], dtype))
+        elif batch_first:
+            editor.replace(old, results["y"])
+        else:
+            _steps_first(editor, constants, old, results["y"], len(w) == 1)
+
+
+def _write_layer_norm(editor: Editor, node: Any) -> None:
+    epsilon = float(attribute(node, "epsilon", 1e-5))
+    results = editor.custom(
+        "LayerNorm",
+        dict(zip(("x", "gamma", "beta"), node.inputs, strict=False)),
+        {"y": node.inputs[0].dtype, "mean": ir.DataType.FLOAT, "variance": ir.DataType.FLOAT},
+        epsilon=epsilon,
+    )
+    shifted = editor.standard("Add", results["variance"], editor.constant("epsilon", np.float32(epsilon)))
+    inverse = editor.standard("Reciprocal", editor.standard("Sqrt", shifted))
+    stash_type = attribute(node, "stash_type", 1)
+    statistics = (editor.cast(editor.unsqueeze(v), stash_type) for v in (results["mean"], inverse))
+    for old, new in zip(node.outputs, (results["y"], *statistics), strict=False):
+        if _is_used(old):
+            editor.replace(old, new)
+
+
+def write(editor: Editor, node: ir.Node, constants: Constants, quantize: str | None) -> str:
+    """Returns the new node's type."""
+    editor.anchor = node
+    if node.op_type == "LayerNormalization":
+        _write_layer_norm(editor, node)
+        return "LayerNorm"
+    _write_recurrent(editor, node, constants, quantize)
+    return node.op_type

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <initializer_list>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "onepass/onepass.h"
+#include "onnxruntime/node.h"
+
+namespace onepass::ort {
+
+/// One use of a node: to infer its outputs' types, or to run it.
+class Call {
+ public:
+  explicit Call(const Node& node) : node_(node) {}
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  virtual ~Call() = default;
+
+  const Checker& check() const { return node_.check(); }
+
+  /// Absent if the node does not have it.
+  ConstTensor input(std::string_view name) {
+    const int index = node_.input(name);
+    return index < 0 ? ConstTensor() : about(name, [&] { return input_at(index); });
+  }
+
+  bool wants(std::string_view name) const { return node_.output(name) >= 0; }
+
+  /// Memory for a result. It is temporary if the node does not have that output.
+  Tensor output(std::string_view name, const TensorType& type) {
+    const int index = node_.output(name);
+    if (!type && index >= 0) check().bad_value("output ", name, " is off with these arguments");
+    if (!type) return {};
+    check().fits(name, type.shape);
+    return output_at(index, type);
+  }
+
+  double number(std::string_view name) const { return node_.attribute<float>(name); }
+  std::int64_t integer(std::string_view name) const { return node_.attribute<std::int64_t>(name); }
+  std::string_view text(std::string_view name) const { return node_.attribute<std::string>(name); }
+
+  /// A string, looked up with one of the library's *_named functions.
+  template <class Lookup>
+  auto choice(std::string_view name, const Lookup& lookup) const {
+    return about(name, [&] { return lookup(text(name)); });
+  }
+
+  /// The attribute "dtype": the name of a type, or empty.
+  DType dtype() const {
+    const std::string_view name = text("dtype");
+    if (!name.empty() && dtype_named(name) == DType::kNone) {
+      check().bad_type("dtype must name a type, such as float32, got '", name, "'");
+    }
+    return name.empty() ? DType::kNone : dtype_named(name);
+  }
+
+  /// Calls `body`, unless this call only infers.
+  virtual void run(FunctionRef<const Context&> body) = 0;
+
+  /// What `make` returns. It is made once if the named inputs are constants, and else at each call.
+  template <class Make>
+  auto packed(std::initializer_list<std::string_view> weights, const Make& make) {
+    using Layer = decltype(make());
+    const auto fill = [&](Packed& to) { to = std::make_shared<const Layer>(make()); };
+    return std::static_pointer_cast<const Layer>(keep(weights, fill));
+  }
+
+ protected:
+  using Packed = std::shared_ptr<const void>;
+
+  const Node& node() const { return node_; }
+
+ private:
+  template <class Function>
+  auto about(std::string_view name, const Function& function) const -> decltype(function()) {
+    try {
+      return function();
+    } catch (const Error& error) {
+      fail(error.kind(), check().op(), ": ", name, " ", error.what());
+    }
+  }
+
+  virtual ConstTensor input_at(int index) = 0;
+  virtual Tensor output_at(int index, const TensorType& type) = 0;
+  virtual Packed keep(std::initializer_list<std::string_view> weights, FunctionRef<Packed&> fill) = 0;
+
+  const Node& node_;
+};
+
+}  // namespace onepass::ort

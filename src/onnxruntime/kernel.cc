@@ -1,0 +1,114 @@
+#include "onnxruntime/kernel.h"
+
+#include <algorithm>
+#include <string>
+
+#include "core/buffer.h"
+#include "onnxruntime/call.h"
+
+namespace onepass::ort {
+namespace {
+
+void read_attribute(const OrtKernelInfo* info, const char* name,
+                    std::optional<AttributeValue>& value) {
+  std::int64_t integer = 0;
+  float number = 0;
+  std::size_t size = 0;
+  if (succeeded(api->KernelInfoGetAttribute_int64(info, name, &integer))) {
+    value = integer;
+  } else if (succeeded(api->KernelInfoGetAttribute_float(info, name, &number))) {
+    value = number;
+  } else if (succeeded(api->KernelInfoGetAttribute_string(info, name, nullptr, &size))) {
+    std::string text(size, '\0');
+    check(api->KernelInfoGetAttribute_string(info, name, text.data(), &size));
+    text.pop_back();
+    value = text;
+  }
+}
+
+Node node_of(const Schema& schema, const OrtKernelInfo* info) {
+  std::size_t inputs = 0;
+  std::size_t outputs = 0;
+  check(api->KernelInfo_GetInputCount(info, &inputs));
+  check(api->KernelInfo_GetOutputCount(info, &outputs));
+  const auto read = [&](const char* name, std::optional<AttributeValue>& value) {
+    read_attribute(info, name, value);
+  };
+  return {schema, read, inputs, outputs};
+}
+
+}  // namespace
+
+class Kernel::Run final : public Call {
+ public:
+  Run(Kernel& kernel, OrtKernelContext* context)
+      : Call(kernel.node_), kernel_(kernel), context_(context) {}
+
+  void run(FunctionRef<const Context&> body) override {
+    const SessionPool pool(context_, kernel_.pool_size_);
+    body({.executor = &pool});
+  }
+
+ private:
+  ConstTensor input_at(int index) override {
+    const OrtValue* value = nullptr;
+    ort::check(api->KernelContext_GetInput(context_, static_cast<std::size_t>(index), &value));
+    if (value == nullptr) fail(Error::Kind::kType, "is named, but left out");
+    return view_of(value);
+  }
+
+  Tensor output_at(int index, const TensorType& type) override {
+    OrtValue* value = nullptr;
+    if (index >= 0) {
+      ort::check(api->KernelContext_GetOutput(context_, static_cast<std::size_t>(index), type.shape.begin(),
+                                         static_cast<std::size_t>(type.shape.rank()), &value));
+    }
+    if (value == nullptr) {
+      const std::int64_t bytes = type.shape.elements() * size_of(type.dtype);
+      return {temporaries_.emplace_back(allocate(check().op(), bytes + 1)).get(), type};
+    }
+    // The graph decides the type of the memory, and may have declared another.
+    const ConstTensor given = view_of(value);
+    if (given.dtype != type.dtype) {
+      check().bad_type("output ", index, " must be ", type.dtype, ", but the graph has ", given.dtype);
+    }
+    return {const_cast<void*>(given.data), type};
+  }
+
+  Packed keep(std::initializer_list<std::string_view> weights, FunctionRef<Packed&> fill) override {
+    const bool is_fixed = std::ranges::all_of(weights, [&](std::string_view name) {
+      const int index = node().input(name);
+      return index < 0 || kernel_.is_constant_[static_cast<std::size_t>(index)];
+    });
+    if (!is_fixed) {
+      Packed once;
+      fill(once);
+      return once;
+    }
+    const std::scoped_lock lock(kernel_.packing_);
+    if (!kernel_.packed_) fill(kernel_.packed_);
+    return kernel_.packed_;
+  }
+
+  Kernel& kernel_;
+  OrtKernelContext* context_;
+  std::vector<Buffer> temporaries_;
+};
+
+Kernel::Kernel(const Schema& schema, const OrtKernelInfo* info) : node_(node_of(schema, info)) {
+  std::size_t inputs = 0;
+  check(api->KernelInfo_GetInputCount(info, &inputs));
+  for (std::size_t index = 0; index < inputs; ++index) {
+    int is_constant = 0;
+    const OrtValue* value = nullptr;
+    check(api->KernelInfoGetConstantInput_tensor(info, index, &is_constant, &value));
+    is_constant_.push_back(is_constant != 0);
+  }
+}
+
+void Kernel::compute(OrtKernelContext* context) {
+  Run run(*this, context);
+  node_.schema().function(run);
+}
+
+}  // namespace onepass::ort

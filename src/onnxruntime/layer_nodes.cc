@@ -1,0 +1,139 @@
+// The nodes with weights to pack.
+
+
+#include "core/scalar.h"
+#include "onnxruntime/call.h"
+#include "ops/line.h"
+
+namespace onepass::ort {
+namespace {
+
+std::optional<QuantType> quantize_of(const Call& call) {
+  if (call.text("quantize").empty()) return std::nullopt;
+  return call.choice("quantize", quant_type_named);
+}
+
+/// The arguments and results of a recurrent node, which follow ONNX's LSTM and GRU: with
+/// batch_first the states are [B, D, H], and a sequence without steps ends in states of zero.
+class Steps {
+ public:
+  explicit Steps(Call& call)
+      : call_(call),
+        options_{call.integer("batch_first") != 0},
+        in_{call.input("x"), call.input("lengths"), oriented(call.input("h0")),
+            oriented(call.input("c0"))} {}
+
+  const RecurrentInputs& inputs() const { return in_; }
+  const RecurrentOptions& options() const { return options_; }
+
+  /// `make` packs the layer.
+  template <class Make>
+  void run(const RecurrentResults<TensorType>& types, std::initializer_list<std::string_view> weights,
+           const Make& make) const {
+    const Shape& y = types.y.shape;
+    const Shape& h = types.h.shape;
+    const Tensor split = call_.output("y", {types.y.dtype, {y[0], y[1], h[0], h[2]}});
+    const RecurrentResults<Tensor> out{{split.data, types.y}, state("h", types.h), state("c", types.c)};
+    call_.run([&](const Context& context) {
+      (*call_.packed(weights, make))(in_, out, options_, context);
+      clear_unstarted(out.h);
+      if (out.c) clear_unstarted(out.c);
+    });
+  }
+
+ private:
+  template <class View>
+  View oriented(View view) const {
+    return options_.batch_first ? swap_first_axes(view) : view;
+  }
+
+  Tensor state(std::string_view name, const TensorType& type) const {
+    return oriented(call_.output(name, oriented(Tensor(type))));
+  }
+
+  void clear_unstarted(const Tensor& state) const {
+    const ConstTensor& lengths = in_.lengths;
+    for (std::int64_t index = 0; index < state.shape[1]; ++index) {
+      const std::int64_t length =
+          lengths ? load_integer(bytes_of(lengths) + index * size_of(lengths.dtype), lengths.dtype)
+                  : in_.x.shape[options_.batch_first ? 1 : 0];
+      for (std::int64_t direction = 0; length == 0 && direction < state.shape[0]; ++direction) {
+        Line(state, direction, index, 0).clear(state.shape[2]);
+      }
+    }
+  }
+
+  Call& call_;
+  RecurrentOptions options_;
+  RecurrentInputs in_;
+};
+
+void lstm_node(Call& call) {
+  const LstmWeights weights{call.input("weight_ih"), call.input("weight_hh"), call.input("bias"),
+                            call.input("weight_hr")};
+  const LstmOptions options{call.choice("direction", direction_named), call.text("gate_order"),
+                            call.number("forget_bias"), quantize_of(call)};
+  const Steps steps(call);
+  steps.run(infer_lstm(weights, options, steps.inputs(), steps.options()),
+            {"weight_ih", "weight_hh", "bias", "weight_hr"}, [&] { return Lstm(weights, options); });
+}
+
+void gru_node(Call& call) {
+  const GruWeights weights{call.input("weight_ih"), call.input("weight_hh"), call.input("bias_ih"),
+                           call.input("bias_hh")};
+  const GruOptions options{call.choice("direction", direction_named), call.text("gate_order"),
+                           call.integer("linear_before_reset") != 0, quantize_of(call)};
+  const Steps steps(call);
+  steps.run(infer_gru(weights, options, steps.inputs(), steps.options()),
+            {"weight_ih", "weight_hh", "bias_ih", "bias_hh"}, [&] { return Gru(weights, options); });
+}
+
+void dynamic_rnn_node(Call& call) {
+  const DynamicRnnV2Inputs in{call.input("x"), call.input("weight_input"), call.input("weight_hidden"),
+                              call.input("b"), call.input("seq_length"), call.input("init_h"), call.input("init_c")};
+  const bool gates = call.wants("i") || call.wants("j") || call.wants("f") || call.wants("o") || call.wants("tanhc");
+  const DynamicRnnV2Options options{call.text("gate_order"), call.number("forget_bias"),
+                                    call.choice("direction", direction_named), quantize_of(call), gates};
+  const auto types = infer_dynamic_rnn_v2(in, options);
+  const DynamicRnnV2Results<Tensor> out{
+      call.output("y", types.y), call.output("output_h", types.output_h), call.output("output_c", types.output_c),
+      call.output("i", types.i), call.output("j", types.j), call.output("f", types.f),
+      call.output("o", types.o), call.output("tanhc", types.tanhc)};
+  call.run([&](const Context& context) {
+    if (gates) return dynamic_rnn_v2(in, out, options, context);
+    const auto layer = call.packed({"weight_input", "weight_hidden", "b"}, [&] {
+      return Lstm({swap_first_axes(in.weight_input), swap_first_axes(in.weight_hidden), in.b},
+                  {options.direction, options.gate_order == "ijfo" ? "igfo" : "ifgo",
+                   options.forget_bias, options.quantize});
+    });
+    (*layer)({in.x, in.seq_length, in.init_h, in.init_c}, {out.y, out.output_h, out.output_c}, {}, context);
+  });
+}
+
+void quantized_linear_node(Call& call) {
+  const QuantizedLinearWeights weights{call.input("weight"), call.input("bias")};
+  const QuantizedLinearInputs in{call.input("y"), call.input("scale")};
+  const QuantizedLinearOptions options{call.dtype()};
+  const Tensor out = call.output("result", infer_quantized_linear(weights, in, options));
+  call.run([&](const Context& context) {
+    const auto layer = call.packed({"weight", "bias"}, [&] { return QuantizedLinear(weights); });
+    (*layer)(in, out, options, context);
+  });
+}
+
+}  // namespace
+
+std::vector<Schema> layer_schemas() {
+  const Attribute direction{"direction", "forward"};
+  const Attribute forget_bias{"forget_bias", 0.0F};
+  const Attribute quantize{"quantize", ""};
+  const Attribute batch_first{"batch_first", std::int64_t{0}};
+  return {
+      {"LSTM", {"x", "weight_ih", "weight_hh", "bias", "lengths", "h0", "c0", "weight_hr"}, {"y", "h", "c"}, {direction, {"gate_order", "ifgo"}, forget_bias, quantize, batch_first}, lstm_node},
+      {"GRU", {"x", "weight_ih", "weight_hh", "bias_ih", "bias_hh", "lengths", "h0"}, {"y", "h"}, {direction, {"gate_order", "rzn"}, {"linear_before_reset", std::int64_t{1}}, quantize, batch_first}, gru_node},
+      {"DynamicRnnV2", {"x", "weight_input", "weight_hidden", "b", "seq_length", "init_h", "init_c"}, {"y", "output_h", "output_c", "i", "j", "f", "o", "tanhc"}, {direction, {"gate_order", "ijfo"}, forget_bias, quantize}, dynamic_rnn_node},
+      {"QuantizedLinear", {"y", "scale", "weight", "bias"}, {"result"}, {{"dtype", ""}}, quantized_linear_node},
+  };
+}
+
+}  // namespace onepass::ort

@@ -1,0 +1,55 @@
+#pragma once
+
+// One node of a graph: its attributes, and what each of its inputs and outputs is.
+//
+// Optional inputs cannot be left as gaps, on which ONNX Runtime's shape inference of custom
+// operators crashes. So a node lists those that it has, and names them in two attributes.
+
+#include <cstddef>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "core/checker.h"
+#include "core/function_ref.h"
+#include "onnxruntime/schema.h"
+
+namespace onepass::ort {
+
+class Node {
+ public:
+  /// Sets its second argument to the attribute of that name, if there is one.
+  using Reader = FunctionRef<const char*, std::optional<AttributeValue>&>;
+
+  /// During inference the number of outputs is not known.
+  Node(const Schema& schema, Reader read, std::size_t inputs, std::optional<std::size_t> outputs);
+
+  const Schema& schema() const { return schema_; }
+  const Checker& check() const { return check_; }
+
+  /// The position among the node's own, or -1.
+  int input(std::string_view name) const { return position(inputs_, name); }
+  int output(std::string_view name) const { return position(outputs_, name); }
+
+  template <class T>
+  const T& attribute(std::string_view name) const {
+    return std::get<T>(value_of(name));
+  }
+
+ private:
+  using Names = std::vector<std::string_view>;
+
+  static int position(const Names& names, std::string_view name);
+  const AttributeValue& value_of(std::string_view name) const;
+  AttributeValue read_as(Reader read, const Attribute& attribute) const;
+  /// Without the attribute, a node has the first `unnamed` of those that are known.
+Names read_names(Reader read, const char* attribute, const Names& known, std::size_t unnamed, std::optional<std::size_t> count) const;
+
+  const Schema& schema_;
+  Checker check_;
+  std::vector<Attribute> attributes_;
+  Names inputs_;
+  Names outputs_;
+};
+
+}  // namespace onepass::ort

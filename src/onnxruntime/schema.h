@@ -1,0 +1,34 @@
+#pragma once
+
+// The nodes of the domain ai.onepass. Names and defaults are a stored format: add, never change.
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+namespace onepass::ort {
+
+class Call;
+
+using AttributeValue = std::variant<std::int64_t, float, std::string>;
+
+struct Attribute {
+  const char* name;
+  AttributeValue value;  ///< in a schema, the default
+};
+
+struct Schema {
+  const char* name;
+  std::vector<std::string_view> inputs;
+  std::vector<std::string_view> outputs;
+  std::vector<Attribute> attributes;
+  /// Infers the outputs' types, and runs if the call has data.
+  void (*function)(Call&);
+};
+
+std::vector<Schema> row_schemas();
+std::vector<Schema> layer_schemas();
+
+}  // namespace onepass::ort
