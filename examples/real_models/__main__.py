@@ -1,4 +1,4 @@
-"""Runs pretrained models on onepass's kernels, and compares them with the stock models.
+"""Runs pretrained models on onepass, and compares them with the stock models.
 
     pip install '.[examples]'
     python examples/real_models [--only MODEL] [--text FILE] [--speech FILE]
@@ -17,6 +17,7 @@ import minilm
 import silero
 import wav2vec2
 from speech import read_speech, speak
+from text import read_sentences
 
 TEXT_MODELS = {"flan-t5": flan_t5.run, "minilm": minilm.run}
 SPEECH_MODELS = {"wav2vec2": wav2vec2.run, "silero-vad": silero.run}
@@ -40,18 +41,6 @@ SENTENCES = [
         "enterprise which you have regarded with such evil forebodings."
     ),
 ]
-
-
-def read_sentences(path: Path) -> list[str]:
-    data = path.read_bytes()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 or UTF-16 text: {error}") from error
-    sentences = [line.strip() for line in text.splitlines() if line.strip()]
-    if not sentences or "\0" in text:
-        raise ValueError(f"{path} holds no UTF-8 or UTF-16 text")
-    return sentences
 
 
 def main() -> None:

@@ -17,15 +17,19 @@ CHUNK = 512
 Stream = Callable[[Sequence[Any]], list[Any]]
 
 
-def load_model() -> Any:
+def data_file(name: str) -> Path:
     # Found without importing the package, which would set PyTorch to one thread.
     package = importlib.util.find_spec("silero_vad")
     if package is None or package.origin is None:
         raise SystemExit("this model comes with its package: pip install silero-vad")
+    return Path(package.origin).parent / "data" / name
+
+
+def load_model() -> Any:
     load = getattr(torch.jit, "load", None) or torch.jit._serialization.load
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # TorchScript is deprecated.
-        return load(Path(package.origin).parent / "data" / "silero_vad.jit")._model
+        return load(data_file("silero_vad.jit"))._model
 
 
 def features(model: Any, speech: Any) -> list[Any]:

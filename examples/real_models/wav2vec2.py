@@ -5,25 +5,9 @@ from typing import Any
 import torch
 import transformers
 
-import onepass
+
 from speech import RATE
-from timing import Side, compare, load
-
-
-def rewire(side: Side, *, fused: bool) -> None:
-    """Times the first layer's GroupNorm and GELU; `fused` swaps them."""
-    layer = side.model.wav2vec2.feature_extractor.conv_layers[0]
-    norm = layer.layer_norm
-
-    def stock(x: Any) -> Any:
-        return layer.activation(norm(x))
-
-    def ours(x: Any) -> Any:
-        return onepass.group_norm(
-            x, norm.num_groups, norm.weight, norm.bias, epsilon=norm.eps, activation="gelu", out=x
-        )
-
-    layer.forward = lambda x: side.clock(ours if fused else stock, layer.conv(x))
+from timing import compare, load
 
 
 def run(speech: Any) -> bool:
@@ -35,11 +19,7 @@ def run(speech: Any) -> bool:
     def score(model: Any) -> Any:
         return model(**batch).logits
 
-    stock, ours = (load(transformers.AutoModelForCTC, name) for _ in range(2))
-    untouched = score(stock.model)
-    rewire(stock, fused=False)
-    rewire(ours, fused=True)
-    _, logits = compare(stock, ours, score)
+    untouched, logits = compare(load(transformers.AutoModelForCTC, name), score)
     before, after = processor.batch_decode(torch.cat([untouched, logits]).argmax(-1))
     print(f"  logits differ by at most {float((logits - untouched).abs().max()):.1e}")
     print(f"  transcript, {'unchanged' if before == after else 'DIFFERENT'}: {after}")

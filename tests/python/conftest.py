@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -33,3 +35,15 @@ def dtype(request):
 def _default_threads():
     yield
     onepass.set_num_threads(None)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_torch():
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
+@pytest.fixture
+def no_grad():
+    with sys.modules["torch"].no_grad():
+        yield

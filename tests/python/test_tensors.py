@@ -62,14 +62,8 @@ def test_a_lazily_negated_view():
     assert torch.equal(onepass.rms_norm(x), onepass.rms_norm(x.resolve_neg()))
 
 
-def test_a_gradient_is_never_dropped():
+def test_parameters_without_gradients():
     x, gamma = torch.randn(2, 8), torch.nn.Parameter(torch.ones(8))
-    with pytest.raises(ValueError, match="rms_norm: gamma requires a gradient"):
-        onepass.rms_norm(x, gamma)
-    with pytest.raises(ValueError, match="output y requires a gradient"):
-        onepass.rms_norm(x, out=torch.empty(2, 8, requires_grad=True))
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="forward-mode"):
-        onepass.rms_norm(torch.autograd.forward_ad.make_dual(x, x))
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert torch.equal(
@@ -87,8 +81,7 @@ def test_out_bumps_the_version_counter():
 
 def test_tensors_without_plain_cpu_memory_are_refused():
     x = torch.randn(2, 8)
-    fake = torch._subclasses.FakeTensorMode().from_tensor(x)
-    for tensor in (x.to("meta"), x.to_sparse(), x.to_mkldnn(), x.double(), fake):
+    for tensor in (x.to("meta"), x.to_sparse(), x.to_mkldnn(), x.double()):
         with pytest.raises((ValueError, TypeError), match=r"^rms_norm: x must"):
             onepass.rms_norm(tensor)
     with pytest.raises(ValueError, match=r"^rms_norm: x must"):
@@ -98,12 +91,12 @@ def test_tensors_without_plain_cpu_memory_are_refused():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("in_place", [False, True])
-def test_tracing_is_refused(in_place):
-    with pytest.raises(ValueError, match=r"torch\.jit\.trace"):
-        torch.jit._trace.trace(
-            lambda x: onepass.rms_norm(x, out=x if in_place else None), torch.randn(2, 8)
-        )
+def test_tracing_records_a_call_or_refuses_it():
+    trace, x = torch.jit._trace.trace, torch.randn(2, 8)
+    traced = trace(lambda x: onepass.rms_norm(x), torch.randn(2, 8))
+    assert torch.equal(traced(x), onepass.rms_norm(x))
+    with pytest.raises(ValueError, match="results for constants"):
+        trace(lambda x: onepass.rms_norm(x, out=x), x)
 
 
 def test_tensors_follow_pytorchs_thread_count_until_ours_is_set():

@@ -1,0 +1,33 @@
+import contextlib
+from unittest import mock
+
+import torch
+
+from onepass import _core
+
+KERNELS = ("layer_norm", "rms_norm", "add_layer_norm", "group_norm", "gated_activation", "lstm", "gru")
+
+
+@contextlib.contextmanager
+def kernel_calls():
+    """Collects the names of the kernels that run."""
+    calls = []
+
+    def noting(name, function):
+        def call(*arguments):
+            result = function(*arguments)
+            calls.append(name)
+            return result
+
+        return call
+
+    with mock.patch.multiple(_core, **{name: noting(name, getattr(_core, name)) for name in KERNELS}):
+        yield calls
+
+
+def randomized(module):
+    """In eval mode, and with no weight left at 0 or 1."""
+    with torch.no_grad():
+        for parameter in module.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return module.eval()
