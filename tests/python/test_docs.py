@@ -1,6 +1,7 @@
 """The manual's Python samples run, and its links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -23,3 +24,8 @@ def test_page(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), anchor
+
+
+def test_the_onnx_example_makes_one_node(capsys):
+    runpy.run_path(str(ROOT / "examples" / "onnx_quantization_graph.py"), run_name="__main__")
+    assert "13 nodes became ['AddRmsNormDynamicQuant']" in capsys.readouterr().out

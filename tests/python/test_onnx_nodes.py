@@ -1,0 +1,169 @@
+"""The custom operators in ONNX Runtime, against the Python functions."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import onepass
+from helpers import assert_same_bits, normal, run_python
+from onnx_helpers import assert_agree, model_of, random_inputs, session
+
+X, OTHER, GAMMA = normal((3, 4, 8)), normal((3, 4, 8), seed=1), normal(8, seed=2)
+CODES, SCALES = onepass.dynamic_quant(X)
+W, R, BIAS = normal((12, 8), seed=3), normal((12, 3), seed=4), normal(12, seed=5)
+LENGTHS = np.array([3, 1, 2, 3], np.int32)
+
+
+def one_node(op_type, inputs, outputs, constant=False, **attributes):
+    """Its outputs have no declared types, so the library must infer them."""
+    names = [f"out_{name}" for name in outputs.split()]
+    node = helper.make_node(op_type, list(inputs), names, domain="ai.onepass", **attributes)
+    for name, text in (("inputs", " ".join(inputs)), ("outputs", outputs)):
+        node.attribute.append(helper.make_attribute(name, text))
+    fed = dict(list(inputs.items())[: 1 if constant else None])
+    graph = helper.make_graph(
+        [node],
+        "test",
+        [helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape) for k, v in fed.items()],
+        [helper.make_empty_tensor_value_info(name) for name in names],
+        [onnx.numpy_helper.from_array(v, k) for k, v in inputs.items() if k not in fed],
+    )
+    opsets = [helper.make_opsetid("", 18), helper.make_opsetid("ai.onepass", 1)]
+    return session(helper.make_model(graph, ir_version=10, opset_imports=opsets)), fed
+
+
+def split_directions(results):
+    return results[0][:, :, None], *results[1:]
+
+
+CASES = {
+    "LayerNorm": (
+        {"x": X, "beta": GAMMA}, "variance y", {"axis": 1, "epsilon": 0.5},
+        lambda: onepass.layer_norm(X, None, GAMMA, axis=1, epsilon=0.5, return_stats=True)[::-2],
+    ),
+    "RmsNorm": (
+        {"x": X, "gamma": GAMMA}, "y", {"gamma_offset": 1.0, "dtype": "float16"},
+        lambda: [onepass.rms_norm(X, GAMMA, gamma_offset=1, dtype="float16")],
+    ),
+    "AddLayerNorm": (
+        {"x1": X[:1], "x2": OTHER, "bias": GAMMA}, "y x", {},
+        lambda: onepass.add_layer_norm(np.broadcast_to(X[:1], X.shape), OTHER, bias=GAMMA),
+    ),
+    "AddRmsNorm": (
+        {"x1": X, "x2": OTHER}, "y", {}, lambda: [onepass.add_rms_norm(X, OTHER, return_sum=False)],
+    ),
+    "GroupNorm": (
+        {"x": X, "gamma": GAMMA[:4, None], "bias": X[:, :, :1].copy()}, "y mean", {"num_groups": 2},
+        lambda: onepass.group_norm(X, 2, GAMMA[:4], bias=X[:, :, 0], return_stats=True)[:2],
+    ),
+    "GatedActivation": (
+        {"x": X, "up": OTHER}, "y", {"activation": "silu"},
+        lambda: [onepass.gated_activation(X, up=OTHER, activation="silu")],
+    ),
+    "BiasGateGelu": ({"x": X, "bias": GAMMA}, "y", {}, lambda: [onepass.bias_gate_gelu(X, GAMMA)]),
+    "AddRmsNormDynamicQuant": (
+        {"x1": X, "gamma": GAMMA}, "y1 scale1", {"dst_type": "int4"},
+        lambda: onepass.add_rms_norm_dynamic_quant(X, None, GAMMA, dst_type="int4")[::5],
+    ),
+    "DynamicQuant": ({"x": X}, "y scale", {}, lambda: (CODES, SCALES)),
+    "Dequantize": ({"y": CODES, "scale": SCALES}, "x", {}, lambda: [onepass.dequantize(CODES, SCALES)]),
+    "ToLayout": ({"x": X}, "y", {"layout": "FRACTAL_NZ"}, lambda: [onepass.to_layout(X, "FRACTAL_NZ")]),
+    "FromLayout": (
+        {"x": onepass.to_layout(X, "FRACTAL_NZ")}, "y", {"layout": "FRACTAL_NZ", "shape": "3 4 8"},
+        lambda: [X],
+    ),
+    "LSTM": (
+        {"x": X, "weight_ih": W, "weight_hh": R, "lengths": LENGTHS}, "y h c", {"quantize": "int8"},
+        lambda: split_directions(onepass.LSTM(W, R, quantize="int8")(X, LENGTHS)),
+    ),
+    "GRU": (
+        {"x": X, "weight_ih": W[:9], "weight_hh": R[:9], "bias_hh": BIAS[:9]}, "h", {"direction": "reverse"},
+        lambda: onepass.GRU(W[:9], R[:9], None, BIAS[:9], direction="reverse")(X)[1:],
+    ),
+    "DynamicRnnV2": (
+        {"x": X, "weight_input": W.T.copy(), "weight_hidden": R.T.copy()}, "y output_c", {},
+        lambda: onepass.dynamic_rnn_v2(X, W.T, R.T)[:3:2],
+    ),
+    "QuantizedLinear": (
+        {"y": CODES, "scale": SCALES, "weight": W, "bias": BIAS}, "result", {},
+        lambda: [onepass.QuantizedLinear(W, BIAS)(CODES, SCALES)],
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize("op_type", CASES)
+def test_every_node_infers_and_gives_the_functions_bits(op_type, constant):
+    inputs, outputs, attributes, expected = CASES[op_type]
+    running, fed = one_node(op_type, inputs, outputs, constant, **attributes)
+    for declared, found, exact in zip(running.get_outputs(), running.run(None, fed), expected(), strict=True):
+        assert declared.shape == list(exact.shape)
+        assert_same_bits(found, exact)
+
+
+def test_weights_that_are_inputs_are_packed_at_each_call():
+    running, fed = one_node("GRU", {"x": X, "weight_ih": W[:9], "weight_hh": R[:9]}, "h")
+    for w in (W[:9], W[3:]):
+        assert_same_bits(running.run(None, fed | {"weight_ih": w})[0], onepass.GRU(w, R[:9])(X)[1])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_any_pool_and_concurrent_runs_give_the_same_bits(threads):
+    w, r, x = normal((1024, 64)) / 8, normal((1024, 256)) / 16, normal((12, 1, 64))
+    model = model_of("(float[T, 1, 64] x) => (float y)", "y = ai.onepass.LSTM(x, w, r)", w=w, r=r)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    running, expected = session(model, threads=threads), onepass.LSTM(w, r)(x)[0][:, :, None]
+    with ThreadPoolExecutor(3) as pool:
+        for (y,) in pool.map(lambda _: running.run(None, {"x": x}), range(12)):
+            assert_same_bits(y, expected)
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        ("y = ai.onepass.RmsNorm(x, short)", r"rms_norm: gamma must broadcast"),
+        ("y = ai.onepass.RmsNorm(x, wide)", "RmsNorm: gamma must have a supported type"),
+        ("y = ai.onepass.RmsNorm<epsilon=1>(x)", "epsilon must be a float, got an integer"),
+        ('y = ai.onepass.RmsNorm<dtype="float16">(x)', "float16"),
+        ('y = ai.onepass.RmsNorm<inputs="x beta">(x, x)', "inputs must name .* got 'beta'"),
+        ('y = ai.onepass.RmsNorm<inputs="x gamma">(x)', "has 1 inputs, but names for 2"),
+        ('y = ai.onepass.RmsNorm<inputs="gamma">(x)', "x is required"),
+        ("y = ai.onepass.RmsNorm(x, x, x)", "has 3 inputs"),
+        ('y = ai.onepass.LayerNorm(x, "", x)', "absent|left out"),
+        ('y = ai.onepass.LayerNorm<outputs="y mean">(x)', "names for 2|out of bounds"),
+        ("y = ai.onepass.GroupNorm<num_groups=3>(x)", "num_groups must divide"),
+        ('y = ai.onepass.GatedActivation<activation="mish">(x)', "activation must be"),
+        ("y = ai.onepass.LSTM(x, x, x)", "LSTM: "),
+        ('y = ai.onepass.FromLayout<layout="NC1HWC0", shape="2 x">(x)', "shape must be sizes"),
+    ],
+)
+def test_a_bad_node_is_an_error(node, message):
+    model = model_of("(float[2, 8] x) => (float[2, 8] y)", node, short=np.ones(3), wide=np.ones(8, np.uint64))
+    with pytest.raises(Exception, match=message):
+        session(model).run(None, random_inputs(model))
+
+
+def test_the_library_needs_no_python_package():
+    path = Path(__file__).parent / "data" / "fused_v1.onnx"
+    run_python(f"""
+        import gc, sys, onnxruntime
+        del sys.modules["onepass"]
+        for _ in range(2):
+            options = onnxruntime.SessionOptions()
+            options.register_custom_ops_library({onepass.onnx.library_path()!r})
+            running = onnxruntime.InferenceSession({str(path)!r}, options)
+            running.run(None, {{"x": np.ones((3, 2, 8), np.float32)}})
+            del running, options
+            gc.collect()
+    """)
+
+
+def test_a_model_of_version_1_runs():
+    fused, original = (onnx.load(Path(__file__).parent / "data" / f"{name}_v1.onnx") for name in ("fused", "unfused"))
+    assert len({node.op_type for node in fused.graph.node if node.domain == "ai.onepass"}) == 10
+    inputs = random_inputs(original)
+    assert_agree(session(fused).run(None, inputs), session(original).run(None, inputs), 1e-5)
