@@ -1,7 +1,7 @@
 """Builds the AddRmsNorm + Cast + two-branch graph, fuses it to one node, and runs both.
 
-    pip install '.[onnx]'
-    python examples/onnx_quantization_graph.py
+pip install '.[onnx]'
+python examples/onnx_quantization_graph.py
 """
 
 import numpy as np
@@ -27,7 +27,8 @@ def build(random: np.random.Generator) -> onnx.ModelProto:
     model = onnx.parser.parse_model(f"""
         <ir_version: 11, opset_import: ["": 23]>
         unfused (float16{rows} x1, float16{rows} x2)
-            => (int8{rows} y1, int8{rows} y2, float{rows} y3, float16{rows} x, float[N] scale1, float[N] scale2)
+            => (int8{rows} y1, int8{rows} y2, float{rows} y3, float16{rows} x,
+                float[N] scale1, float[N] scale2)
         <int64[1] last = {{-1}}, float largest = {{127}}>
         {{
             x = Add(x1, x2)
@@ -49,9 +50,13 @@ def main() -> None:
     print(report)
     print(len(model.graph.node), "nodes became", [node.op_type for node in fused.graph.node])
 
-    inputs = {name: random.standard_normal((ROWS, WIDTH)).astype(np.float16) for name in ("x1", "x2")}
+    inputs = {
+        name: random.standard_normal((ROWS, WIDTH)).astype(np.float16) for name in ("x1", "x2")
+    }
     before, after = (
-        onnxruntime.InferenceSession(m.SerializeToString(), onepass.onnx.session_options()).run(None, inputs)
+        onnxruntime.InferenceSession(m.SerializeToString(), onepass.onnx.session_options()).run(
+            None, inputs
+        )
         for m in (model, fused)
     )
     # The unfused graph rounds x and y to float16 on the way, so a few codes are off by one.

@@ -38,7 +38,9 @@ def residual_stream(encoder: Any, batch: Any) -> list[Any]:
     for block in encoder.block:
         attention = block.layer[0]
         attention.register_forward_pre_hook(lambda _, args: streams.append(args[0][real]))
-        attention.SelfAttention.register_forward_hook(lambda *call: updates.append(call[2][0][real]))
+        attention.SelfAttention.register_forward_hook(
+            lambda *call: updates.append(call[2][0][real])
+        )
     encoder(**batch)
     norms = (block.layer[-1].layer_norm for block in encoder.block)
     return list(zip(streams, updates, norms, strict=True))

@@ -5,7 +5,6 @@ from typing import Any
 
 import transformers
 
-
 from timing import compare, load
 
 

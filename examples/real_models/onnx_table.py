@@ -1,6 +1,6 @@
 """Prints nodes fused, agreement and latency against fully optimized stock ONNX Runtime.
 
-    python examples/real_models/onnx_table.py [model ...]
+python examples/real_models/onnx_table.py [model ...]
 """
 
 import argparse
@@ -35,7 +35,11 @@ def minilm(_: Path) -> Iterator[Case]:
     for batch, length in ((1, 16), (8, 128)):
         ids = workloads.tokens("sentence-transformers/all-MiniLM-L6-v2", batch, length).numpy()
         inputs = {"input_ids": ids, "attention_mask": 0 * ids + 1, "token_type_ids": 0 * ids}
-        yield f"{name}, {batch}x{length} tokens", Path(hf_hub_download(name, "onnx/model.onnx")), inputs
+        yield (
+            f"{name}, {batch}x{length} tokens",
+            Path(hf_hub_download(name, "onnx/model.onnx")),
+            inputs,
+        )
 
 
 def kokoro(_: Path) -> Iterator[Case]:
@@ -84,7 +88,9 @@ def main() -> None:
     names = parser.parse_args().models or MODELS
     if unknown := set(names) - set(MODELS):
         parser.error(f"there is no model {min(unknown)}")
-    print("| Model | Nodes | Stock on 1 thread, ms | Speed-up | On all, ms | Speed-up | Difference |")
+    print(
+        "| Model | Nodes | Stock on 1 thread, ms | Speed-up | On all, ms | Speed-up | Difference |"
+    )
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             for case in MODELS[name](Path(folder)):

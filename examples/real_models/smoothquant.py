@@ -53,7 +53,9 @@ class Projection:
     def after_norm(self, stream: Any, update: Any, norm: Any) -> tuple[Any, Any]:
         """Adds to the residual stream, and returns the projection of its norm, and the stream."""
         if self.packed is None:
-            y, stream = onepass.add_rms_norm(stream, update, norm.weight, epsilon=norm.variance_epsilon)
+            y, stream = onepass.add_rms_norm(
+                stream, update, norm.weight, epsilon=norm.variance_epsilon
+            )
             return self(y), stream
         result = onepass.add_rms_norm_dynamic_quant(
             stream,
@@ -88,7 +90,9 @@ class Decoder:
         low, high = qk.chunk(2, -1)
         q, k = (qk * rotation[0] + torch.cat([-high, low], -1) * rotation[1]).split(queries)
         is_prompt = not cache
-        cache[:] = (k, v) if is_prompt else (torch.cat([cache[0], k], 1), torch.cat([cache[1], v], 1))
+        cache[:] = (
+            (k, v) if is_prompt else (torch.cat([cache[0], k], 1), torch.cat([cache[1], v], 1))
+        )
         mixed = functional.scaled_dot_product_attention(
             q[None], cache[0][None], cache[1][None], is_causal=is_prompt, enable_gqa=True
         )
@@ -101,7 +105,9 @@ class Decoder:
         update = self.body.embed_tokens(ids)
         stream = torch.zeros_like(update)
         rotation = self.body.rotary_emb(update, start + torch.arange(len(ids))[None])
-        for (qkv, out, gate_up, down), layer, cache in zip(self.layers, self.body.layers, caches, strict=True):
+        for (qkv, out, gate_up, down), layer, cache in zip(
+            self.layers, self.body.layers, caches, strict=True
+        ):
             heads, stream = qkv.after_norm(stream, update, layer.input_layernorm)
             update = out(self.attend(heads, rotation, cache))
             both, stream = gate_up.after_norm(stream, update, layer.post_attention_layernorm)
@@ -146,7 +152,9 @@ def main() -> None:
     calibration, test = windows[:CALIBRATION_WINDOWS], windows[CALIBRATION_WINDOWS:]
 
     model = load(transformers.AutoModelForCausalLM, NAME)
-    print(f"Transformers' own perplexity: {perplexity(lambda x: model(x[None]).logits[0], test):.2f}")
+    print(
+        f"Transformers' own perplexity: {perplexity(lambda x: model(x[None]).logits[0], test):.2f}"
+    )
     print("| Form | Perplexity | Prompt tokens a second | New tokens a second |")
     decoder = Decoder(model)
     measure("float32", decoder, test)

@@ -1,6 +1,6 @@
 """Prints whole-model latency and agreement in PyTorch: stock against fused, eager and compiled.
 
-    python examples/real_models/torch_table.py [--eager] [model ...]
+python examples/real_models/torch_table.py [--eager] [model ...]
 """
 
 import argparse
@@ -49,7 +49,10 @@ def main() -> None:
             torch.compiler.reset()
             # As in a process without onepass, the stock model's LSTM stays outside the graph.
             alone = torch._dynamo.config.patch(allow_rnn=False)(torch.compile(stock).__call__)
-            print(row("", "compiled", alone, torch.compile(fused, backend="onepass"), inputs), flush=True)
+            print(
+                row("", "compiled", alone, torch.compile(fused, backend="onepass"), inputs),
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 import transformers
 
-
 from speech import RATE
 from timing import compare, load
 

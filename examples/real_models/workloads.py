@@ -46,7 +46,9 @@ def flan_t5(*, encoder: bool = False) -> Workload:
         alone = Called(model.encoder, lambda m, x: m(x).last_hidden_state)
         return Workload("flan-t5-small's encoder, 4x128 tokens", alone, (ids,))
     whole = Called(model, lambda m, x, y: m(x, decoder_input_ids=y, use_cache=False).logits)
-    return Workload("flan-t5-small, 4x128 tokens in and 4x32 out", whole, (ids, ids[:, :32].clone()))
+    return Workload(
+        "flan-t5-small, 4x128 tokens in and 4x32 out", whole, (ids, ids[:, :32].clone())
+    )
 
 
 def minilm() -> Workload:

@@ -59,7 +59,8 @@ TensorType type_of(const OrtTensorTypeAndShapeInfo* info) {
   check(api->GetTensorElementType(info, &element));
   check(api->GetDimensionsCount(info, &rank));
   if (dtype_of(element) == DType::kNone) {
-    fail(Error::Kind::kType, "must have a supported type, got ONNX type ", static_cast<int>(element));
+    fail(Error::Kind::kType, "must have a supported type, got ONNX type ",
+         static_cast<int>(element));
   }
   if (rank > kMaxRank) fail(Error::Kind::kValue, "must have at most 8 axes, got ", rank);
   std::array<std::int64_t, kMaxRank> sizes{};

@@ -84,7 +84,8 @@ class Call {
 
   virtual ConstTensor input_at(int index) = 0;
   virtual Tensor output_at(int index, const TensorType& type) = 0;
-  virtual Packed keep(std::initializer_list<std::string_view> weights, FunctionRef<Packed&> fill) = 0;
+  virtual Packed keep(std::initializer_list<std::string_view> weights,
+                      FunctionRef<Packed&> fill) = 0;
 
   const Node& node_;
 };

@@ -47,7 +47,8 @@ class Inference final : public Call {
  private:
   ConstTensor input_at(int index) override {
     OrtTensorTypeAndShapeInfo* info = nullptr;
-    ort::check(api->ShapeInferContext_GetInputTypeShape(context_, static_cast<std::size_t>(index), &info));
+    ort::check(
+        api->ShapeInferContext_GetInputTypeShape(context_, static_cast<std::size_t>(index), &info));
     TensorType type = type_of(info);
     // An unknown rank looks like a scalar here.
     if (type.shape.rank() == 0) type.shape = Shape::unranked();
@@ -70,7 +71,8 @@ class Inference final : public Call {
     ort::check(api->SetTensorElementType(info, element_type_of(type.dtype)));
     ort::check(api->SetDimensions(info, type.shape.begin(), rank));
     ort::check(api->SetSymbolicDimensions(info, names.data(), rank));
-    ort::check(api->ShapeInferContext_SetOutputTypeShape(context_, static_cast<std::size_t>(index), info));
+    ort::check(
+        api->ShapeInferContext_SetOutputTypeShape(context_, static_cast<std::size_t>(index), info));
     return type;
   }
 

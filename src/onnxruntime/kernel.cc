@@ -60,8 +60,9 @@ class Kernel::Run final : public Call {
   Tensor output_at(int index, const TensorType& type) override {
     OrtValue* value = nullptr;
     if (index >= 0) {
-      ort::check(api->KernelContext_GetOutput(context_, static_cast<std::size_t>(index), type.shape.begin(),
-                                         static_cast<std::size_t>(type.shape.rank()), &value));
+      ort::check(api->KernelContext_GetOutput(context_, static_cast<std::size_t>(index),
+                                              type.shape.begin(),
+                                              static_cast<std::size_t>(type.shape.rank()), &value));
     }
     if (value == nullptr) {
       const std::int64_t bytes = type.shape.elements() * size_of(type.dtype);
@@ -70,7 +71,8 @@ class Kernel::Run final : public Call {
     // The graph decides the type of the memory, and may have declared another.
     const ConstTensor given = view_of(value);
     if (given.dtype != type.dtype) {
-      check().bad_type("output ", index, " must be ", type.dtype, ", but the graph has ", given.dtype);
+      check().bad_type("output ", index, " must be ", type.dtype, ", but the graph has ",
+                       given.dtype);
     }
     return {const_cast<void*>(given.data), type};
   }

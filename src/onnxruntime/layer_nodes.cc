@@ -1,6 +1,5 @@
 // The nodes with weights to pack.
 
-
 #include "core/scalar.h"
 #include "onnxruntime/call.h"
 #include "ops/line.h"
@@ -28,12 +27,13 @@ class Steps {
 
   /// `make` packs the layer.
   template <class Make>
-  void run(const RecurrentResults<TensorType>& types, std::initializer_list<std::string_view> weights,
-           const Make& make) const {
+  void run(const RecurrentResults<TensorType>& types,
+           std::initializer_list<std::string_view> weights, const Make& make) const {
     const Shape& y = types.y.shape;
     const Shape& h = types.h.shape;
     const Tensor split = call_.output("y", {types.y.dtype, {y[0], y[1], h[0], h[2]}});
-    const RecurrentResults<Tensor> out{{split.data, types.y}, state("h", types.h), state("c", types.c)};
+    const RecurrentResults<Tensor> out{
+        {split.data, types.y}, state("h", types.h), state("c", types.c)};
     call_.run([&](const Context& context) {
       (*call_.packed(weights, make))(in_, out, options_, context);
       clear_unstarted(out.h);
@@ -75,7 +75,8 @@ void lstm_node(Call& call) {
                             call.number("forget_bias"), quantize_of(call)};
   const Steps steps(call);
   steps.run(infer_lstm(weights, options, steps.inputs(), steps.options()),
-            {"weight_ih", "weight_hh", "bias", "weight_hr"}, [&] { return Lstm(weights, options); });
+            {"weight_ih", "weight_hh", "bias", "weight_hr"},
+            [&] { return Lstm(weights, options); });
 }
 
 void gru_node(Call& call) {
@@ -85,20 +86,29 @@ void gru_node(Call& call) {
                            call.integer("linear_before_reset") != 0, quantize_of(call)};
   const Steps steps(call);
   steps.run(infer_gru(weights, options, steps.inputs(), steps.options()),
-            {"weight_ih", "weight_hh", "bias_ih", "bias_hh"}, [&] { return Gru(weights, options); });
+            {"weight_ih", "weight_hh", "bias_ih", "bias_hh"},
+            [&] { return Gru(weights, options); });
 }
 
 void dynamic_rnn_node(Call& call) {
-  const DynamicRnnV2Inputs in{call.input("x"), call.input("weight_input"), call.input("weight_hidden"),
-                              call.input("b"), call.input("seq_length"), call.input("init_h"), call.input("init_c")};
-  const bool gates = call.wants("i") || call.wants("j") || call.wants("f") || call.wants("o") || call.wants("tanhc");
+  const DynamicRnnV2Inputs in{
+      call.input("x"),     call.input("weight_input"), call.input("weight_hidden"),
+      call.input("b"),     call.input("seq_length"),   call.input("init_h"),
+      call.input("init_c")};
+  const bool gates = call.wants("i") || call.wants("j") || call.wants("f") || call.wants("o") ||
+                     call.wants("tanhc");
   const DynamicRnnV2Options options{call.text("gate_order"), call.number("forget_bias"),
-                                    call.choice("direction", direction_named), quantize_of(call), gates};
+                                    call.choice("direction", direction_named), quantize_of(call),
+                                    gates};
   const auto types = infer_dynamic_rnn_v2(in, options);
-  const DynamicRnnV2Results<Tensor> out{
-      call.output("y", types.y), call.output("output_h", types.output_h), call.output("output_c", types.output_c),
-      call.output("i", types.i), call.output("j", types.j), call.output("f", types.f),
-      call.output("o", types.o), call.output("tanhc", types.tanhc)};
+  const DynamicRnnV2Results<Tensor> out{call.output("y", types.y),
+                                        call.output("output_h", types.output_h),
+                                        call.output("output_c", types.output_c),
+                                        call.output("i", types.i),
+                                        call.output("j", types.j),
+                                        call.output("f", types.f),
+                                        call.output("o", types.o),
+                                        call.output("tanhc", types.tanhc)};
   call.run([&](const Context& context) {
     if (gates) return dynamic_rnn_v2(in, out, options, context);
     const auto layer = call.packed({"weight_input", "weight_hidden", "b"}, [&] {
@@ -106,7 +116,8 @@ void dynamic_rnn_node(Call& call) {
                   {options.direction, options.gate_order == "ijfo" ? "igfo" : "ifgo",
                    options.forget_bias, options.quantize});
     });
-    (*layer)({in.x, in.seq_length, in.init_h, in.init_c}, {out.y, out.output_h, out.output_c}, {}, context);
+    (*layer)({in.x, in.seq_length, in.init_h, in.init_c}, {out.y, out.output_h, out.output_c}, {},
+             context);
   });
 }
 
@@ -129,10 +140,30 @@ std::vector<Schema> layer_schemas() {
   const Attribute quantize{"quantize", ""};
   const Attribute batch_first{"batch_first", std::int64_t{0}};
   return {
-      {"LSTM", {"x", "weight_ih", "weight_hh", "bias", "lengths", "h0", "c0", "weight_hr"}, {"y", "h", "c"}, {direction, {"gate_order", "ifgo"}, forget_bias, quantize, batch_first}, lstm_node},
-      {"GRU", {"x", "weight_ih", "weight_hh", "bias_ih", "bias_hh", "lengths", "h0"}, {"y", "h"}, {direction, {"gate_order", "rzn"}, {"linear_before_reset", std::int64_t{1}}, quantize, batch_first}, gru_node},
-      {"DynamicRnnV2", {"x", "weight_input", "weight_hidden", "b", "seq_length", "init_h", "init_c"}, {"y", "output_h", "output_c", "i", "j", "f", "o", "tanhc"}, {direction, {"gate_order", "ijfo"}, forget_bias, quantize}, dynamic_rnn_node},
-      {"QuantizedLinear", {"y", "scale", "weight", "bias"}, {"result"}, {{"dtype", ""}}, quantized_linear_node},
+      {"LSTM",
+       {"x", "weight_ih", "weight_hh", "bias", "lengths", "h0", "c0", "weight_hr"},
+       {"y", "h", "c"},
+       {direction, {"gate_order", "ifgo"}, forget_bias, quantize, batch_first},
+       lstm_node},
+      {"GRU",
+       {"x", "weight_ih", "weight_hh", "bias_ih", "bias_hh", "lengths", "h0"},
+       {"y", "h"},
+       {direction,
+        {"gate_order", "rzn"},
+        {"linear_before_reset", std::int64_t{1}},
+        quantize,
+        batch_first},
+       gru_node},
+      {"DynamicRnnV2",
+       {"x", "weight_input", "weight_hidden", "b", "seq_length", "init_h", "init_c"},
+       {"y", "output_h", "output_c", "i", "j", "f", "o", "tanhc"},
+       {direction, {"gate_order", "ijfo"}, forget_bias, quantize},
+       dynamic_rnn_node},
+      {"QuantizedLinear",
+       {"y", "scale", "weight", "bias"},
+       {"result"},
+       {{"dtype", ""}},
+       quantized_linear_node},
   };
 }
 

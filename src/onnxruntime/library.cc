@@ -24,8 +24,10 @@ struct Operator : OrtCustomOp {
     };
     GetInputMemoryType = [](const OrtCustomOp*, std::size_t) { return OrtMemTypeDefault; };
     GetVariadicInputMinArity = GetVariadicOutputMinArity = [](const OrtCustomOp*) { return 1; };
-    GetVariadicInputHomogeneity = GetVariadicOutputHomogeneity = [](const OrtCustomOp*) { return 0; };
-    CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* info, void** kernel) {
+    GetVariadicInputHomogeneity =
+        GetVariadicOutputHomogeneity = [](const OrtCustomOp*) { return 0; };
+    CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* info,
+                        void** kernel) {
       return guarded([&] { *kernel = new Kernel(of(op), info); });
     };
     KernelComputeV2 = [](void* kernel, OrtKernelContext* context) {
@@ -37,7 +39,9 @@ struct Operator : OrtCustomOp {
     };
   }
 
-  static const Schema& of(const OrtCustomOp* op) { return static_cast<const Operator*>(op)->schema; }
+  static const Schema& of(const OrtCustomOp* op) {
+    return static_cast<const Operator*>(op)->schema;
+  }
 
   Schema schema;
 };

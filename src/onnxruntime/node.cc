@@ -6,7 +6,8 @@
 
 namespace onepass::ort {
 
-Node::Node(const Schema& schema, Reader read, std::size_t inputs, std::optional<std::size_t> outputs)
+Node::Node(const Schema& schema, Reader read, std::size_t inputs,
+           std::optional<std::size_t> outputs)
     : schema_(schema),
       check_(schema.name),
       inputs_(read_names(read, "inputs", schema.inputs, inputs, inputs)),
@@ -39,13 +40,15 @@ AttributeValue Node::read_as(Reader read, const Attribute& attribute) const {
   return given.value_or(attribute.value);
 }
 
-Node::Names Node::read_names(Reader read, const char* attribute, const Names& known, std::size_t unnamed, std::optional<std::size_t> count) const {
+Node::Names Node::read_names(Reader read, const char* attribute, const Names& known,
+                             std::size_t unnamed, std::optional<std::size_t> count) const {
   std::istringstream words(std::get<std::string>(read_as(read, {attribute, ""})));
   Names names;
   for (std::string word; words >> word;) {
     const auto found = std::ranges::find(known, word);
     if (found == known.end() || position(names, word) >= 0) {
-      check_.bad_value(attribute, " must name each of the operator's at most once, got '", word, "'");
+      check_.bad_value(attribute, " must name each of the operator's at most once, got '", word,
+                       "'");
     }
     names.push_back(*found);
   }

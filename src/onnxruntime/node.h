@@ -43,7 +43,8 @@ class Node {
   const AttributeValue& value_of(std::string_view name) const;
   AttributeValue read_as(Reader read, const Attribute& attribute) const;
   /// Without the attribute, a node has the first `unnamed` of those that are known.
-Names read_names(Reader read, const char* attribute, const Names& known, std::size_t unnamed, std::optional<std::size_t> count) const;
+  Names read_names(Reader read, const char* attribute, const Names& known, std::size_t unnamed,
+                   std::optional<std::size_t> count) const;
 
   const Schema& schema_;
   Checker check_;

@@ -52,7 +52,8 @@ void rms_norm_node(Call& call) {
 template <class Inputs, class Options>
 void add_norm_node(Call& call, Inputs in,
                    AddNormResults<TensorType> (*infer)(const Inputs&, const Options&),
-                   void (*run)(const Inputs&, const AddNormResults<Tensor>&, const Options&, const Context&)) {
+                   void (*run)(const Inputs&, const AddNormResults<Tensor>&, const Options&,
+                               const Context&)) {
   broadcast(in.x1, in.x2);
   const Options options{call.number("epsilon"), call.wants("x"), call.number("gamma_offset"),
                         call.dtype()};
@@ -68,7 +69,8 @@ void add_layer_norm_node(Call& call) {
 }
 
 void add_rms_norm_node(Call& call) {
-  const AddRmsNormInputs in{call.input("x1"), call.input("x2"), call.input("gamma"), call.input("bias")};
+  const AddRmsNormInputs in{call.input("x1"), call.input("x2"), call.input("gamma"),
+                            call.input("bias")};
   add_norm_node(call, in, infer_add_rms_norm, add_rms_norm);
 }
 
@@ -80,22 +82,26 @@ ConstTensor per_channel(const ConstTensor& given, const Shape& x) {
   if (kept < 1 || kept > 2 || given.shape.slice(kept, given.shape.rank()).elements() != 1) {
     return given;
   }
-  return {given.data, given.dtype, given.shape.slice(kept == 2 && given.shape[0] == 1 ? 1 : 0, kept)};
+  return {given.data, given.dtype,
+          given.shape.slice(kept == 2 && given.shape[0] == 1 ? 1 : 0, kept)};
 }
 
 void group_norm_node(Call& call) {
   const ConstTensor x = call.input("x");
-  const auto parameter = [&](std::string_view name) { return per_channel(call.input(name), x.shape); };
+  const auto parameter = [&](std::string_view name) {
+    return per_channel(call.input(name), x.shape);
+  };
   const GroupNormInputs in{x, parameter("gamma"), parameter("beta"), parameter("bias")};
-  const GroupNormOptions options{call.integer("num_groups"), call.number("epsilon"),
-                                 call.number("gamma_offset"), call.choice("activation", activation_named),
-                                 call.wants("mean") || call.wants("variance")};
+  const GroupNormOptions options{
+      call.integer("num_groups"), call.number("epsilon"), call.number("gamma_offset"),
+      call.choice("activation", activation_named), call.wants("mean") || call.wants("variance")};
   const auto out = outputs_of(call, infer_group_norm(in, options));
   call.run([&](const Context& context) { group_norm(in, out, options, context); });
 }
 
 void gated_activation_node(Call& call) {
-  GatedActivationInputs in{call.input("x"), call.input("bias"), call.input("up"), call.input("up_bias")};
+  GatedActivationInputs in{call.input("x"), call.input("bias"), call.input("up"),
+                           call.input("up_bias")};
   broadcast(in.x, in.up);
   const GatedActivationOptions options{call.choice("activation", activation_named),
                                        call.choice("gate", gate_named)};
@@ -110,8 +116,12 @@ void bias_gate_gelu_node(Call& call) {
 }
 
 void add_rms_norm_dynamic_quant_node(Call& call) {
-  AddRmsNormDynamicQuantInputs in{call.input("x1"), call.input("x2"), call.input("gamma"),
-                                  call.input("smooth_scale1"), call.input("smooth_scale2"), call.input("beta")};
+  AddRmsNormDynamicQuantInputs in{call.input("x1"),
+                                  call.input("x2"),
+                                  call.input("gamma"),
+                                  call.input("smooth_scale1"),
+                                  call.input("smooth_scale2"),
+                                  call.input("beta")};
   broadcast(in.x1, in.x2);
   const AddRmsNormDynamicQuantOptions options{
       call.number("epsilon"), call.number("gamma_offset"),
@@ -120,8 +130,9 @@ void add_rms_norm_dynamic_quant_node(Call& call) {
       call.choice("dst_type", quant_type_named), call.number("min_scale")};
   const auto types = infer_add_rms_norm_dynamic_quant(in, options);
   const AddRmsNormDynamicQuantResults<Tensor> out{
-      call.output("y1", types.y1), call.output("y2", types.y2), call.output("y3", types.y3),
-      call.output("y4", types.y4), call.output("x", types.x), call.output("scale1", types.scale1),
+      call.output("y1", types.y1),        call.output("y2", types.y2),
+      call.output("y3", types.y3),        call.output("y4", types.y4),
+      call.output("x", types.x),          call.output("scale1", types.scale1),
       call.output("scale2", types.scale2)};
   call.run([&](const Context& context) { add_rms_norm_dynamic_quant(in, out, options, context); });
 }
@@ -130,7 +141,8 @@ void dynamic_quant_node(Call& call) {
   const DynamicQuantInputs in{call.input("x"), call.input("smooth_scale")};
   const DynamicQuantOptions options{call.choice("dst_type", quant_type_named)};
   const auto types = infer_dynamic_quant(in, options);
-  const DynamicQuantResults<Tensor> out{call.output("y", types.y), call.output("scale", types.scale)};
+  const DynamicQuantResults<Tensor> out{call.output("y", types.y),
+                                        call.output("scale", types.scale)};
   call.run([&](const Context& context) { dynamic_quant(in, out, options, context); });
 }
 
@@ -162,7 +174,8 @@ Shape shape_named(std::string_view text) {
 void from_layout_node(Call& call) {
   const ConstTensor x = call.input("x");
   const BlockedLayout layout = call.choice("layout", layout_named);
-  const Tensor y = call.output("y", infer_from_layout(x, layout, call.choice("shape", shape_named)));
+  const Tensor y =
+      call.output("y", infer_from_layout(x, layout, call.choice("shape", shape_named)));
   call.run([&](const Context& context) { from_layout(x, y, layout, context); });
 }
 
@@ -178,14 +191,38 @@ std::vector<Schema> row_schemas() {
   const Attribute activation{"activation", "none"};
   const Attribute layout{"layout", ""};
   return {
-      {"LayerNorm", {"x", "gamma", "beta"}, {"y", "mean", "variance"}, {layer_epsilon, axis, offset, dtype}, layer_norm_node},
+      {"LayerNorm",
+       {"x", "gamma", "beta"},
+       {"y", "mean", "variance"},
+       {layer_epsilon, axis, offset, dtype},
+       layer_norm_node},
       {"RmsNorm", {"x", "gamma"}, {"y"}, {rms_epsilon, axis, offset, dtype}, rms_norm_node},
-      {"AddLayerNorm", {"x1", "x2", "gamma", "beta", "bias"}, {"y", "x"}, {layer_epsilon, offset, dtype}, add_layer_norm_node},
-      {"AddRmsNorm", {"x1", "x2", "gamma", "bias"}, {"y", "x"}, {rms_epsilon, offset, dtype}, add_rms_norm_node},
-      {"GroupNorm", {"x", "gamma", "beta", "bias"}, {"y", "mean", "variance"}, {{"num_groups", std::int64_t{0}}, layer_epsilon, offset, activation}, group_norm_node},
-      {"GatedActivation", {"x", "bias", "up", "up_bias"}, {"y"}, {activation, {"gate", "first"}}, gated_activation_node},
+      {"AddLayerNorm",
+       {"x1", "x2", "gamma", "beta", "bias"},
+       {"y", "x"},
+       {layer_epsilon, offset, dtype},
+       add_layer_norm_node},
+      {"AddRmsNorm",
+       {"x1", "x2", "gamma", "bias"},
+       {"y", "x"},
+       {rms_epsilon, offset, dtype},
+       add_rms_norm_node},
+      {"GroupNorm",
+       {"x", "gamma", "beta", "bias"},
+       {"y", "mean", "variance"},
+       {{"num_groups", std::int64_t{0}}, layer_epsilon, offset, activation},
+       group_norm_node},
+      {"GatedActivation",
+       {"x", "bias", "up", "up_bias"},
+       {"y"},
+       {activation, {"gate", "first"}},
+       gated_activation_node},
       {"BiasGateGelu", {"x", "bias"}, {"y"}, {}, bias_gate_gelu_node},
-      {"AddRmsNormDynamicQuant", {"x1", "x2", "gamma", "smooth_scale1", "smooth_scale2", "beta"}, {"y1", "y2", "y3", "y4", "x", "scale1", "scale2"}, {rms_epsilon, offset, dst_type, {"min_scale", 0.0F}}, add_rms_norm_dynamic_quant_node},
+      {"AddRmsNormDynamicQuant",
+       {"x1", "x2", "gamma", "smooth_scale1", "smooth_scale2", "beta"},
+       {"y1", "y2", "y3", "y4", "x", "scale1", "scale2"},
+       {rms_epsilon, offset, dst_type, {"min_scale", 0.0F}},
+       add_rms_norm_dynamic_quant_node},
       {"DynamicQuant", {"x", "smooth_scale"}, {"y", "scale"}, {dst_type}, dynamic_quant_node},
       {"Dequantize", {"y", "scale"}, {"x"}, {{"src_type", ""}}, dequantize_node},
       {"ToLayout", {"x"}, {"y"}, {layout}, to_layout_node},

@@ -18,7 +18,14 @@ from helpers import normal
 from onepass._cli import main
 from onnx_helpers import assert_agree, fused_kinds, model_of, session
 
-MODULES = "layernormalization rmsnormalization groupnormalization instancenorm lstm gru".split()
+MODULES = [
+    "layernormalization",
+    "rmsnormalization",
+    "groupnormalization",
+    "instance_normalization",
+    "lstm",
+    "gru",
+]
 
 
 def official_cases():
@@ -86,19 +93,36 @@ class Recurrent(nn.Module):
 def export(module, opset, dynamo):
     x = torch.randn(3, 4, 8)
     if dynamo:
-        return torch.onnx.export(module.eval(), (x,), opset_version=opset, verbose=False).model_proto
+        return torch.onnx.export(
+            module.eval(), (x,), opset_version=opset, verbose=False
+        ).model_proto
     file = io.BytesIO()
     axes = {"x": {0: "N"}}
-    torch.onnx.export(module.eval(), (x,), file, opset_version=opset, dynamo=False, input_names=["x"], dynamic_axes=axes)
+    torch.onnx.export(
+        module.eval(),
+        (x,),
+        file,
+        opset_version=opset,
+        dynamo=False,
+        input_names=["x"],
+        dynamic_axes=axes,
+    )
     return onnx.load_model_from_string(file.getvalue())
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("opset", "dynamo"), [(13, False), (17, False), (20, False), (18, True), (23, True)])
+@pytest.mark.parametrize(
+    ("opset", "dynamo"), [(13, False), (17, False), (20, False), (18, True), (23, True)]
+)
 def test_both_exporters(opset, dynamo):
     assert fused_kinds(export(Everything(), opset, dynamo)) == [
-        "AddLayerNorm", "GatedActivation", "AddRmsNorm", "GatedActivation", "GroupNorm", "GroupNorm",
-    ]  # fmt: skip
+        "AddLayerNorm",
+        "GatedActivation",
+        "AddRmsNorm",
+        "GatedActivation",
+        "GroupNorm",
+        "GroupNorm",
+    ]
     assert fused_kinds(export(Recurrent(), opset, dynamo)) == ["LSTM", "LSTM", "GRU"]
 
 
@@ -122,7 +146,9 @@ def test_weights_are_folded_across_scopes():
 def stored(folder, **options):
     body = """noise = RandomNormalLike(x) s = Add(x, noise) n = LayerNormalization(s, g)
         y = MatMul(n, w)"""
-    model = model_of("(float[N, 512] x) => (float[N, 4] y)", body, g=normal(512), w=normal((512, 4)))
+    model = model_of(
+        "(float[N, 512] x) => (float[N, 4] y)", body, g=normal(512), w=normal((512, 4))
+    )
     onnx.save(model, folder / "in.onnx", **options)
     return folder / "in.onnx"
 
@@ -135,7 +161,10 @@ def test_the_command_with_external_data(tmp_path, capsys):
     output = capsys.readouterr().out
     assert "1 AddLayerNorm" in output
     assert float(output.split("differs by at most ")[1].split(",")[0]) < 1e-4
-    assert sorted(path.name for path in target.parent.iterdir()) == ["fused.onnx", "fused.onnx.data"]
+    assert sorted(path.name for path in target.parent.iterdir()) == [
+        "fused.onnx",
+        "fused.onnx.data",
+    ]
     for model in (source, onnx.load(source), onnx.load(source, load_external_data=False)):
         assert len(onepass.onnx.fuse(model)[1].fused) == 1
     assert main(["fuse", str(target), str(target)]) == 0
@@ -148,7 +177,15 @@ def test_bad_files_get_one_line_and_leave_the_output_alone(tmp_path, capsys):
     (tmp_path / "weights").write_bytes(b"short")
     source, target = tmp_path / "in.onnx", tmp_path / "out.onnx"
     target.write_text("kept")
-    for content in (b"", b"PK\x03\x04 an archive", b"some text\n", whole[:-3], whole[:900], whole[:2], external):
+    for content in (
+        b"",
+        b"PK\x03\x04 an archive",
+        b"some text\n",
+        whole[:-3],
+        whole[:900],
+        whole[:2],
+        external,
+    ):
         source.write_bytes(content)
         assert main(["fuse", str(source), str(target)]) == 1
         assert len(capsys.readouterr().err.splitlines()) == 1

@@ -28,7 +28,10 @@ def one_node(op_type, inputs, outputs, constant=False, **attributes):
     graph = helper.make_graph(
         [node],
         "test",
-        [helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape) for k, v in fed.items()],
+        [
+            helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape)
+            for k, v in fed.items()
+        ],
         [helper.make_empty_tensor_value_info(name) for name in names],
         [onnx.numpy_helper.from_array(v, k) for k, v in inputs.items() if k not in fed],
     )
@@ -42,57 +45,92 @@ def split_directions(results):
 
 CASES = {
     "LayerNorm": (
-        {"x": X, "beta": GAMMA}, "variance y", {"axis": 1, "epsilon": 0.5},
+        {"x": X, "beta": GAMMA},
+        "variance y",
+        {"axis": 1, "epsilon": 0.5},
         lambda: onepass.layer_norm(X, None, GAMMA, axis=1, epsilon=0.5, return_stats=True)[::-2],
     ),
     "RmsNorm": (
-        {"x": X, "gamma": GAMMA}, "y", {"gamma_offset": 1.0, "dtype": "float16"},
+        {"x": X, "gamma": GAMMA},
+        "y",
+        {"gamma_offset": 1.0, "dtype": "float16"},
         lambda: [onepass.rms_norm(X, GAMMA, gamma_offset=1, dtype="float16")],
     ),
     "AddLayerNorm": (
-        {"x1": X[:1], "x2": OTHER, "bias": GAMMA}, "y x", {},
+        {"x1": X[:1], "x2": OTHER, "bias": GAMMA},
+        "y x",
+        {},
         lambda: onepass.add_layer_norm(np.broadcast_to(X[:1], X.shape), OTHER, bias=GAMMA),
     ),
     "AddRmsNorm": (
-        {"x1": X, "x2": OTHER}, "y", {}, lambda: [onepass.add_rms_norm(X, OTHER, return_sum=False)],
+        {"x1": X, "x2": OTHER},
+        "y",
+        {},
+        lambda: [onepass.add_rms_norm(X, OTHER, return_sum=False)],
     ),
     "GroupNorm": (
-        {"x": X, "gamma": GAMMA[:4, None], "bias": X[:, :, :1].copy()}, "y mean", {"num_groups": 2},
+        {"x": X, "gamma": GAMMA[:4, None], "bias": X[:, :, :1].copy()},
+        "y mean",
+        {"num_groups": 2},
         lambda: onepass.group_norm(X, 2, GAMMA[:4], bias=X[:, :, 0], return_stats=True)[:2],
     ),
     "GatedActivation": (
-        {"x": X, "up": OTHER}, "y", {"activation": "silu"},
+        {"x": X, "up": OTHER},
+        "y",
+        {"activation": "silu"},
         lambda: [onepass.gated_activation(X, up=OTHER, activation="silu")],
     ),
     "BiasGateGelu": ({"x": X, "bias": GAMMA}, "y", {}, lambda: [onepass.bias_gate_gelu(X, GAMMA)]),
     "AddRmsNormDynamicQuant": (
-        {"x1": X, "gamma": GAMMA}, "y1 scale1", {"dst_type": "int4"},
+        {"x1": X, "gamma": GAMMA},
+        "y1 scale1",
+        {"dst_type": "int4"},
         lambda: onepass.add_rms_norm_dynamic_quant(X, None, GAMMA, dst_type="int4")[::5],
     ),
     "DynamicQuant": ({"x": X}, "y scale", {}, lambda: (CODES, SCALES)),
-    "Dequantize": ({"y": CODES, "scale": SCALES}, "x", {}, lambda: [onepass.dequantize(CODES, SCALES)]),
-    "ToLayout": ({"x": X}, "y", {"layout": "FRACTAL_NZ"}, lambda: [onepass.to_layout(X, "FRACTAL_NZ")]),
+    "Dequantize": (
+        {"y": CODES, "scale": SCALES},
+        "x",
+        {},
+        lambda: [onepass.dequantize(CODES, SCALES)],
+    ),
+    "ToLayout": (
+        {"x": X},
+        "y",
+        {"layout": "FRACTAL_NZ"},
+        lambda: [onepass.to_layout(X, "FRACTAL_NZ")],
+    ),
     "FromLayout": (
-        {"x": onepass.to_layout(X, "FRACTAL_NZ")}, "y", {"layout": "FRACTAL_NZ", "shape": "3 4 8"},
+        {"x": onepass.to_layout(X, "FRACTAL_NZ")},
+        "y",
+        {"layout": "FRACTAL_NZ", "shape": "3 4 8"},
         lambda: [X],
     ),
     "LSTM": (
-        {"x": X, "weight_ih": W, "weight_hh": R, "lengths": LENGTHS}, "y h c", {"quantize": "int8"},
+        {"x": X, "weight_ih": W, "weight_hh": R, "lengths": LENGTHS},
+        "y h c",
+        {"quantize": "int8"},
         lambda: split_directions(onepass.LSTM(W, R, quantize="int8")(X, LENGTHS)),
     ),
     "GRU": (
-        {"x": X, "weight_ih": W[:9], "weight_hh": R[:9], "bias_hh": BIAS[:9]}, "h", {"direction": "reverse"},
+        {"x": X, "weight_ih": W[:9], "weight_hh": R[:9], "bias_hh": BIAS[:9]},
+        "h",
+        {"direction": "reverse"},
         lambda: onepass.GRU(W[:9], R[:9], None, BIAS[:9], direction="reverse")(X)[1:],
     ),
     "DynamicRnnV2": (
-        {"x": X, "weight_input": W.T.copy(), "weight_hidden": R.T.copy()}, "y output_c", {},
+        {"x": X, "weight_input": W.T.copy(), "weight_hidden": R.T.copy()},
+        "y output_c",
+        {},
         lambda: onepass.dynamic_rnn_v2(X, W.T, R.T)[:3:2],
     ),
     "QuantizedLinear": (
-        {"y": CODES, "scale": SCALES, "weight": W, "bias": BIAS}, "result", {},
+        {"y": CODES, "scale": SCALES, "weight": W, "bias": BIAS},
+        "result",
+        {},
         lambda: [onepass.QuantizedLinear(W, BIAS)(CODES, SCALES)],
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("constant", [False, True])
@@ -100,7 +138,9 @@ CASES = {
 def test_every_node_infers_and_gives_the_functions_bits(op_type, constant):
     inputs, outputs, attributes, expected = CASES[op_type]
     running, fed = one_node(op_type, inputs, outputs, constant, **attributes)
-    for declared, found, exact in zip(running.get_outputs(), running.run(None, fed), expected(), strict=True):
+    for declared, found, exact in zip(
+        running.get_outputs(), running.run(None, fed), expected(), strict=True
+    ):
         assert declared.shape == list(exact.shape)
         assert_same_bits(found, exact)
 
@@ -142,7 +182,9 @@ def test_any_pool_and_concurrent_runs_give_the_same_bits(threads):
     ],
 )
 def test_a_bad_node_is_an_error(node, message):
-    model = model_of("(float[2, 8] x) => (float[2, 8] y)", node, short=np.ones(3), wide=np.ones(8, np.uint64))
+    model = model_of(
+        "(float[2, 8] x) => (float[2, 8] y)", node, short=np.ones(3), wide=np.ones(8, np.uint64)
+    )
     with pytest.raises(Exception, match=message):
         session(model).run(None, random_inputs(model))
 
@@ -163,7 +205,10 @@ def test_the_library_needs_no_python_package():
 
 
 def test_a_model_of_version_1_runs():
-    fused, original = (onnx.load(Path(__file__).parent / "data" / f"{name}_v1.onnx") for name in ("fused", "unfused"))
+    fused, original = (
+        onnx.load(Path(__file__).parent / "data" / f"{name}_v1.onnx")
+        for name in ("fused", "unfused")
+    )
     assert len({node.op_type for node in fused.graph.node if node.domain == "ai.onepass"}) == 10
     inputs = random_inputs(original)
     assert_agree(session(fused).run(None, inputs), session(original).run(None, inputs), 1e-5)

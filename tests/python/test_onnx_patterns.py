@@ -19,22 +19,33 @@ CENTRE = "mean = ReduceMean<keepdims=$keepdims>(s, axes) d = Sub(s, mean)"
 QUANTIZE = """
     v{k} = Mul(scaled, smooth{k}) size{k} = Abs(v{k}) peak{k} = ReduceMax(size{k}, peak_axes)
     exact{k} = Div(peak{k}, largest) scale{k} = Max(exact{k}, floor) ratio{k} = Div(v{k}, scale{k})
-    whole{k} = $round(ratio{k}) kept{k} = Clip(whole{k}, lowest, largest) q{k} = Cast<to=3>(kept{k})"""
+    whole{k} = $round(ratio{k}) kept{k} = Clip(whole{k}, lowest, largest)
+    q{k} = Cast<to=3>(kept{k})"""
 GELU = """
     cube = Pow(gate, three) part = Mul(cube, cubic) inner = Add(gate, part) u = Mul(slope, inner)
     t = Tanh(u) factor = Add(t, one) halved = Mul(gate, half) activated = Mul(halved, factor)"""
 PATTERNS = {
     "AddRmsNorm": ("s = Add(a, b)" + NORM.replace("$centred", "s"), "scaled"),
-    "AddLayerNorm": (f"s = Add(a, b) {CENTRE} {NORM.replace('$centred', 'd')} y = Add(beta, scaled)", "y"),
+    "AddLayerNorm": (
+        f"s = Add(a, b) {CENTRE} {NORM.replace('$centred', 'd')} y = Add(beta, scaled)",
+        "y",
+    ),
     "AddRmsNormDynamicQuant": (
-        "s = Add(a, b)" + NORM.replace("$centred", "s") + QUANTIZE.format(k=1) + QUANTIZE.format(k=2),
+        "s = Add(a, b)"
+        + NORM.replace("$centred", "s")
+        + QUANTIZE.format(k=1)
+        + QUANTIZE.format(k=2),
         "q1 scale1 q2 scale2",
     ),
     "BiasGateGelu": (
-        f"s = Add(a, beta) gate, up = Split<axis=$axis, num_outputs=2>(s) {GELU} y = Mul(up, activated)",
+        f"s = Add(a, beta) gate, up = Split<axis=$axis, num_outputs=2>(s) {GELU}"
+        " y = Mul(up, activated)",
         "y",
     ),
-    "GatedActivation": ("s = Add(beta, a) p = Sigmoid(s) silu = Mul($silu, p) y = Mul(silu, b)", "y"),
+    "GatedActivation": (
+        "s = Add(beta, a) p = Sigmoid(s) silu = Mul($silu, p) y = Mul(silu, b)",
+        "y",
+    ),
     "GroupNorm": (
         """groups = Reshape(a, grouped) n = InstanceNormalization(groups, ones, zeros)
         sizes = Shape(a) back = Reshape(n, sizes) scaled = Mul(back, channels)
@@ -56,7 +67,9 @@ TEXTS = {
     "axis": ["-1", "2", "1"],
     "silu": ["s", "b"],
 }
-VECTORS = [normal(shape, seed=1) for shape in (4, (1, 1, 4), (4, 1), (4, 4), (), (1,), (2, 1, 1, 4))]
+VECTORS = [
+    normal(shape, seed=1) for shape in (4, (1, 1, 4), (4, 1), (4, 4), (), (1,), (2, 1, 1, 4))
+]
 CONSTANTS = {
     "exponent": [2.0, 4.0],
     "axes": [[-1], [2], [1], [1, 2]],
@@ -91,7 +104,9 @@ def choices_of(name):
 
 def build(name, changes=None, extra=()):
     body, outputs = PATTERNS[name]
-    chosen = {key: options[(changes or {}).get(key, 0)] for key, options in choices_of(name).items()}
+    chosen = {
+        key: options[(changes or {}).get(key, 0)] for key, options in choices_of(name).items()
+    }
     for key in TEXTS.keys() & chosen:
         body = body.replace(f"${key}", chosen[key])
     body = body.replace("@", "d" if name == "AddLayerNorm" else "s")
@@ -148,7 +163,9 @@ SMALL = {"last": [-1], "epsilon": 1e-6}
 
 
 def test_a_broadcast_is_not_taken_for_gamma():
-    model = model_of("(float[1, 1] x) => (float[1, 2] y)", f"{RMS} y = Mul(n, g)", g=[2.0, 3.0], **SMALL)
+    model = model_of(
+        "(float[1, 1] x) => (float[1, 2] y)", f"{RMS} y = Mul(n, g)", g=[2.0, 3.0], **SMALL
+    )
     assert fused_kinds(model) == ["RmsNorm"]
 
 
@@ -174,13 +191,16 @@ def test_sixteen_bit_data_with_a_float32_gamma(code):
     "codes",
     [
         "y = QuantizeLinear<axis=0, output_dtype=3>(n, s)",
-        "rows = Shape(s) z = ConstantOfShape<value=int8[1] {0}>(rows) y = QuantizeLinear<axis=0>(n, s, z)",
+        "rows = Shape(s) z = ConstantOfShape<value=int8[1] {0}>(rows)"
+        " y = QuantizeLinear<axis=0>(n, s, z)",
         "c = Unsqueeze(s, last) i = Reciprocal(c) v = Mul(n, i) w = Round(v) y = Cast<to=3>(w)",
     ],
 )
 def test_other_spellings_of_quantization(codes):
     body = f"{RMS} a = Abs(n) peak = ReduceMax<keepdims=0>(a, last) s = Mul(peak, step) {codes}"
-    model = model_of("(float[N, 8] x) => (int8[N, 8] y, float[N] s)", body, 21, step=1 / 127, **SMALL)
+    model = model_of(
+        "(float[N, 8] x) => (int8[N, 8] y, float[N] s)", body, 21, step=1 / 127, **SMALL
+    )
     assert fused_kinds(model) == ["AddRmsNormDynamicQuant"]
 
 
@@ -207,10 +227,14 @@ def test_an_initializer_that_is_an_input_is_no_constant():
 def recurrent(op_type, attributes="", rest="", dtype="float32", directions=1):
     rows = 5 * (4 if op_type == "LSTM" else 3)
     shapes = {"w": (rows, 8), "r": (rows, 5), "b": (2 * rows,), "p": (15,), "h0": (3, 5)}
-    constants = {k: (normal((directions, *s), seed=len(s)) / 3).astype(dtype) for k, s in shapes.items()}
+    constants = {
+        k: (normal((directions, *s), seed=len(s)) / 3).astype(dtype) for k, s in shapes.items()
+    }
     kind = {"float32": "float", "float16": "float16"}[dtype]
     body = f"y, h = {op_type}<hidden_size=5{attributes}>(x, w, r, b, lengths, h0{rest})"
-    signature = f"({kind}[4, 3, 8] x, int32[3] lengths) => ({kind}[4, D, 3, 5] y, {kind}[D, 3, 5] h)"
+    signature = (
+        f"({kind}[4, 3, 8] x, int32[3] lengths) => ({kind}[4, D, 3, 5] y, {kind}[D, 3, 5] h)"
+    )
     return model_of(signature, body, **constants)
 
 

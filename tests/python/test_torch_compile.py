@@ -32,7 +32,9 @@ def fused(function, *shapes, dtype=torch.float32, tolerance=1e-5, dynamic=False)
     found = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*inputs)
     pairs = zip(*(r if isinstance(r, tuple) else (r,) for r in (found, expected)), strict=True)
     for a, b in pairs:
-        assert_close(a, b, rtol=tolerance, atol=1 if a.dtype == torch.int8 else tolerance, check_stride=True)
+        assert_close(
+            a, b, rtol=tolerance, atol=1 if a.dtype == torch.int8 else tolerance, check_stride=True
+        )
     assert_close(inputs, copies, rtol=0, atol=0)
     return operators
 
@@ -64,9 +66,7 @@ def test_add_and_norm(dynamic):
         x = a + b + beta
         return functional.layer_norm(x, (8,), gamma, beta), x
 
-    rows = torch.randn(ROWS)
-    torch._dynamo.mark_static(rows, 2)
-    assert fused(function, rows, rows + 1, dynamic=dynamic) == ["add_layer_norm"]
+    assert fused(function, ROWS, ROWS, dynamic=dynamic) == ["add_layer_norm"]
 
 
 @pytest.mark.parametrize(
@@ -81,9 +81,15 @@ def test_add_and_norm(dynamic):
         (lambda a, b, g: functional.silu(a) * b, "gated_activation"),
         (lambda a, b, g: (b + g) * functional.gelu(a + g), "gated_activation"),
         (lambda a, b, g: a * a.sigmoid() * b, "gated_activation"),
-        (lambda a, b, g: 0.5 * a * (1 + torch.tanh(0.7978845608 * (a + 0.044715 * a**3))) * b, "gated_activation"),
+        (
+            lambda a, b, g: 0.5 * a * (1 + torch.tanh(0.7978845608 * (a + 0.044715 * a**3))) * b,
+            "gated_activation",
+        ),
         (lambda a, b, g: functional.gelu((x := a + g)[..., 4:]) * x[..., :4], "gated_activation"),
-        (lambda a, b, g: functional.silu((x := (a + g).chunk(2, dim=-1))[0]) * x[1], "gated_activation"),
+        (
+            lambda a, b, g: functional.silu((x := (a + g).chunk(2, dim=-1))[0]) * x[1],
+            "gated_activation",
+        ),
         (lambda a, b, g: functional.silu(functional.group_norm(a, 3), inplace=True), "group_norm"),
     ],
 )
@@ -182,7 +188,11 @@ def test_through_inductor():
 
 
 def calls(graph):
-    return [str(n.target) for n in graph.nodes if n.op == "call_function" and "getitem" not in str(n.target)]
+    return [
+        str(n.target)
+        for n in graph.nodes
+        if n.op == "call_function" and "getitem" not in str(n.target)
+    ]
 
 
 def test_a_fused_lstm_is_one_node_with_dynamic_batch_and_time():

@@ -51,7 +51,10 @@ def check_sharded_rows():
             lambda a, b, g: [onepass.rms_norm(a, b)],
             lambda a, b, g: onepass.add_layer_norm(a, b, g),
             lambda a, b, g: [onepass.add_rms_norm(a, b, None, bias=g, return_sum=False)],
-            lambda a, b, g: [onepass.bias_gate_gelu(a, g), onepass.gated_activation(a, activation="silu", up=b)],
+            lambda a, b, g: [
+                onepass.bias_gate_gelu(a, g),
+                onepass.gated_activation(a, activation="silu", up=b),
+            ],
             lambda a, b, g: onepass.add_rms_norm_dynamic_quant(a, b, g, smooth_scale1=g),
             lambda a, b, g: [onepass.dequantize(*onepass.dynamic_quant(a))],
         ):

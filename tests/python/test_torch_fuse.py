@@ -66,7 +66,9 @@ def test_bert():
 
 
 def test_wav2vec2():
-    config = transformers.Wav2Vec2Config(**SMALL, conv_dim=[16] * 7, num_conv_pos_embedding_groups=2)
+    config = transformers.Wav2Vec2Config(
+        **SMALL, conv_dim=[16] * 7, num_conv_pos_embedding_groups=2
+    )
     calls = run_both(randomized(transformers.Wav2Vec2Model(config)), torch.randn(2, 2000))
     assert calls == {"group_norm": 1, "layer_norm": 6}
 
@@ -108,7 +110,9 @@ class ClampedMLP(nn.Module):
         self.act_fn, self.limit = activation, limit
 
     def forward(self, x):
-        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=self.limit)) * self.up_proj(x))
+        return self.down_proj(
+            self.act_fn(self.gate_proj(x).clamp(max=self.limit)) * self.up_proj(x)
+        )
 
 
 class OwnLayerNorm(nn.LayerNorm):
@@ -131,14 +135,23 @@ class Renamed(nn.LayerNorm):
     [
         (lambda: Norm(lambda x, m, w, e: x / (m.sqrt() + e) * w), "results differ"),
         (lambda: Norm(lambda x, m, w, e: x / (m + e).sqrt() * w * w), "results differ"),
-        (lambda: Norm(lambda x, m, w, e: x / (m + e).sqrt() * w[:, None, None]), "probe failed|differ"),
+        (
+            lambda: Norm(lambda x, m, w, e: x / (m + e).sqrt() * w[:, None, None]),
+            "probe failed|differ",
+        ),
         (lambda: ClampedMLP(nn.SiLU(), 7.0), "results differ"),
         (lambda: ClampedMLP(nn.Mish(), 1e30), "no kernel has its activation, Mish"),
         (lambda: OwnLayerNorm(8), "its own forward"),
         (lambda: OwnRMSNorm(8), "its own forward"),
         (lambda: nn.InstanceNorm1d(8, track_running_stats=True), "running statistics"),
-        (lambda: nn.utils.parametrizations.weight_norm(nn.GRU(2, 2), "weight_hh_l0"), "parametrized"),
-        (lambda: torch.jit._trace.trace(nn.Sequential(nn.LayerNorm(8)), torch.ones(8)), "TorchScript"),
+        (
+            lambda: nn.utils.parametrizations.weight_norm(nn.GRU(2, 2), "weight_hh_l0"),
+            "parametrized",
+        ),
+        (
+            lambda: torch.jit._trace.trace(nn.Sequential(nn.LayerNorm(8)), torch.ones(8)),
+            "TorchScript",
+        ),
     ],
 )
 def test_what_is_skipped_and_why(make, reason):

@@ -41,7 +41,11 @@ def pair(name, *args, **options):
 def test_norms(name, args, options, shape, dtype):
     stock, ours = (m.to(getattr(torch, dtype)) for m in pair(name, *args, **options))
     dense = torch.randn(shape).to(getattr(torch, dtype))
-    for x in (dense, dense * 1e-3, dense.movedim(1 % len(shape), -1).contiguous().movedim(-1, 1 % len(shape))):
+    for x in (
+        dense,
+        dense * 1e-3,
+        dense.movedim(1 % len(shape), -1).contiguous().movedim(-1, 1 % len(shape)),
+    ):
         with kernel_calls() as calls:
             y = ours(x)
         assert len(calls) == 1
@@ -91,7 +95,12 @@ def test_recurrent_layers(name, options):
     ours.flatten_parameters()
     x = torch.randn(4, 4, 7)
     unsorted = rnn.pack_padded_sequence(x, [2, 4, 1, 3], enforce_sorted=False)
-    for given, batch in ((x, [4]), (x[0], []), (unsorted, [4]), (rnn.pack_padded_sequence(x, [4, 4, 2, 1]), [4])):
+    for given, batch in (
+        (x, [4]),
+        (x[0], []),
+        (unsorted, [4]),
+        (rnn.pack_padded_sequence(x, [4, 4, 2, 1]), [4]),
+    ):
         for hx in (None, initial(stock, *batch)):
             with kernel_calls() as calls:
                 result = ours(given, hx)
@@ -160,7 +169,10 @@ def test_training_and_autocast_run_the_stock_code():
         with torch.enable_grad():
             assert ours(x)[0].grad_fn is not None
         with torch.autocast("cpu", torch.bfloat16):
-            assert_close(onepass.torch.nn.GRUCell(4, 6)(x[0]).dtype.itemsize, nn.GRUCell(4, 6)(x[0]).dtype.itemsize)
+            assert_close(
+                onepass.torch.nn.GRUCell(4, 6)(x[0]).dtype.itemsize,
+                nn.GRUCell(4, 6)(x[0]).dtype.itemsize,
+            )
         assert not torch.equal(ours.train()(x)[0], stock(x)[0])
     assert not calls
 

@@ -181,7 +181,10 @@ def test_a_gradient_is_never_dropped():
     with pytest.raises(ValueError, match="LSTM: x requires a gradient"):
         onepass.LSTM(plain(4, 8), plain(4, 1))(x[None])
     for function in (onepass.rms_norm, ops.rms_norm):
-        with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="forward-mode"):
+        with (
+            torch.autograd.forward_ad.dual_level(),
+            pytest.raises(ValueError, match="forward-mode"),
+        ):
             function(torch.autograd.forward_ad.make_dual(plain(2, 8), plain(2, 8)))
 
 

@@ -5,7 +5,15 @@ import torch
 
 from onepass import _core
 
-KERNELS = ("layer_norm", "rms_norm", "add_layer_norm", "group_norm", "gated_activation", "lstm", "gru")
+KERNELS = (
+    "layer_norm",
+    "rms_norm",
+    "add_layer_norm",
+    "group_norm",
+    "gated_activation",
+    "lstm",
+    "gru",
+)
 
 
 @contextlib.contextmanager
@@ -21,7 +29,9 @@ def kernel_calls():
 
         return call
 
-    with mock.patch.multiple(_core, **{name: noting(name, getattr(_core, name)) for name in KERNELS}):
+    with mock.patch.multiple(
+        _core, **{name: noting(name, getattr(_core, name)) for name in KERNELS}
+    ):
         yield calls
 
 

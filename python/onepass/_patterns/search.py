@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from onepass._patterns.gates import gate_fusions
 from onepass._patterns.fusion import Fusion
+from onepass._patterns.gates import gate_fusions
 from onepass._patterns.groups import group_fusions
 from onepass._patterns.norms import norm_fusions
 from onepass._patterns.quantizers import quantizer_fusions
@@ -36,7 +36,5 @@ def find(
             fusions[fusion.core] = fusion
             for term in fusion.operands:
                 term.users.append(Term())
-    unfused = [
-        miss for core, miss in misses.items() if core not in taken
-    ]
+    unfused = [miss for core, miss in misses.items() if core not in taken]
     return [*fusions.values()][::-1], unfused[::-1]

@@ -36,7 +36,7 @@ class Term:
 
     @property
     def width(self) -> int | None:
-        """The size of the last axis, if known."""
+        """The size of the last axis, if it is a number."""
         return self.shape[-1] if self.shape and isinstance(self.shape[-1], int) else None
 
     @property
@@ -144,7 +144,8 @@ def are_rows(a: Term, b: Term) -> bool:
         isinstance(x, int) and isinstance(y, int) and x != y
         for x, y in zip(a.shape, b.shape, strict=True)
     )
-    return not differ and a.width == b.width is not None and {a.dtype, b.dtype} <= {*FLOATS}
+    is_wide_alike = a.shape[-1:] == b.shape[-1:] and a.shape[-1:] not in ((), (None,))
+    return not differ and is_wide_alike and {a.dtype, b.dtype} <= {*FLOATS}
 
 
 def biased(term: Term) -> Iterator[tuple[Term, Term | None]]:

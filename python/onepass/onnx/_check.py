@@ -44,7 +44,9 @@ def _session(path: Path, threads: int) -> Any:
     options.intra_op_num_threads = threads
     folder = str(path.absolute().parent)
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
 
 
 def _invented(description: Any) -> Any:
@@ -65,7 +67,8 @@ def _difference(expected: Any, found: Any) -> str:
     a, b = expected.astype(np.float64), found.astype(np.float64)
     is_equal = (a == b) | (np.isnan(a) & np.isnan(b))
     gap = np.abs(a[~is_equal] - b[~is_equal]).max(initial=0)
-    return f"differs by at most {gap:.1e}, of values up to {np.abs(a[np.isfinite(a)]).max(initial=0):.2g}"
+    largest = np.abs(a[np.isfinite(a)]).max(initial=0)
+    return f"differs by at most {gap:.1e}, of values up to {largest:.2g}"
 
 
 def compare(

@@ -108,7 +108,9 @@ class Constants:
         if node.op_type == "Constant" and "value" in node.attributes:
             return [attribute(node, "value").numpy()]
         if node.op_type == "Shape":
-            return [self.shape_of(node.inputs[0])[attribute(node, "start") : attribute(node, "end")]]
+            return [
+                self.shape_of(node.inputs[0])[attribute(node, "start") : attribute(node, "end")]
+            ]
         arrays = {value.name: self.with_tokens(value) for value in node.inputs if value is not None}
         if node.op_type == "CastLike":
             return [self.get(node.inputs[0]).astype(node.inputs[1].dtype.numpy())]
@@ -117,7 +119,10 @@ class Constants:
             is_moved = moves and (index == 0 or node.op_type == "Concat")
             if array is None or (_has_tokens(array) and not is_moved):
                 return []
-        if node.op_type in ("ConstantOfShape", "Expand") and array.prod(dtype=float) > _MOST_EXPANDED:
+        if (
+            node.op_type in ("ConstantOfShape", "Expand")
+            and array.prod(dtype=float) > _MOST_EXPANDED
+        ):
             return []
         evaluator = ReferenceEvaluator(ir.to_proto(node), opsets={"": self.opset})
         return [np.asarray(result) for result in evaluator.run(None, arrays)]

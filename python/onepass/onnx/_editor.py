@@ -36,7 +36,9 @@ class Editor:
         self.graph.register_initializer(value)
         return value
 
-    def _insert(self, op_type: str, inputs: Any, attributes: Any, outputs: Any, domain: str) -> None:
+    def _insert(
+        self, op_type: str, inputs: Any, attributes: Any, outputs: Any, domain: str
+    ) -> None:
         name = f"{outputs[0].name}_node"
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name)
         self.graph.insert_before(self.anchor, node)

@@ -47,19 +47,24 @@ def _constants_of(model: ir.Model) -> Constants:
     return constants
 
 
+def _fold_slice_bounds(model: ir.Model, names: set[str]) -> bool:
+    """Exporters compute them from shapes, which hides the result's. Returns whether any changed."""
+    constants, changed = _constants_of(model), False
+    for graph in model.graphs():
+        for node in (node for node in graph if is_standard(node, "Slice")):
+            for index, value in enumerate(node.inputs[1:], 1):
+                producer = value and value.producer()
+                is_computed = producer is not None and not is_standard(producer, "Constant")
+                if is_computed and (array := constants.get(value)) is not None:
+                    node.replace_input_with(index, Editor(graph, names).constant("bound", array))
+                    changed = True
+    return changed
+
+
 def _infer(model: ir.Model, names: set[str]) -> Constants:
-    """Exporters compute a Slice's bounds from shapes, so folding those tells more shapes."""
     for _ in range(4):
         ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
-        constants, is_settled = _constants_of(model), True
-        for node in model.graph.all_nodes():
-            for index, value in enumerate(node.inputs if is_standard(node, "Slice") else ()):
-                is_computed = index and value and value.producer()
-                if is_computed and not is_standard(value.producer(), "Constant"):  # type: ignore[union-attr]
-                    if (array := constants.get(value)) is not None and node.graph is not None:
-                        node.replace_input_with(index, Editor(node.graph, names).constant("bound", array))
-                        is_settled = False
-        if is_settled:
+        if not _fold_slice_bounds(model, names):
             break
     remove_unused(model.graph)
     return _constants_of(model)
@@ -70,7 +75,11 @@ def _name(fusion: Fusion) -> str:
 
 
 def _fuse_graph(
-    editor: Editor, constants: Constants, claimed: dict[str, str], quantize: str | None, report: Report
+    editor: Editor,
+    constants: Constants,
+    claimed: dict[str, str],
+    quantize: str | None,
+    report: Report,
 ) -> None:
     reserved: dict[object, str] = {}
 

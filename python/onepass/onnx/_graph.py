@@ -101,7 +101,10 @@ class _Reader:
     Min = Max
 
     def ReduceMean(self, node: ir.Node, _: int) -> Description:
-        last, keepdims = self.is_last(self.axes(node), node.inputs[0]), attribute(node, "keepdims", 1)
+        last, keepdims = (
+            self.is_last(self.axes(node), node.inputs[0]),
+            attribute(node, "keepdims", 1),
+        )
         op = "mean" if node.op_type == "ReduceMean" else "amax"
         return self.first(node, op, last=last, keepdims=bool(keepdims))
 
@@ -109,7 +112,11 @@ class _Reader:
 
     def Squeeze(self, node: ir.Node, _: int) -> Description | None:
         longer = node.inputs[0] if node.op_type == "Squeeze" else node.outputs[0]
-        return self.first(node, node.op_type.lower()) if self.is_last(self.axes(node), longer) else None
+        return (
+            self.first(node, node.op_type.lower())
+            if self.is_last(self.axes(node), longer)
+            else None
+        )
 
     Unsqueeze = Squeeze
 
@@ -179,24 +186,35 @@ class _Reader:
         if self.constants.opset < 21:  # Its parameters were for each group.
             return None
         groups = attribute(node, "num_groups")
-        return self.norm("group_norm", node, node.inputs[0], self.parameters(node), num_groups=groups)
+        return self.norm(
+            "group_norm", node, node.inputs[0], self.parameters(node), num_groups=groups
+        )
 
     def InstanceNormalization(self, node: ir.Node, _: int) -> Description | None:
         if not (channels := self.term(node.inputs[1]).width):
             return None
-        return self.norm("group_norm", node, node.inputs[0], self.parameters(node), num_groups=channels)
+        return self.norm(
+            "group_norm", node, node.inputs[0], self.parameters(node), num_groups=channels
+        )
 
     def Reshape(self, node: Any, _: int) -> Description | None:
         """GroupNorm as exporters write it: to `[N, G, -1]`, InstanceNormalization, and back."""
         norm = node.inputs[0].producer()
         if not is_standard(norm, "InstanceNormalization") or any(self.parameters(norm)):
             return None
-        if not is_standard(into := norm.inputs[0].producer(), "Reshape") or into.graph is not self.graph:
+        if (
+            not is_standard(into := norm.inputs[0].producer(), "Reshape")
+            or into.graph is not self.graph
+        ):
             return None
         x, groups = into.inputs[0], self.term(norm.inputs[1]).width
         shape = self.constants.shape_of(x)
         there, back = (self.constants.with_tokens(n.inputs[1]) for n in (into, node))
-        if any(a is None for a in (shape, there, back, groups)) or len(back) != len(shape) or len(shape) < 2:
+        if (
+            any(a is None for a in (shape, there, back, groups))
+            or len(back) != len(shape)
+            or len(shape) < 2
+        ):
             return None
         keeps_batch = there[0] == shape[0] or (there[0] == 0 and not attribute(into, "allowzero"))
         differing = [axis for axis in range(len(shape)) if back[axis] != shape[axis]]

@@ -18,7 +18,10 @@ def op_type(fusion: Fusion) -> str:
 
 
 def veto(fusion: Fusion) -> str:
-    if fusion.operator == "gated_activation" and fusion.options["activation"] in ("relu", "sigmoid"):
+    if fusion.operator == "gated_activation" and fusion.options["activation"] in (
+        "relu",
+        "sigmoid",
+    ):
         return "only GELU and SiLU gates repay a node"
     if any(len(term.shape or ()) > 8 for term in fusion.operands):
         return "it has more than 8 axes"

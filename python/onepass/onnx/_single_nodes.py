@@ -50,13 +50,19 @@ def obstacle(node: Any, constants: Constants) -> str:
     return "" if dtype in FLOATS else f"it works in {dtype}"
 
 
-def _steps_first(editor: Editor, constants: Constants, old: ir.Value, y: ir.Value, one: bool) -> None:
+def _steps_first(
+    editor: Editor, constants: Constants, old: ir.Value, y: ir.Value, one: bool
+) -> None:
     """Our y is [T, B, D, H] and ONNX's [T, D, B, H]. Most graphs go on to make it ours."""
     rest = old.is_graph_output()
     for user in old.consumers():
         axes = attribute(user, "axes") or constants.integers(input_of(user, 1))
         is_here = user.graph is editor.graph
-        if is_here and is_standard(user, "Transpose") and list(attribute(user, "perm", ())) == [0, 2, 1, 3]:
+        if (
+            is_here
+            and is_standard(user, "Transpose")
+            and list(attribute(user, "perm", ())) == [0, 2, 1, 3]
+        ):
             editor.replace(user.outputs[0], y)
         elif is_here and one and is_standard(user, "Squeeze") and axes in ([1], [-3]):
             axis = editor.constant("axes", np.array([2], np.int64))
@@ -72,7 +78,10 @@ def _write_recurrent(editor: Editor, node: Any, constants: Constants, quantize: 
     weights = {"weight_ih": w, "weight_hh": r}
     options: dict[str, Any] = {"gate_order": "iofg"}
     if node.op_type == "GRU":
-        options = {"gate_order": "zrn", "linear_before_reset": attribute(node, "linear_before_reset", 0)}
+        options = {
+            "gate_order": "zrn",
+            "linear_before_reset": attribute(node, "linear_before_reset", 0),
+        }
     if biases is not None:
         first, second = np.split(biases.astype(np.float32), 2, -1)
         is_lstm = node.op_type == "LSTM"
@@ -110,7 +119,9 @@ def _write_layer_norm(editor: Editor, node: Any) -> None:
         {"y": node.inputs[0].dtype, "mean": ir.DataType.FLOAT, "variance": ir.DataType.FLOAT},
         epsilon=epsilon,
     )
-    shifted = editor.standard("Add", results["variance"], editor.constant("epsilon", np.float32(epsilon)))
+    shifted = editor.standard(
+        "Add", results["variance"], editor.constant("epsilon", np.float32(epsilon))
+    )
     inverse = editor.standard("Reciprocal", editor.standard("Sqrt", shifted))
     stash_type = attribute(node, "stash_type", 1)
     statistics = (editor.cast(editor.unsqueeze(v), stash_type) for v in (results["mean"], inverse))

@@ -29,7 +29,9 @@ def _tensors(model: ir.Model) -> Iterator[Any]:
     for graph in model.graphs():
         yield from (value.const_value for value in graph.initializers.values())
         for node in graph:
-            yield from (a.value for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR)
+            yield from (
+                a.value for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR
+            )
 
 
 def load(path: Path) -> ir.Model:

@@ -29,9 +29,9 @@ _RESULTS = {
     "add_rms_norm_dynamic_quant": ("y1", "y2", "y3", "y4", "x", "scale1", "scale2"),
 }
 _IN_PLACE = {
-    getattr(operator, name)
-    for name in "setitem iadd isub imul itruediv ifloordiv imod ipow imatmul iand ior ixor".split()
-}
+    operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ipow,
+    operator.ifloordiv, operator.imod, operator.imatmul, operator.iand, operator.ior, operator.ixor,
+}  # fmt: skip
 
 
 def _may_write(node: fx.Node) -> bool:
@@ -100,7 +100,12 @@ def _veto_order(fusion: Fusion) -> str:
     node = covered[0]
     while (node := node.next) < covered[-1]:
         is_harmless = node.args and is_private(node.args[0], node)
-        if node not in covered and _may_write(node) and not is_harmless and node.target != operator.getitem:
+        if (
+            node not in covered
+            and _may_write(node)
+            and not is_harmless
+            and node.target != operator.getitem
+        ):
             return "a tensor is changed in place on the way"
     return ""
 

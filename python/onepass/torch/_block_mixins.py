@@ -61,7 +61,9 @@ class JoinedGatedMLP(Block):
     does = "gated_activation"
 
     def _fused(self: Any, x: Tensor) -> Any:
-        return self.down_proj(_gated(self, "activation_fn", *self.gate_up_proj(x).chunk(2, -1), None))
+        return self.down_proj(
+            _gated(self, "activation_fn", *self.gate_up_proj(x).chunk(2, -1), None)
+        )
 
 
 class T5GatedMLP(Block):
@@ -119,7 +121,9 @@ class ConvGroupNorm(Block):
 
     def _fused(self: Any, x: Tensor) -> Any:
         x = self.conv(x)
-        return _activated_groups(self, self.layer_norm, self.activation, x, own_result(self.conv, x))
+        return _activated_groups(
+            self, self.layer_norm, self.activation, x, own_result(self.conv, x)
+        )
 
 
 class ResnetBlock(Block):

@@ -21,9 +21,10 @@ def _check_model(caller: str, model: object) -> None:
 def _check_is_stock(module: nn.Module) -> None:
     if "forward" in vars(module):
         raise UnfitError("its forward was replaced")
-    if sum("forward" in vars(base) for base in type(module).__mro__ if base is not nn.Module) > 1:
-        if not type(module).__module__.startswith("torch."):
-            raise UnfitError("it is a subclass with its own forward")
+    owners = [base for base in type(module).__mro__ if "forward" in vars(base)]
+    # The last owner is Module itself.
+    if len(owners) > 2 and not owners[0].__module__.startswith("torch."):
+        raise UnfitError("it is a subclass with its own forward")
     if nn.utils.parametrize.is_parametrized(module):
         raise UnfitError("its weights are parametrized")
     if any(isinstance(p, nn.UninitializedParameter) for p in module.parameters(recurse=False)):
@@ -113,7 +114,9 @@ def unfuse(model: nn.Module) -> None:
     """Gives every fused module of a model its stock class again."""
     _check_model("unfuse", model)
     for module in model.modules():
-        if isinstance(module, Fused) and type(module) is fused_class(module.kind, module.stock_class):
+        if isinstance(module, Fused) and type(module) is fused_class(
+            module.kind, module.stock_class
+        ):
             module.__class__ = module.stock_class
             for name in ("_onepass", "quantize"):
                 vars(module).pop(name, None)

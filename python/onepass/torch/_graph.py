@@ -60,7 +60,9 @@ def _call(node: Any) -> tuple[str, dict[str, Any]]:
 
 def is_private(node: Any, user: fx.Node) -> bool:
     """Whether a node makes a new tensor that only `user` sees, and so may overwrite unnoticed."""
-    is_new = isinstance(node, fx.Node) and (node.target in _PRODUCTS or _call(node)[0] == "group_norm")
+    is_new = isinstance(node, fx.Node) and (
+        node.target in _PRODUCTS or _call(node)[0] == "group_norm"
+    )
     return is_new and list(node.users) == [user]
 
 
@@ -69,14 +71,22 @@ def _is_last(dim: Any, rank: int) -> bool:
     return len(axes) == 1 and isinstance(axes[0], int) and axes[0] in (-1, rank - 1)
 
 
-def _indexed(given: dict[str, Any], value: Any) -> tuple[str, Any, dict[str, Any]]:
+def _indexed(given: dict[str, Any]) -> tuple[str, Any, dict[str, Any]]:
     """The op, the source and the attributes of `input[index]`."""
     index, (name, outer) = given["index"], _call(given["input"])
     x = example(outer.get("input"))
     if name == "max" and index == 0 and "dim" in outer:
         keepdims = bool(outer.get("keepdim"))
-        return "amax", outer["input"], {"last": _is_last(outer["dim"], x.dim()), "keepdims": keepdims}
-    if name in ("chunk", "split") and isinstance(index, int) and _is_last(outer.get("dim", 0), x.dim()):
+        return (
+            "amax",
+            outer["input"],
+            {"last": _is_last(outer["dim"], x.dim()), "keepdims": keepdims},
+        )
+    if (
+        name in ("chunk", "split")
+        and isinstance(index, int)
+        and _is_last(outer.get("dim", 0), x.dim())
+    ):
         parts = example(given["input"])
         if len(parts) == 2 and str(parts[0].shape) == str(parts[1].shape):
             return "half", outer["input"], {"second": index % 2 == 1}
@@ -88,12 +98,12 @@ def _indexed(given: dict[str, Any], value: Any) -> tuple[str, Any, dict[str, Any
     if front == [Ellipsis] or front == [slice(None)] * rest:
         if last is None:
             return "unsqueeze", given["input"], {}
-        width, half = x.shape[-1], value.shape[-1] if value.dim() else 0
-        if isinstance(last, slice) and isinstance(width, int) and isinstance(half, int):
-            bounds = last.start, last.stop, last.step
-            if all(b is None or isinstance(b, int) for b in bounds) and 2 * half == width:
-                if (found := last.indices(width)) in ((0, half, 1), (half, width, 1)):
-                    return "half", given["input"], {"second": found[0] > 0}
+        if isinstance(last, slice) and x.dim():
+            width, bounds = x.shape[-1], (last.start, last.stop, last.step)
+            is_static = all(isinstance(size, int | None) for size in (width, *bounds))
+            halves = ((0, width / 2, 1), (width / 2, width, 1)) if is_static else ()
+            if halves and (found := last.indices(width)) in halves:
+                return "half", given["input"], {"second": found[0] > 0}
     return "", None, {}
 
 
@@ -101,7 +111,7 @@ def _describe(node: fx.Node, value: Any) -> tuple[str, list[Any], dict[str, Any]
     """The op, the arguments and the attributes. An empty op stands for an opaque node."""
     name, given = _call(node)
     if name == "getitem":
-        op, source, attrs = _indexed(given, value)
+        op, source, attrs = _indexed(given)
         return op, [source], attrs
     x = given.get("input")
     rank = example(x).dim() if isinstance(example(x), torch.Tensor) else 0
@@ -116,12 +126,19 @@ def _describe(node: fx.Node, value: Any) -> tuple[str, list[Any], dict[str, Any]
     if "other" in given:
         return {"iadd": "add", "truediv": "div"}.get(name, name), [x, given["other"]], {}
     if name in ("mean", "amax") and "dim" in given:
-        return name, [x], {"last": _is_last(given["dim"], rank), "keepdims": bool(given.get("keepdim"))}
+        return (
+            name,
+            [x],
+            {"last": _is_last(given["dim"], rank), "keepdims": bool(given.get("keepdim"))},
+        )
     if name in ("squeeze", "unsqueeze") and _is_last(given.get("dim"), max(rank, value.dim())):
         return name, [x], {}
     if name in ("clamp", "clip", "clamp_min"):
         low, high = given.get("min"), given.get("max")
-        attrs = {"low": -math.inf if low is None else low, "high": math.inf if high is None else high}
+        attrs = {
+            "low": -math.inf if low is None else low,
+            "high": math.inf if high is None else high,
+        }
         return "clamp" * all(isinstance(b, int | float) for b in attrs.values()), [x], attrs
     if name.endswith("_norm"):
         return _describe_norm(name, given)
@@ -157,7 +174,7 @@ def _terms(graph: fx.Graph) -> Iterator[Term]:
         is_root = not node.users and node.op != "placeholder" and _call(node)[0] != "getitem"
         terms[node] = term = Term(op, args, attrs, source=node, is_output=is_root)
         if is_tensor:
-            term.shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
+            term.shape = tuple(int(s) if s.isdecimal() else s for s in map(str, value.shape))
             term.dtype = str(value.dtype).removeprefix("torch.")
         yield term
 

@@ -15,7 +15,9 @@ from onepass.torch._packing import packed
 
 
 def _split(kind: str, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    x, weights, layers, has_biases, bidirectional, batch_first, quantize, lengths, *states = arguments
+    x, weights, layers, has_biases, bidirectional, batch_first, quantize, lengths, *states = (
+        arguments
+    )
     layout = _stack.Layout(kind, layers, has_biases, bidirectional, quantize)
     return x, weights, layout, batch_first, lengths, states
 
@@ -44,7 +46,9 @@ def _formula(kind: str, *arguments: Any) -> Any:
     states = [b.zero_() if s is None else s.float() for s, b in zip(given, blanks, strict=True)]
     options = layout.has_biases, layout.num_layers, 0.0, True, layout.bidirectional, batch_first
     floats = [weight.float() for weight in weights]
-    return getattr(torch, kind)(x.float(), states if kind == "lstm" else states[0], floats, *options)
+    return getattr(torch, kind)(
+        x.float(), states if kind == "lstm" else states[0], floats, *options
+    )
 
 
 @operator(partial(_formula, "lstm"), fake=lambda _: partial(_fake, "lstm"))

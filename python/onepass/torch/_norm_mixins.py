@@ -69,7 +69,9 @@ class GroupNorm(Fused):
     kind = does = "group_norm"
 
     def forward(self: Any, input: Tensor) -> Any:
-        return normalize_groups(self, input) if takes_groups(self, input) else super().forward(input)
+        return (
+            normalize_groups(self, input) if takes_groups(self, input) else super().forward(input)
+        )
 
 
 class InstanceNorm(Fused):
@@ -95,9 +97,8 @@ class CustomRMSNorm(Fused):
     does = "rms_norm"
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        weight = self.weight
-        if len(args) == 1 and not kwargs and usable(x := args[0], weight):
-            if x is not None and x.shape[-1:] == weight.shape:
-                name, offset = self._onepass
-                return _core.rms_norm(x, weight, getattr(self, name), -1, offset, None, None)
+        weight, x = self.weight, args[0] if len(args) == 1 and not kwargs else None
+        if x is not None and usable(x, weight) and x.shape[-1:] == weight.shape:
+            name, offset = self._onepass
+            return _core.rms_norm(x, weight, getattr(self, name), -1, offset, None, None)
         return super().forward(*args, **kwargs)

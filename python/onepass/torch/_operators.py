@@ -82,7 +82,9 @@ def _keeping_layout(kernel: Function) -> Function:
         results = inferred(kernel)(x, *rest)
         if x.dim() < 3 or x.stride(1) != 1 or x.shape[1] <= 1 or x.shape[2:].numel() <= 1:
             return results
-        y = torch.empty_permuted(x.shape, (0, *range(2, x.dim()), 1), dtype=x.dtype, device=x.device)
+        y = torch.empty_permuted(
+            x.shape, (0, *range(2, x.dim()), 1), dtype=x.dtype, device=x.device
+        )
         return (y, *results[1:]) if isinstance(results, tuple) else y
 
     return fake

@@ -34,7 +34,9 @@ def shell(module: Any, stubs: Mapping[str, Callable[[], nn.Module]] | None = Non
             for name, value in module._parameters.items()
         },
         _modules={
-            name: child if child is None else shell(stubs[name]() if stubs and name in stubs else child)
+            name: child
+            if child is None
+            else shell(stubs[name]() if stubs and name in stubs else child)
             for name, child in module._modules.items()
         },
     )

@@ -44,7 +44,10 @@ def _recurrent(module: Any) -> Recipe | None:
         ("LSTM", "lstm"), ("GRU", "gru"), ("LSTMCell", "lstm_cell"), ("GRUCell", "gru_cell"),
     ):  # fmt: skip
         converted = isinstance(module, getattr(dynamic, name, ()))
-        if converted and getattr(module, "dtype", getattr(module, "weight_dtype", None)) != torch.qint8:
+        if (
+            converted
+            and getattr(module, "dtype", getattr(module, "weight_dtype", None)) != torch.qint8
+        ):
             raise UnfitError("it is quantized to another type than int8")
         if converted or isinstance(module, getattr(nn, name)):
             shape = (2, 3, module.input_size)[kind.endswith("cell") :]
@@ -88,7 +91,9 @@ def _block(
             raise UnfitError(f"its {name} is a {type(child).__name__}")
         if child is not None and name not in stubs and any(True for _ in child.parameters()):
             raise UnfitError(f"its {name} has weights, and no part in the fusion")
-    idle = {n: stock_type(c) for n, c in module._modules.items() if c is not None and n not in stubs}
+    idle = {
+        n: stock_type(c) for n, c in module._modules.items() if c is not None and n not in stubs
+    }
     name = _activation(module._modules[activation]) if activation else None
     if name == "sigmoid" and nn.GroupNorm in replaced.values():
         raise UnfitError("no kernel has a sigmoid after GroupNorm")
@@ -136,7 +141,10 @@ def _known_block(module: Any) -> Recipe | None:
         calls = [[(2, 3, 8), (2, 3, 16)]]
         return _block(module, "residual_layer_norm", calls, parts, LayerNorm=nn.LayerNorm)
     if holds("conv", "layer_norm", "activation") and isinstance(module.layer_norm, nn.GroupNorm):
-        first = {"conv": partial(nn.Conv1d, 2, 8, 3), "layer_norm": _small_groups(module.layer_norm)}
+        first = {
+            "conv": partial(nn.Conv1d, 2, 8, 3),
+            "layer_norm": _small_groups(module.layer_norm),
+        }
         kind = "conv_group_norm"
         return _block(module, kind, [[(2, 2, 11)]], first, "activation", layer_norm=nn.GroupNorm)
     is_resnet = holds("norm1", "conv1", "norm2", "conv2", "nonlinearity")

@@ -30,7 +30,7 @@ def allow_tracing() -> None:
 def _can_trace(tensors: Sequence[Any]) -> bool:
     """are_plain for a compiler. An exported program keeps the operator, which has a gradient."""
     x = tensors[0]
-    if not all(t is None or (isinstance(t, Tensor) and t.is_cpu) for t in tensors):
+    if not all(t is None or (isinstance(t, Tensor) and t.device.type == "cpu") for t in tensors):
         return False
     learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     same = all(t is None or t.dtype == x.dtype for t in tensors)
@@ -60,7 +60,9 @@ class _Recurrent(Fused):
     def _layers(self: Any, weights: Sequence[Tensor]) -> Any:
         return packed(_stack.pack, weights, self._layout())
 
-    def _run(self: Any, x: Tensor, lengths: Any, states: Any, weights: Any, batch_first: bool) -> Any:
+    def _run(
+        self: Any, x: Tensor, lengths: Any, states: Any, weights: Any, batch_first: bool
+    ) -> Any:
         """Returns y and the final states, in x's type."""
         if is_compiling():
             _, layers, has_biases, bidirectional, quantize = self._layout()
@@ -77,7 +79,9 @@ class _Recurrent(Fused):
 
 class _Layers(_Recurrent):
     def _layout(self: Any) -> _stack.Layout:
-        return _stack.Layout(self.cell, self.num_layers, self.bias, self.bidirectional, self.quantize)
+        return _stack.Layout(
+            self.cell, self.num_layers, self.bias, self.bidirectional, self.quantize
+        )
 
     def _weights(self: Any) -> list[Tensor]:
         return [getattr(self, name) for name in self._flat_weights_names]
