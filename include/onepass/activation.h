@@ -23,7 +23,7 @@ enum class Activation : std::uint8_t {
 /// "none", "gelu_tanh", "gelu", "silu", "relu" or "sigmoid".
 ONEPASS_API std::string_view name_of(Activation activation);
 
-/// The activation with this name. Throws Error if there is none.
+/// The activation with this name, which is not "none". Throws Error if there is none.
 ONEPASS_API Activation activation_named(std::string_view name);
 
 /// Which half of the last axis is activated.

@@ -92,9 +92,12 @@ void group_norm_node(Call& call) {
     return per_channel(call.input(name), x.shape);
   };
   const GroupNormInputs in{x, parameter("gamma"), parameter("beta"), parameter("bias")};
-  const GroupNormOptions options{
-      call.integer("num_groups"), call.number("epsilon"), call.number("gamma_offset"),
-      call.choice("activation", activation_named), call.wants("mean") || call.wants("variance")};
+  const Activation activation = call.text("activation").empty()
+                                    ? Activation::kNone
+                                    : call.choice("activation", activation_named);
+  const GroupNormOptions options{call.integer("num_groups"), call.number("epsilon"),
+                                 call.number("gamma_offset"), activation,
+                                 call.wants("mean") || call.wants("variance")};
   const auto out = outputs_of(call, infer_group_norm(in, options));
   call.run([&](const Context& context) { group_norm(in, out, options, context); });
 }
@@ -188,7 +191,7 @@ std::vector<Schema> row_schemas() {
   const Attribute offset{"gamma_offset", 0.0F};
   const Attribute dtype{"dtype", ""};
   const Attribute dst_type{"dst_type", "int8"};
-  const Attribute activation{"activation", "none"};
+  const Attribute activation{"activation", ""};
   const Attribute layout{"layout", ""};
   return {
       {"LayerNorm",

@@ -51,5 +51,6 @@ def fused_kinds(model, inputs=None, tolerance=1e-5, **options):
     assert [value.name for value in fused.graph.output] == [v.name for v in model.graph.output]
     inputs = random_inputs(model) | (inputs or {})
     expected = session(model, optimize=False).run(None, inputs)
-    assert_agree(session(fused).run(None, inputs), expected, tolerance)
+    # ONNX Runtime's own optimizer takes some look-alikes for norms, so it gets only what is fused.
+    assert_agree(session(fused, optimize=bool(report.fused)).run(None, inputs), expected, tolerance)
     return [entry.kind for entry in report.fused]

@@ -98,7 +98,13 @@ B_SHAPES = ["N, 4, 4", "4, 4, 4", "M, 4, 4", "1, 4, 4", "4, 4, 1", "4"]
 def choices_of(name):
     body = PATTERNS[name][0]
     texts = {key: options for key, options in TEXTS.items() if f"${key}" in body}
-    words = set((body + " one").replace(",", " ").replace("(", " ").replace(")", " ").split())
+    words = set(
+        (body + " one" + " gamma" * ("$order" in body))
+        .replace(",", " ")
+        .replace("(", " ")
+        .replace(")", " ")
+        .split()
+    )
     return texts | {key: CONSTANTS[key] for key in CONSTANTS if key in words} | {"b": B_SHAPES}
 
 

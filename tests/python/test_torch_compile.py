@@ -184,7 +184,7 @@ def test_through_inductor():
     compiled(x)
     with torch.profiler.profile() as profile:
         assert_close(compiled(x), expected, rtol=1e-4, atol=1e-4)
-    assert "onepass::group_norm" in {event.name for event in profile.events()}
+    assert "_onepass_lean::group_norm" in {event.name for event in profile.events()}
 
 
 def calls(graph):

@@ -9,17 +9,16 @@ import torch
 from torch import fx
 
 from onepass._patterns import Fusion, Term, find
-from onepass.torch import _operators
 from onepass.torch._graph import example, is_private, terms_of
 
 _log = logging.getLogger("onepass.torch")
 
 FEWEST_ELEMENTS = {
-    "add_layer_norm": 1 << 18,
-    "add_rms_norm": 1 << 18,
-    "add_rms_norm_dynamic_quant": 1 << 16,
+    "add_layer_norm": 1 << 20,
+    "add_rms_norm": 1 << 20,
+    "add_rms_norm_dynamic_quant": 1 << 18,
     "group_norm": 1 << 16,
-    "gated_activation": 1 << 16,
+    "gated_activation": 1 << 17,
 }
 """Below these, calling an operator costs more than its kernel saves on inductor's."""
 
@@ -84,9 +83,8 @@ def _veto(fusion: Fusion) -> str:
     if fusion.operator == "group_norm":
         if any(t.dim() > 1 for t in list(inputs.values())[1:]):
             return "its parameters broadcast"
-        if str(results[0].stride()) != str(x.stride()) or not (
-            x.is_contiguous() or x.movedim(1, -1).is_contiguous()
-        ):
+        both = x, results[0]
+        if not any(all(t.movedim(1, axis).is_contiguous() for t in both) for axis in (1, -1)):
             return "its result would have other strides"
     elif not all(t.is_contiguous() for t in results):
         return "its result would have other strides"
@@ -126,7 +124,7 @@ def _rewrite(graph: fx.Graph, fusion: Fusion, current: dict[fx.Node, fx.Node]) -
                 given["gamma"] = graph.call_function(torch.ones, (width,), {"device": "cpu"})
         elif order and "x" not in names:
             operator_name, order = f"{operator_name}_without_sum", None
-        registered = getattr(_operators, operator_name)
+        registered = getattr(torch.ops._onepass_lean, operator_name).default
         arguments = [given.get(a.name, a.default_value) for a in registered._schema.arguments]
         call = graph.call_function(registered, tuple(arguments))
         for term, name in fusion.results.items():

@@ -13,6 +13,8 @@ from onepass import _core
 
 Function = Callable[..., Any]
 LIBRARY = torch.library.Library("onepass", "DEF")
+_LEAN = torch.library.Library("_onepass_lean", "DEF")
+"""The same operators for compiled graphs that need no gradient, at half the cost a call."""
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
@@ -106,12 +108,15 @@ def operator(
 
         # The kernels take any strides, so a compiler need not copy to keep those of eager mode.
         tags = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
-        LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=()), tags=tags)
-        LIBRARY.impl(name, torch.compiler.disable(run), "CPU")
+        for library, function in ((LIBRARY, torch.compiler.disable(run)), (_LEAN, run)):
+            library.define(name + torch.library.infer_schema(kernel, mutates_args=()), tags=tags)
+            library.impl(name, function, "CPU")
+            torch.library.register_fake(
+                f"{library.ns}::{name}",
+                lambda *args: shapes(*args, *defaults[len(args) :]),
+                lib=library,
+            )
         registered = getattr(torch.ops.onepass, name).default
-        torch.library.register_fake(
-            registered, lambda *args: shapes(*args, *defaults[len(args) :]), lib=LIBRARY
-        )
         backward = functools.partial(_backward, formula or functools.partial(no_gradient, name))
         torch.library.register_autograd(registered, backward, setup_context=_save, lib=LIBRARY)
         return registered
