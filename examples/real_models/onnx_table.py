@@ -28,6 +28,13 @@ def silero_vad(_: Path) -> Iterator[Case]:
     chunk = speak("Hello there.")[None, 2000:2576].astype(np.float32)
     inputs = {"input": chunk, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
     yield "silero-vad, one chunk", silero.data_file("silero_vad.onnx"), inputs
+    chunks = np.resize(speak("Hello there."), (100, 576)).astype(np.float32)
+    inputs = {"input": chunks} | dict.fromkeys("hc", np.zeros((1, 1, 128), np.float32))
+    yield (
+        "silero-vad's sequence model, 100 chunks",
+        silero.data_file("silero_vad_16k_sequence.onnx"),
+        inputs,
+    )
 
 
 def minilm(_: Path) -> Iterator[Case]:
@@ -76,7 +83,7 @@ def row(case: Case, folder: Path) -> str:
     nodes = ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
     cells = [label, nodes]
     for threads in (1, onepass.get_num_threads()):
-        result = compare(path, folder / "fused.onnx", inputs, threads, rounds=15)
+        result = compare(path, folder / "fused.onnx", inputs, threads, rounds=21)
         cells += [f"{1e3 * result.before:.4g}", f"**{result.ratio:.2f}**"]
     difference = next(iter(result.differences.values())).removeprefix("differs by at most ")
     return f"| {' | '.join(cells)} | {difference} |"

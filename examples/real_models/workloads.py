@@ -43,6 +43,7 @@ def flan_t5(*, encoder: bool = False) -> Workload:
     name = "google/flan-t5-small"
     model, ids = load(transformers.AutoModelForSeq2SeqLM, name), tokens(name, 4, 128)
     if encoder:
+        model.encoder.set_attn_implementation("eager")  # The exporter fails on the default.
         alone = Called(model.encoder, lambda m, x: m(x).last_hidden_state)
         return Workload("flan-t5-small's encoder, 4x128 tokens", alone, (ids,))
     whole = Called(model, lambda m, x, y: m(x, decoder_input_ids=y, use_cache=False).logits)

@@ -1,5 +1,7 @@
 // The nodes with weights to pack.
 
+#include <array>
+
 #include "core/scalar.h"
 #include "onnxruntime/call.h"
 #include "ops/line.h"
@@ -79,6 +81,41 @@ void lstm_node(Call& call) {
             [&] { return Lstm(weights, options); });
 }
 
+/// One step, on matrices. As in ONNX's Add and Mul, one row stands for any number.
+void lstm_cell_node(Call& call) {
+  const LstmWeights weights{call.input("weight_ih"), call.input("weight_hh"), call.input("bias")};
+  const LstmOptions options{.gate_order = call.text("gate_order"), .quantize = quantize_of(call)};
+  constexpr std::array kNames{"x", "h0", "c0"};
+  std::array<ConstTensor, kNames.size()> given;
+  std::int64_t batch = 1;
+  for (std::size_t index = 0; index < given.size(); ++index) {
+    given[index] = call.input(kNames[index]);
+    call.check().required({kNames[index], given[index]});
+    const std::int64_t rows =
+        call.check().matches({kNames[index], given[index]}, {kUnknown, kUnknown})[0];
+    if (batch == 1 || (batch == kUnknown && rows != 1)) batch = rows;
+  }
+  for (ConstTensor& matrix : given) {
+    const Shape shape = matrix.shape;
+    matrix = {matrix.data,
+              matrix.dtype,
+              {1, shape[0] == 1 ? batch : shape[0], shape[1]},
+              {0, shape[0] == 1 ? 0 : shape[1], 1}};
+  }
+  const RecurrentInputs in{given[0], {}, given[1], given[2]};
+  const auto types = infer_lstm(weights, options, in);
+  const auto state = [&](std::string_view name, const TensorType& type) {
+    return Tensor(call.output(name, {type.dtype, type.shape.slice(1, 3)}).data, type);
+  };
+  const RecurrentResults<Tensor> out{call.output("y", types.y), state("h", types.h),
+                                     state("c", types.c)};
+  call.run([&](const Context& context) {
+    const auto layer =
+        call.packed({"weight_ih", "weight_hh", "bias"}, [&] { return Lstm(weights, options); });
+    (*layer)(in, out, {}, context);
+  });
+}
+
 void gru_node(Call& call) {
   const GruWeights weights{call.input("weight_ih"), call.input("weight_hh"), call.input("bias_ih"),
                            call.input("bias_hh")};
@@ -145,6 +182,11 @@ std::vector<Schema> layer_schemas() {
        {"y", "h", "c"},
        {direction, {"gate_order", "ifgo"}, forget_bias, quantize, batch_first},
        lstm_node},
+      {"LSTMCell",
+       {"x", "h0", "c0", "weight_ih", "weight_hh", "bias"},
+       {"h", "c"},
+       {{"gate_order", "ifgo"}, quantize},
+       lstm_cell_node},
       {"GRU",
        {"x", "weight_ih", "weight_hh", "bias_ih", "bias_hh", "lengths", "h0"},
        {"y", "h"},

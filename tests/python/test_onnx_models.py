@@ -112,7 +112,8 @@ def export(module, opset, dynamo):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    ("opset", "dynamo"), [(13, False), (17, False), (20, False), (18, True), (23, True)]
+    ("opset", "dynamo"),
+    [(11, False), (13, False), (17, False), (20, False), (18, True), (23, True)],
 )
 def test_both_exporters(opset, dynamo):
     assert fused_kinds(export(Everything(), opset, dynamo)) == [
@@ -195,9 +196,32 @@ def test_bad_files_get_one_line_and_leave_the_output_alone(tmp_path, capsys):
 
 
 def test_bad_arguments_and_old_opsets():
-    model = model_of("(float[2] x) => (float[2] y)", "y = Relu(x)", opset=11)
-    assert "its opset is 11" in str(onepass.onnx.fuse(model)[1])
+    model = model_of("(float[2] x) => (float[2] y)", "y = Relu(x)", opset=10)
+    assert "its opset is 10" in str(onepass.onnx.fuse(model)[1])
     with pytest.raises(ValueError, match="quantize must be None or 'int8', got 'int4'"):
         onepass.onnx.fuse(model, "int4")
     with pytest.raises(TypeError, match="must be a ModelProto or a path, got bytes"):
         onepass.onnx.fuse(b"")
+
+
+def test_a_norm_that_onnx_runtimes_attention_fusion_needs_is_left():
+    def head(name, order):
+        return f"""{name}0 = MatMul(n, w{name}) {name}1 = Add({name}0, b{name})
+            {name}2 = Reshape({name}1, heads) {name} = Transpose<perm={order}>({name}2)"""
+
+    body = f"""n = LayerNormalization(x, g, g)
+        {head("q", [0, 2, 1, 3])} {head("k", [0, 2, 3, 1])} {head("v", [0, 2, 1, 3])}
+        m0 = Unsqueeze(mask, one) m1 = Unsqueeze(m0, two) m2 = Cast<to=1>(m1)
+        m3 = Sub(unit, m2) m = Mul(m3, hidden)
+        s0 = MatMul(q, k) s1 = Div(s0, root) s2 = Add(s1, m) s = Softmax<axis=3>(s2)
+        c0 = MatMul(s, v) c1 = Transpose<perm=[0, 2, 1, 3]>(c0) c = Reshape(c1, joined)
+        d0 = MatMul(c, wq) d = Add(d0, g) total = Add(d, n) y = LayerNormalization(total, g, g)"""
+    weights = {f"w{k}": normal((8, 8), seed=ord(k)) for k in "qkv"} | {
+        f"b{k}": normal(8) for k in "qkv"
+    }
+    numbers = {"one": [1], "two": [2], "unit": 1.0, "hidden": -10000.0, "root": 2.0, "g": normal(8)}
+    shapes = {"heads": [0, 0, 2, 4], "joined": [0, 0, 8]}
+    signature = "(float[B, T, 8] x, int64[B, T] mask) => (float[B, T, 8] y)"
+    model = model_of(signature, body, 17, **weights, **numbers, **shapes)
+    assert fused_kinds(model, {"mask": np.ones((3, 3), np.int64)}) == ["AddLayerNorm"]
+    assert "ONNX Runtime's own Attention fusion needs it" in str(onepass.onnx.fuse(model)[1])

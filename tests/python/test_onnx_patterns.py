@@ -276,3 +276,38 @@ def test_unsupported_recurrent_nodes_stay(attributes, rest, reason):
     model = recurrent("LSTM", attributes, rest)
     assert fused_kinds(model, LENGTHS) == []
     assert reason in str(onepass.onnx.fuse(model)[1])
+
+
+CELL = """
+    from_h = Gemm<transB=1>(h0, r, b) from_x = Gemm<alpha=0.5>(x, w) z = Add(from_h, from_x)
+    zi, zo, zf, zg = Split<axis=1, num_outputs=4>(z)
+    i = Sigmoid(zi) f = Sigmoid(zf) o = Sigmoid(zo) g = Tanh(zg)
+    kept = Mul(c0, f) added = Mul(i, g) c = Add(added, kept) t = Tanh(c) h = Mul(o, t)"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "count"),
+    [
+        ("", "", 1),
+        ("Sigmoid(zf)", "Sigmoid(zi)", 0),
+        ("Tanh(zg)", "Sigmoid(zg)", 0),
+        ("Mul(c0, f)", "Mul(i, f)", 0),
+    ],
+)
+def test_a_spelled_out_lstm_cell(old, new, count):
+    signature = "(float[A, 8] x, float[B, 5] h0, float[C, 5] c0) => (float[N, 5] h, float[N, 5] c)"
+    weights = {"w": normal((8, 20)), "r": normal((20, 5), seed=1), "b": normal(20, seed=2)}
+    model = model_of(signature, CELL.replace(old, new), **weights)
+    for single in "ABCD":
+        assert fused_kinds(model, random_inputs(model, **{single: 1})) == ["LSTMCell"] * count
+
+
+def test_an_adaptive_instance_norm_spelled_as_a_layer_norm():
+    body = f"""mean = ReduceMean(a, last) x = Sub(a, mean) {RMS}
+        factor = Add(scale, one) scaled = Mul(factor, n) y = Add(scaled, shift)"""
+    signature = (
+        "(float[N, 4, L] a, float[1, 4, 1] scale, float[N, 4, 1] shift) => (float[N, 4, L] y)"
+    )
+    model = model_of(signature, body, one=1.0, **SMALL)
+    assert fused_kinds(model, random_inputs(model, L=9)) == ["GroupNorm"]
+    assert len(onepass.onnx.fuse(model)[0].graph.node) == 1

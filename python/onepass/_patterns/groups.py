@@ -5,7 +5,7 @@ from typing import Any
 
 from onepass._patterns.activations import activations
 from onepass._patterns.fusion import Fusion
-from onepass._patterns.norms import split_offset
+from onepass._patterns.norms import normalized, split_offset
 from onepass._patterns.terms import FLOATS, Term, bare, either, operand
 
 
@@ -19,21 +19,32 @@ def _is_per_channel(term: Term, x: Term) -> bool:
     return isinstance(x.shape[1], int) and term.shape[-len(tail) :] == tail and fits
 
 
+def _cores(term: Term) -> Iterator[tuple[Term, dict[str, Any]]]:
+    """A GroupNorm's term, and its arguments."""
+    core = bare(term)
+    if core.op == "group_norm":
+        yield core, core.attrs | {"x": core.args[0]}
+    # InstanceNorm of [N, C, L] is also written as a LayerNorm.
+    for norm in normalized(core):
+        shape, is_bare = norm.x.shape or (), not (norm.gamma or norm.beta or norm.flaw)
+        if norm.kind == "layer_norm" and is_bare and len(shape) == 3 and isinstance(shape[1], int):
+            options = {"epsilon": norm.epsilon, "num_groups": shape[1]}
+            yield core, {"x": norm.x, "gamma": None, "beta": None} | options
+
+
 def _scaled(term: Term) -> Iterator[tuple[Term, dict[str, Any]]]:
     for inner, gamma in either(term, "mul"):
-        core = bare(inner)
-        plain = core.op == "group_norm" and len(core.args) == 1
-        if plain and _is_per_channel(gamma, core.args[0]):
-            vector, offset = split_offset(gamma)
-            yield core, core.attrs | {"gamma": vector, "gamma_offset": offset}
-    if bare(term).op == "group_norm":
-        yield bare(term), bare(term).attrs
+        for core, found in _cores(inner):
+            if not (found["gamma"] or found["beta"]) and _is_per_channel(gamma, found["x"]):
+                vector, offset = split_offset(gamma)
+                yield core, found | {"gamma": vector, "gamma_offset": offset}
+    yield from _cores(term)
 
 
 def _shifted(term: Term) -> Iterator[tuple[Term, dict[str, Any]]]:
     for inner, beta in either(term, "add"):
         for core, found in _scaled(inner):
-            if found["beta"] is None and _is_per_channel(beta, core.args[0]):
+            if found["beta"] is None and _is_per_channel(beta, found["x"]):
                 yield core, found | {"beta": beta}
     yield from _scaled(term)
 
@@ -46,10 +57,11 @@ def group_fusions(root: Term) -> Iterator[Fusion]:
             options = {"gamma_offset": 0.0, "activation": name} | found
             terms = {key: options.pop(key) for key in ("gamma", "beta")}
             inputs = {key: term and operand(term) for key, term in terms.items()}
-            rank = len(core.args[0].shape or ())
+            source = options.pop("x")
+            rank = len(source.shape or ())
             flaw = "" if 2 <= rank <= 5 else "its input does not have a known rank of 2 to 5"
             if not 0 <= found["epsilon"] < 1e30:
                 flaw = f"its epsilon is {found['epsilon']:g}"
-            for x in dict.fromkeys((operand(core.args[0]), core.args[0])):
+            for x in dict.fromkeys((operand(source), source)):
                 if x.dtype == root.dtype:
                     yield Fusion("group_norm", {"x": x} | inputs, options, {root: "y"}, core, flaw)

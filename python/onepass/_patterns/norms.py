@@ -42,7 +42,7 @@ def _mean_flaw(mean: Term) -> str:
     return "" if mean.attrs["keepdims"] else "a mean drops its axis, and so broadcasts otherwise"
 
 
-def _normalized(term: Term) -> Iterator[Norm]:
+def normalized(term: Term) -> Iterator[Norm]:
     """A norm as one node, or spelled out up to its division."""
     term = bare(term)
     if term.op in ("layer_norm", "rms_norm"):
@@ -88,11 +88,11 @@ def split_offset(gamma: Term) -> tuple[Term, float]:
 
 def _scaled(term: Term) -> Iterator[Norm]:
     for inner, gamma in either(term, "mul"):
-        for norm in _normalized(inner):
+        for norm in normalized(inner):
             if norm.gamma is None and norm.beta is None and _is_parameter(gamma, norm.x):
                 vector, offset = split_offset(gamma)
                 yield replace(norm, scaled=bare(term), gamma=vector, gamma_offset=offset)
-    yield from _normalized(term)
+    yield from normalized(term)
 
 
 def norms(term: Term) -> Iterator[Norm]:

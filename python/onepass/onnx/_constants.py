@@ -79,6 +79,10 @@ class Constants:
         array = self.get(value)
         return None if array is None else [int(entry) for entry in array.flat]
 
+    def axes(self, node: ir.Node, name: str = "axes") -> list[int] | None:
+        """What older opsets give as an attribute, and newer ones as the second input."""
+        return list(attribute(node, name, ())) or self.integers(input_of(node, 1))
+
     def shape_of(self, value: ir.Value) -> Any:
         if (shape := sizes(value)) is None:
             return None

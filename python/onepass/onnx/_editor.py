@@ -17,8 +17,8 @@ def data_type(name: str) -> ir.DataType:
 class Editor:
     """New nodes go before `anchor`. `names` holds every value's name in the model."""
 
-    def __init__(self, graph: ir.Graph, names: set[str]) -> None:
-        self.graph, self._names = graph, names
+    def __init__(self, graph: ir.Graph, names: set[str], opset: int) -> None:
+        self.graph, self._names, self._opset = graph, names, opset
         self.anchor: Any = None
         self._replacements: dict[ir.Value, ir.Value] = {}
 
@@ -48,8 +48,11 @@ class Editor:
         self._insert(op_type, inputs, attributes, [output], "")
         return output
 
-    def unsqueeze(self, value: ir.Value) -> ir.Value:
-        return self.standard("Unsqueeze", value, self.constant("axes", np.array([-1], np.int64)))
+    def along(self, op_type: str, value: ir.Value, axis: int) -> ir.Value:
+        """A Squeeze or an Unsqueeze."""
+        if self._opset < 13:
+            return self.standard(op_type, value, axes=[axis])
+        return self.standard(op_type, value, self.constant("axes", np.array([axis], np.int64)))
 
     def cast(self, value: ir.Value, dtype: Any) -> ir.Value:
         """For a value that is float32."""

@@ -7,16 +7,15 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
 from onepass._patterns import Fusion, find
 from onepass._report import Entry, Report
-from onepass.onnx import _pattern_nodes, _rivals, _single_nodes, _storage
-from onepass.onnx._constants import Constants, is_standard, sizes
+from onepass.onnx import _cell_nodes, _pattern_nodes, _rivals, _shapes, _single_nodes, _storage
+from onepass.onnx._constants import Constants, sizes
 from onepass.onnx._editor import DOMAIN, Editor, remove_unused
 from onepass.onnx._graph import terms_of
 
-_OLDEST_OPSET = 13
+_OLDEST_OPSET = 11
 
 
 def _values(model: ir.Model) -> Iterator[ir.Value]:
@@ -40,36 +39,6 @@ def _make_names_unique(model: ir.Model) -> set[str]:
     return names
 
 
-def _constants_of(model: ir.Model) -> Constants:
-    constants = Constants(model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0)))
-    for node in model.graph.all_nodes():
-        constants.visit(node)
-    return constants
-
-
-def _fold_slice_bounds(model: ir.Model, names: set[str]) -> bool:
-    """Exporters compute them from shapes, which hides the result's. Returns whether any changed."""
-    constants, changed = _constants_of(model), False
-    for graph in model.graphs():
-        for node in (node for node in graph if is_standard(node, "Slice")):
-            for index, value in enumerate(node.inputs[1:], 1):
-                producer = value and value.producer()
-                is_computed = producer is not None and not is_standard(producer, "Constant")
-                if is_computed and (array := constants.get(value)) is not None:
-                    node.replace_input_with(index, Editor(graph, names).constant("bound", array))
-                    changed = True
-    return changed
-
-
-def _infer(model: ir.Model, names: set[str]) -> Constants:
-    for _ in range(4):
-        ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
-        if not _fold_slice_bounds(model, names):
-            break
-    remove_unused(model.graph)
-    return _constants_of(model)
-
-
 def _name(fusion: Fusion) -> str:
     return str(fusion.core.source.producer().name or fusion.core.source.name)
 
@@ -90,13 +59,19 @@ def _fuse_graph(
         return reserved.get(fusion.core) or _pattern_nodes.veto(fusion)
 
     singles = [node for node in editor.graph if _single_nodes.is_candidate(node)]
+    cells = [cell for node in editor.graph if (cell := _cell_nodes.match(node, constants))]
     fusions, misses = find(terms_of(editor.graph, constants), veto)
     for fusion in fusions:
         _pattern_nodes.write(editor, fusion)
         activation = fusion.options.get("activation")
         detail = f"with {activation}" if activation else ""
         report.fused.append(Entry(_name(fusion), _pattern_nodes.op_type(fusion), detail))
-    report.skipped += [Entry(_name(f), _pattern_nodes.op_type(f), reason) for f, reason in misses]
+    for fusion, reason in misses:
+        if reason != _pattern_nodes.OTHER_GATE:
+            report.skipped.append(Entry(_name(fusion), _pattern_nodes.op_type(fusion), reason))
+    for cell in cells:
+        _cell_nodes.write(editor, cell, quantize)
+        report.fused.append(Entry(cell.h.name or "", "LSTMCell", "in int8" if quantize else ""))
     for node in singles:
         name = node.name or next(value.name for value in node.outputs if value.name)
         if reason := _single_nodes.obstacle(node, constants):
@@ -110,7 +85,7 @@ def _fuse_graph(
 def fuse_in_place(model: ir.Model, quantize: str | None) -> Report:
     if quantize not in (None, "int8"):
         raise ValueError(f"fuse: quantize must be None or 'int8', got {quantize!r}")
-    opset = _constants_of(model).opset
+    opset = _shapes.constants_of(model).opset
     if opset < _OLDEST_OPSET:
         reason = f"its opset is {opset}; convert it to {_OLDEST_OPSET} or later"
         return Report(skipped=[Entry("", "model", reason)])
@@ -118,8 +93,8 @@ def fuse_in_place(model: ir.Model, quantize: str | None) -> Report:
     names = _make_names_unique(model)
     claimed = _rivals.claimed_values(model)
     declared = {v.name: copy.deepcopy((v.type, sizes(v))) for v in _values(model)}
-    constants, report = _infer(model, names), Report()
-    editors = [Editor(graph, names) for graph in model.graphs()]
+    constants, report = _shapes.infer(model, names), Report()
+    editors = [Editor(graph, names, opset) for graph in model.graphs()]
     for editor in editors:
         _fuse_graph(editor, constants, claimed, quantize, report)
     for editor in editors:

@@ -67,9 +67,6 @@ class _Reader:
         rank = len(sizes(value) or ())
         return axes is not None and list(axes) in ([-1], [rank - 1])
 
-    def axes(self, node: ir.Node) -> Any:
-        return attribute(node, "axes") or self.constants.integers(input_of(node, 1))
-
     def Cast(self, node: ir.Node, _: int) -> Description:
         return self.first(node, "cast")
 
@@ -102,7 +99,7 @@ class _Reader:
 
     def ReduceMean(self, node: ir.Node, _: int) -> Description:
         last, keepdims = (
-            self.is_last(self.axes(node), node.inputs[0]),
+            self.is_last(self.constants.axes(node), node.inputs[0]),
             attribute(node, "keepdims", 1),
         )
         op = "mean" if node.op_type == "ReduceMean" else "amax"
@@ -114,7 +111,7 @@ class _Reader:
         longer = node.inputs[0] if node.op_type == "Squeeze" else node.outputs[0]
         return (
             self.first(node, node.op_type.lower())
-            if self.is_last(self.axes(node), longer)
+            if self.is_last(self.constants.axes(node), longer)
             else None
         )
 
@@ -124,7 +121,8 @@ class _Reader:
         x, given = self.term(node.inputs[0]), input_of(node, 1)
         if len(node.outputs) != 2 or x.width is None or x.width % 2:
             return None
-        is_even = given is None or self.constants.integers(given) == [x.width // 2] * 2
+        parts = self.constants.axes(node, "split")
+        is_even = parts == [x.width // 2] * 2 if parts else given is None
         is_last = self.is_last([attribute(node, "axis", 0)], x.source)
         return self.first(node, "half", second=index == 1) if is_even and is_last else None
 

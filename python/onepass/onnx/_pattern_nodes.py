@@ -8,6 +8,8 @@ import onnx_ir as ir
 from onepass._patterns import Fusion
 from onepass.onnx._editor import Editor, data_type
 
+OTHER_GATE = "only GELU and SiLU gates repay a node"
+
 
 def op_type(fusion: Fusion) -> str:
     options = fusion.options
@@ -22,7 +24,7 @@ def veto(fusion: Fusion) -> str:
         "relu",
         "sigmoid",
     ):
-        return "only GELU and SiLU gates repay a node"
+        return OTHER_GATE
     if any(len(term.shape or ()) > 8 for term in fusion.operands):
         return "it has more than 8 axes"
     return ""
@@ -47,6 +49,6 @@ def write(editor: Editor, fusion: Fusion) -> None:
     for term, result in fusion.results.items():
         value = values[result.split()[0]]
         if result.startswith("scale"):
-            value = editor.unsqueeze(value) if result.endswith("keepdims") else value
+            value = editor.along("Unsqueeze", value, -1) if result.endswith("keepdims") else value
             value = editor.cast(value, data_type(term.dtype))
         editor.replace(term.source, value)

@@ -56,7 +56,7 @@ def _steps_first(
     """Our y is [T, B, D, H] and ONNX's [T, D, B, H]. Most graphs go on to make it ours."""
     rest = old.is_graph_output()
     for user in old.consumers():
-        axes = attribute(user, "axes") or constants.integers(input_of(user, 1))
+        axes = is_standard(user, "Squeeze") and constants.axes(user)
         is_here = user.graph is editor.graph
         if (
             is_here
@@ -64,9 +64,8 @@ def _steps_first(
             and list(attribute(user, "perm", ())) == [0, 2, 1, 3]
         ):
             editor.replace(user.outputs[0], y)
-        elif is_here and one and is_standard(user, "Squeeze") and axes in ([1], [-3]):
-            axis = editor.constant("axes", np.array([2], np.int64))
-            editor.replace(user.outputs[0], editor.standard("Squeeze", y, axis))
+        elif is_here and one and axes in ([1], [-3]):
+            editor.replace(user.outputs[0], editor.along("Squeeze", y, 2))
         else:
             rest = True
     if rest:
@@ -124,7 +123,10 @@ def _write_layer_norm(editor: Editor, node: Any) -> None:
     )
     inverse = editor.standard("Reciprocal", editor.standard("Sqrt", shifted))
     stash_type = attribute(node, "stash_type", 1)
-    statistics = (editor.cast(editor.unsqueeze(v), stash_type) for v in (results["mean"], inverse))
+    statistics = (
+        editor.cast(editor.along("Unsqueeze", v, -1), stash_type)
+        for v in (results["mean"], inverse)
+    )
     for old, new in zip(node.outputs, (results["y"], *statistics), strict=False):
         if _is_used(old):
             editor.replace(old, new)
