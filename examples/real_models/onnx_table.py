@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
 from huggingface_hub import hf_hub_download
 
@@ -75,6 +76,21 @@ MODELS: dict[str, Callable[[Path], Iterator[Case]]] = {
 }
 
 
+def differences(stock: Path, fused: Path, inputs: dict[str, Any]) -> list[str]:
+    """The relative distance from the stock model of the fused one, and of itself unoptimized."""
+    plain = onnxruntime.SessionOptions()
+    plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    expected, *others = (
+        onnxruntime.InferenceSession(path, options).run(None, inputs)[0]
+        for path, options in (
+            (stock, None),
+            (fused, onepass.onnx.session_options()),
+            (stock, plain),
+        )
+    )
+    return [f"{np.linalg.norm(y - expected) / np.linalg.norm(expected):.0e}" for y in others]
+
+
 def row(case: Case, folder: Path) -> str:
     label, path, inputs = case
     fused, report = onepass.onnx.fuse(path)
@@ -85,8 +101,7 @@ def row(case: Case, folder: Path) -> str:
     for threads in (1, onepass.get_num_threads()):
         result = compare(path, folder / "fused.onnx", inputs, threads, rounds=21)
         cells += [f"{1e3 * result.before:.4g}", f"**{result.ratio:.2f}**"]
-    difference = next(iter(result.differences.values())).removeprefix("differs by at most ")
-    return f"| {' | '.join(cells)} | {difference} |"
+    return f"| {' | '.join(cells + differences(path, folder / 'fused.onnx', inputs))} |"
 
 
 def main() -> None:
@@ -97,6 +112,7 @@ def main() -> None:
         parser.error(f"there is no model {min(unknown)}")
     print(
         "| Model | Nodes | Stock on 1 thread, ms | Speed-up | On all, ms | Speed-up | Difference |"
+        " Unoptimized |"
     )
     for name in names:
         with tempfile.TemporaryDirectory() as folder:

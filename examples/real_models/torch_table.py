@@ -22,7 +22,7 @@ MODELS = ["flan_t5", "minilm", "smollm2", "wav2vec2", "vae_decoder", "ragged_lst
 def row(label: str, mode: str, stock: Any, fused: Any, inputs: Any) -> str:
     calls = {"stock": partial(stock, *inputs), "fused": partial(fused, *inputs)}
     expected, found = (call() for call in calls.values())
-    before, after = _timing.interleave(calls, 15, 0.05).values()
+    before, after = _timing.interleave(calls, 31, 0.05).values()
     low, ratio, high = statistics.quantiles(a / b for a, b in zip(before, after, strict=True))
     error = float((found - expected).abs().max() / expected.abs().max())
     times = " | ".join(f"{1e3 * statistics.median(samples):.0f}" for samples in (before, after))

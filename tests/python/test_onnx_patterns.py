@@ -311,3 +311,21 @@ def test_an_adaptive_instance_norm_spelled_as_a_layer_norm():
     model = model_of(signature, body, one=1.0, **SMALL)
     assert fused_kinds(model, random_inputs(model, L=9)) == ["GroupNorm"]
     assert len(onepass.onnx.fuse(model)[0].graph.node) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "kinds"),
+    [
+        (f"x = Add(a, b) {RMS} y = Mul(n, x)", ["RmsNorm"]),
+        (f"x = Add(a, b) like = CastLike(g, x) {RMS} y = Mul(n, like)", ["AddRmsNorm"]),
+        (
+            """x = Add(a, b) w = Add(a, a) gx = ReduceMax(x, first) gw = ReduceMax(w, first)
+            nx = RMSNormalization(x, gw) nw = RMSNormalization(w, gx) y = Sub(nx, nw)""",
+            ["RmsNorm", "AddRmsNorm"],
+        ),
+    ],
+)
+def test_no_fusion_waits_for_its_own_result(body, kinds):
+    signature = "(float[1, 8] a, float[1, 8] b) => (float[1, 8] y, float[1, 8] x)"
+    model = model_of(signature, body, 23, g=normal(8), first=[0], **SMALL)
+    assert fused_kinds(model) == kinds

@@ -134,3 +134,20 @@ def test_peak_memory_is_the_outputs(call):
         print((peak() - before + x.nbytes) / (outputs + x.nbytes))
     """
     assert 0.95 < float(run_python(code).stdout) < 1.05
+
+
+def test_a_million_calls_do_not_grow_the_process():
+    code = """
+        import torch
+        def resident():
+            return int(open('/proc/self/status').read().split('VmRSS:')[1].split()[0])
+        x, w = np.ones((1, 1, 4), 'float32'), np.ones((4, 4), 'float32')
+        tensor, gru = torch.ones(1, 4), onepass.GRU(w[:3], w[:3, :1])
+        for count in (1000, 250_000):
+            before = resident()
+            for _ in range(count):
+                onepass.layer_norm(x), onepass.dynamic_quant(tensor), gru(x, [1])
+                onepass.QuantizedLinear(w)
+        print(resident() - before)
+    """
+    assert int(run_python(code).stdout) < 1024  # KiB, so about a byte a call

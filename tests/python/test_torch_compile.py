@@ -137,6 +137,46 @@ def changed_on_the_way(a, b):
     return x * torch.rsqrt(mean_square + 1e-6)
 
 
+def changed_after_a_cast(a, b):
+    narrow = a.bfloat16()
+    gate = narrow.float()
+    gate.clamp_(max=0.5)
+    return (functional.silu(gate) * b).bfloat16()
+
+
+def changed_gamma(a, b):
+    gamma = 1 + a[0]
+    gamma.mul_(2)
+    return rms(a + b) * gamma
+
+
+def bias_added_in_place(a, b):
+    both = a @ b
+    both += b[0]
+    gate, up = both.chunk(2, -1)
+    return functional.gelu(gate) * up
+
+
+def offset_added_in_place(a, b):
+    gamma = a[0] @ b
+    gamma += 1
+    return rms(a + b) * gamma
+
+
+@pytest.mark.parametrize(
+    ("function", "operators"),
+    [
+        (changed_after_a_cast, ["gated_activation"]),
+        (changed_gamma, ["add_rms_norm"]),
+        (bias_added_in_place, ["gated_activation"]),
+        (offset_added_in_place, ["add_rms_norm"]),
+        (lambda a, b: layer(x := a[:1] + b[:1]) + x, ["add_layer_norm"]),
+    ],
+)
+def test_no_write_is_lost_or_made_twice(function, operators):
+    assert fused(function, (8, 8), (8, 8)) in ([], operators)
+
+
 def added_in_place(a, b):
     a += b
     return rms(a)

@@ -139,6 +139,8 @@ class Renamed(nn.LayerNorm):
             lambda: Norm(lambda x, m, w, e: x / (m + e).sqrt() * w[:, None, None]),
             "probe failed|differ",
         ),
+        (lambda: Norm(lambda x, m, w, e: (x / (m + e).sqrt() * w,)), "form or type"),
+        (lambda: Norm(lambda x, m, w, e: x.float() / (m + e).sqrt() * w), "form or type"),
         (lambda: ClampedMLP(nn.SiLU(), 7.0), "results differ"),
         (lambda: ClampedMLP(nn.Mish(), 1e30), "no kernel has its activation, Mish"),
         (lambda: OwnLayerNorm(8), "its own forward"),
@@ -220,6 +222,7 @@ def test_models_on_other_devices_and_types_are_fused_for_later():
 
 def test_copies_and_pickles_stay_fused():
     model = nn.ModuleList([language_model("gemma"), nn.LSTM(4, 4), Renamed(4)])
+    model[2].kind = "its own"
     fuse(model, quantize="int8")
     file = io.BytesIO()
     torch.save(model, file)

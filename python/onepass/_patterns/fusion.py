@@ -43,32 +43,36 @@ class Fusion:
                 staying.add(term)
             else:
                 return f"the result of an inner {term.op or 'node'} is used elsewhere"
+        if not needed or self._is_circular(needed):
+            return "one of its inputs depends on its own result"
         self.results = needed
         self.covered = sorted(inside - staying, key=lambda term: term.index)
-        return "one of its inputs depends on its own result" if self._is_circular() else ""
+        return ""
+
+    def between(self) -> list[Term]:
+        """The results, and every term that the match looked through on the way to the inputs."""
+        ends, found, pending = {*self.operands}, set(), list(self.results)
+        while pending:
+            term = pending.pop()
+            if term not in found and term not in ends:
+                found.add(term)
+                pending += term.args if term.op else []
+        return sorted(found, key=lambda term: term.index)
 
     def _inside(self) -> set[Term]:
         """The terms on a path from the data to a result."""
-        ends = {*self.operands}
-        behind, pending = set(), list(self.results)
-        while pending:
-            term = pending.pop()
-            if term not in behind and term not in ends:
-                behind.add(term)
-                pending += term.args if term.op else []
         data = {self.inputs.get(name) for name in _DATA}
         inside: set[Term] = set()
-        for term in sorted(behind, key=lambda term: term.index):
+        for term in self.between():
             if any(argument in inside or argument in data for argument in term.args):
                 inside.add(term)
         return inside
 
-    def _is_circular(self) -> bool:
-        first = min(term.index for term in self.results)
-        seen, pending = set(), self.operands
+    def _is_circular(self, results: dict[Term, str]) -> bool:
+        seen, pending = set(), self.operands * (len(results) > 1)
         while pending:
             term = pending.pop()
-            if term.index >= first and term not in seen:
+            if term not in seen:
                 seen.add(term)
-                pending += term.args
-        return not seen.isdisjoint(self.results)
+                pending += term.args + term.waits_for
+        return not seen.isdisjoint(results)

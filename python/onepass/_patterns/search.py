@@ -34,6 +34,8 @@ def find(
                 continue
             taken.update(fusion.covered)
             fusions[fusion.core] = fusion
+            for term in fusion.results:
+                term.waits_for = fusion.operands
             for term in fusion.operands:
                 term.users.append(Term())
     unfused = [miss for core, miss in misses.items() if core not in taken]

@@ -32,6 +32,8 @@ class Term:
     """The front end's own object."""
     is_output: bool = False
     users: list["Term"] = field(default_factory=list)
+    waits_for: list["Term"] = field(default_factory=list)
+    """Once it is a fusion's result: all the inputs of that fusion."""
     index: int = 0
 
     @property
@@ -126,6 +128,7 @@ def same(a: Term, b: Term, depth: int = 3) -> bool:
     return (
         depth > 0
         and a.op == b.op != ""
+        and a.attrs.get("last", True)  # Other axes are not told apart.
         and (a.attrs, a.dtype, len(a.args)) == (b.attrs, b.dtype, len(b.args))
         and all(same(x, y, depth - 1) for x, y in zip(a.args, b.args, strict=True))
     )

@@ -70,8 +70,6 @@ class _Reader:
     def Cast(self, node: ir.Node, _: int) -> Description:
         return self.first(node, "cast")
 
-    CastLike = Cast
-
     def Identity(self, node: ir.Node, _: int) -> Description | None:
         return self.first(node, "cast") if "float" in dtype_name(node.outputs[0]) else None
 

@@ -52,5 +52,11 @@ def infer(model: ir.Model, names: set[str]) -> Constants:
         ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
         if not (_fold_slice_bounds(model, names) | _add_ranks(model)):
             break
+    # Its second input would tie a cast to a value that it does not read.
+    for node in model.graph.all_nodes():
+        if is_standard(node, "CastLike") and node.outputs[0].dtype:
+            node.op_type = "Cast"
+            node.attributes.add(ir.AttrInt64("to", int(node.outputs[0].dtype)))
+            node.resize_inputs(1)
     remove_unused(model.graph)
     return constants_of(model)

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from onepass._patterns import Fusion, Term, find
-from onepass.torch._graph import example, is_private, terms_of
+from onepass.torch._graph import example, terms_of, write_out_of_place
 
 _log = logging.getLogger("onepass.torch")
 
@@ -92,18 +92,12 @@ def _veto(fusion: Fusion) -> str:
 
 
 def _veto_order(fusion: Fusion) -> str:
-    covered = [term.source for term in fusion.covered]
     if not all(term.source < _place(fusion) for term in fusion.operands):
         return "an input comes after its first result"
-    node = covered[0]
-    while (node := node.next) < covered[-1]:
-        is_harmless = node.args and is_private(node.args[0], node)
-        if (
-            node not in covered
-            and _may_write(node)
-            and not is_harmless
-            and node.target != operator.getitem
-        ):
+    nodes = [term.source for term in fusion.between() if term.source is not None]
+    node, last = nodes[0], nodes[-1]
+    while (node := node.next) < last:
+        if _may_write(node) and node.target != operator.getitem:
             return "a tensor is changed in place on the way"
     return ""
 
@@ -141,6 +135,7 @@ def _rewrite(graph: fx.Graph, fusion: Fusion, current: dict[fx.Node, fx.Node]) -
 
 def fuse_graph(module: fx.GraphModule) -> list[str]:
     """Rewrites a graph in place, and returns the operators that it put in."""
+    write_out_of_place(module.graph)
     fusions, misses = find(terms_of(module.graph), _veto)
     for fusion, reason in misses:
         _log.info("left %s at %s: %s", fusion.operator, fusion.core.source.name, reason)

@@ -9,39 +9,38 @@ import torch
 from torch import Tensor
 
 from onepass import _core
-from onepass.torch._mixin import REFUSAL, Fused, is_watched, own_result, stock_type, usable
+from onepass.torch._mixin import Fused, is_watched, own_result, stock_type, usable, weight_of
 from onepass.torch._norm_mixins import normalize_groups, takes_groups
 
 
 class Block(Fused):
-    arguments: ClassVar[tuple[str, ...]] = ("hidden_states",)
+    _argument_names: ClassVar[tuple[str, ...]] = ("hidden_states",)
     """What its stock `forward` calls its tensors, where callers name them."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        names = self.arguments[len(args) :]
-        is_known = len(args) <= len(self.arguments) and kwargs.keys() == {*names}
-        if is_known and not self.training and self._runs_alone():
-            tensors = *args, *(kwargs[name] for name in names)
-            if usable(tensors[0]):
-                return self._fused(*tensors)
+        names, tensors = self._argument_names, args
+        if kwargs:
+            rest = names[len(args) :]
+            tensors = (*args, *map(kwargs.get, rest)) if kwargs.keys() == {*rest} else ()
+        if len(tensors) == len(names) and usable(tensors[0]) and self._runs_alone():
+            # Children are taken from `_modules`: an attribute costs as much as a short kernel.
+            return self._fused(self._modules, *tensors)
         return super().forward(*args, **kwargs)
 
     def _runs_alone(self: Any) -> bool:
         """Whether skipping the children that the kernel replaces changes nothing."""
-        if torch.compiler.is_compiling():
-            return False
+        children = self._modules
         for name, kind in self._onepass[1].items():
-            child = self._modules.get(name)
+            child = children.get(name)
             if stock_type(child) is not kind or child.training or is_watched(child):
                 return False
-        return True
+        return not self.training
 
 
 def _gated(block: Any, activation: str, gate: Tensor, up: Tensor, out: Any) -> Any:
     """`activation` names the block's child."""
-    if _core.are_plain(gate, up):
-        with REFUSAL:
-            return _core.gated_activation(gate, None, block._onepass[0], "first", up, None, out)
+    if _core.are_plain(gate, up) and gate.shape == up.shape:
+        return _core.gated_activation(gate, None, block._onepass[0], "first", up, None, out)
     return getattr(block, activation)(gate) * up
 
 
@@ -49,20 +48,20 @@ class GatedMLP(Block):
     kind = "gated_mlp"
     does = "gated_activation"
 
-    def _fused(self: Any, x: Tensor) -> Any:
-        gate_proj = self.gate_proj
+    def _fused(self: Any, children: Any, x: Tensor) -> Any:
+        gate_proj = children["gate_proj"]
         gate = gate_proj(x)
-        gated = _gated(self, "act_fn", gate, self.up_proj(x), own_result(gate_proj, gate))
-        return self.down_proj(gated)
+        gated = _gated(self, "act_fn", gate, children["up_proj"](x), own_result(gate_proj, gate))
+        return children["down_proj"](gated)
 
 
 class JoinedGatedMLP(Block):
     kind = "joined_gated_mlp"
     does = "gated_activation"
 
-    def _fused(self: Any, x: Tensor) -> Any:
-        return self.down_proj(
-            _gated(self, "activation_fn", *self.gate_up_proj(x).chunk(2, -1), None)
+    def _fused(self: Any, children: Any, x: Tensor) -> Any:
+        return children["down_proj"](
+            _gated(self, "activation_fn", *children["gate_up_proj"](x).chunk(2, -1), None)
         )
 
 
@@ -70,12 +69,12 @@ class T5GatedMLP(Block):
     kind = "t5_gated_mlp"
     does = "gated_activation"
 
-    def _fused(self: Any, x: Tensor) -> Any:
-        wi_0, wo = self.wi_0, self.wo
+    def _fused(self: Any, children: Any, x: Tensor) -> Any:
+        wi_0, wo = children["wi_0"], children["wo"]
         gate = wi_0(x)
-        gated = _gated(self, "act", gate, self.wi_1(x), own_result(wi_0, gate))
+        gated = _gated(self, "act", gate, children["wi_1"](x), own_result(wi_0, gate))
         # In half precision, T5 keeps its last weight in float32.
-        weight = getattr(wo, "weight", None)
+        weight = weight_of(wo, "weight")
         if isinstance(weight, Tensor) and weight.dtype not in (gated.dtype, torch.int8):
             gated = gated.to(weight.dtype)
         return wo(gated)
@@ -85,8 +84,8 @@ class GEGLU(Block):
     kind = "geglu"
     does = "gated_activation"
 
-    def _fused(self: Any, x: Tensor) -> Any:
-        both = self.proj(x)
+    def _fused(self: Any, children: Any, x: Tensor) -> Any:
+        both = children["proj"](x)
         if _core.are_plain(both):
             return _core.gated_activation(both, None, "gelu", "second", None, None, None)
         up, gate = both.chunk(2, -1)
@@ -96,16 +95,20 @@ class GEGLU(Block):
 class ResidualLayerNorm(Block):
     kind = "residual_layer_norm"
     does = "add_layer_norm"
-    arguments = ("hidden_states", "input_tensor")
+    _argument_names = ("hidden_states", "input_tensor")
 
-    def _fused(self: Any, x: Tensor, residual: Tensor) -> Any:
-        dense, norm = self.dense, self.LayerNorm
+    def _fused(self: Any, children: Any, x: Tensor, residual: Tensor) -> Any:
+        dense, norm = children["dense"], children["LayerNorm"]
         x = dense(x)
-        arrays = x, residual, norm.weight, norm.bias
-        if _core.are_plain(*arrays) and x.shape[-1:] == norm.normalized_shape:
-            with REFUSAL:
-                out = own_result(dense, x)
-                return _core.add_layer_norm(*arrays, None, norm.eps, False, 0.0, None, out)
+        arrays = x, residual, weight_of(norm, "weight"), weight_of(norm, "bias")
+        shape = x.shape
+        if (
+            _core.are_plain(*arrays)
+            and shape == residual.shape
+            and shape[-1:] == norm.normalized_shape
+        ):
+            out = own_result(dense, x)
+            return _core.add_layer_norm(*arrays, None, norm.eps, False, 0.0, None, out)
         return norm(x + residual)
 
 
@@ -119,19 +122,19 @@ class ConvGroupNorm(Block):
     kind = "conv_group_norm"
     does = "group_norm with its activation"
 
-    def _fused(self: Any, x: Tensor) -> Any:
-        x = self.conv(x)
+    def _fused(self: Any, children: Any, x: Tensor) -> Any:
+        x = children["conv"](x)
         return _activated_groups(
-            self, self.layer_norm, self.activation, x, own_result(self.conv, x)
+            self, children["layer_norm"], children["activation"], x, own_result(children["conv"], x)
         )
 
 
 class ResnetBlock(Block):
     kind = "resnet_block"
     does = "group_norm with its activation and time embedding"
-    arguments = ("input_tensor", "temb")
+    _argument_names = ("input_tensor", "temb")
 
-    def _fused(self: Any, x: Tensor, time: Any) -> Any:
+    def _fused(self: Any, _: Any, x: Tensor, time: Any) -> Any:
         hidden = self.conv1(_activated_groups(self, self.norm1, self.nonlinearity, x, None))
         if self.time_emb_proj is not None:
             time = self.time_emb_proj(time if self.skip_time_act else self.nonlinearity(time))

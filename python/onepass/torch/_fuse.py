@@ -39,6 +39,7 @@ def _swap(module: Any, recipe: Recipe) -> None:
 
 def _probed(module: nn.Module, candidates: list[Recipe]) -> Recipe:
     _check_is_stock(module)
+    reasons = []
     for recipe in candidates:
         stock = _probe.shell(module, recipe.stubs)
         fused = object.__new__(type(stock))
@@ -46,12 +47,11 @@ def _probed(module: nn.Module, candidates: list[Recipe]) -> Recipe:
         _swap(fused, recipe)
         try:
             _probe.compare(stock, fused, recipe.calls, int8=recipe.kind.startswith("converted"))
-        except UnfitError:
-            if recipe is candidates[-1]:
-                raise
+        except UnfitError as reason:
+            reasons.append(reason)
         else:
             return recipe
-    raise AssertionError("no candidates")
+    raise reasons[0]
 
 
 def _decide(model: nn.Module, report: Report) -> list[tuple[str, Any, Recipe | None]]:
@@ -100,7 +100,7 @@ def fuse(model: nn.Module, quantize: str | None = None) -> Report:
     for name, module, recipe in chosen:
         if recipe is not None:
             _swap(module, recipe)
-        detail = module.does
+        detail = type(module).does
         if hasattr(type(module), "cell"):
             _recurrent_mixins.allow_tracing()
             if quantize:
@@ -115,7 +115,7 @@ def unfuse(model: nn.Module) -> None:
     _check_model("unfuse", model)
     for module in model.modules():
         if isinstance(module, Fused) and type(module) is fused_class(
-            module.kind, module.stock_class
+            type(module).kind, module.stock_class
         ):
             module.__class__ = module.stock_class
             for name in ("_onepass", "quantize"):

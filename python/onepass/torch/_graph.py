@@ -58,12 +58,21 @@ def _call(node: Any) -> tuple[str, dict[str, Any]]:
     return (name, given) if is_known else ("", {})
 
 
-def is_private(node: Any, user: fx.Node) -> bool:
-    """Whether a node makes a new tensor that only `user` sees, and so may overwrite unnoticed."""
-    is_new = isinstance(node, fx.Node) and (
-        node.target in _PRODUCTS or _call(node)[0] == "group_norm"
-    )
-    return is_new and list(node.users) == [user]
+def write_out_of_place(graph: fx.Graph) -> None:
+    """Undoes `+=` and `inplace=True` on a new tensor that nothing else sees."""
+    for node in graph.nodes:
+        name, given = _call(node)
+        x = given.get("input")
+        if not isinstance(x, fx.Node) or list(x.users) != [node]:
+            continue
+        if x.target not in _PRODUCTS and _call(x)[0] != "group_norm":
+            continue
+        other = example(given.get("other"))
+        is_alike = not isinstance(other, torch.Tensor) or other.dtype == example(x).dtype
+        if given.get("inplace"):
+            node.args, node.kwargs = (x,), {}
+        elif name == "iadd" and is_alike and example(x).is_contiguous():
+            node.target = operator.add
 
 
 def _is_last(dim: Any, rank: int) -> bool:
@@ -115,7 +124,7 @@ def _describe(node: fx.Node, value: Any) -> tuple[str, list[Any], dict[str, Any]
         return op, [source], attrs
     x = given.get("input")
     rank = example(x).dim() if isinstance(example(x), torch.Tensor) else 0
-    if (name == "iadd" or given.get("inplace")) and not is_private(x, node):
+    if name == "iadd" or given.get("inplace"):
         return "", [], {}
     if name in _CASTS and rank and example(x).device == value.device:
         return "cast", [x], {}
@@ -124,7 +133,7 @@ def _describe(node: fx.Node, value: Any) -> tuple[str, list[Any], dict[str, Any]
     if name == "gelu":
         return "gelu_tanh" if given.get("approximate") == "tanh" else "gelu", [x], {}
     if "other" in given:
-        return {"iadd": "add", "truediv": "div"}.get(name, name), [x, given["other"]], {}
+        return name.removeprefix("true"), [x, given["other"]], {}
     if name in ("mean", "amax") and "dim" in given:
         return (
             name,

@@ -9,6 +9,8 @@ from torch.nn.modules import module as modules
 
 from onepass._core import are_plain
 
+_PRODUCERS = {torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d}
+
 
 class UnfitError(Exception):
     """Why a module is left as it is."""
@@ -34,6 +36,12 @@ def usable(*tensors: Any) -> bool:
     return not is_compiling() and are_plain(*tensors)
 
 
+def weight_of(module: Any, name: str) -> Any:
+    """A module's attribute or None, without `Module.__getattr__` where it is a parameter."""
+    weight = module._parameters.get(name)
+    return getattr(module, name, None) if weight is None else weight
+
+
 def is_watched(module: torch.nn.Module) -> bool:
     """Whether anything but its class's code runs when it is called."""
     return bool(
@@ -51,7 +59,7 @@ def stock_type(module: Any) -> type:
 
 def own_result(producer: torch.nn.Module, result: torch.Tensor) -> torch.Tensor | None:
     """A module's result if nothing else can hold it, so that it may be overwritten."""
-    is_fresh = type(producer) in (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d)
+    is_fresh = type(producer) in _PRODUCERS
     return result if is_fresh and not is_watched(producer) else None
 
 

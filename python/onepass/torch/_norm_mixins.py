@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from onepass import _core
-from onepass.torch._mixin import Fused, usable
+from onepass.torch._mixin import Fused, usable, weight_of
 
 
 def _covers(module: Any, x: Tensor) -> bool:
@@ -18,7 +18,7 @@ class LayerNorm(Fused):
     kind = does = "layer_norm"
 
     def forward(self: Any, input: Tensor) -> Any:
-        weight, bias = self.weight, self.bias
+        weight, bias = weight_of(self, "weight"), weight_of(self, "bias")
         if usable(input, weight, bias) and _covers(self, input):
             axis = -len(self.normalized_shape)
             return _core.layer_norm(input, weight, bias, self.eps, axis, False, 0.0, None, None)
@@ -29,7 +29,7 @@ class RMSNorm(Fused):
     kind = does = "rms_norm"
 
     def forward(self: Any, input: Tensor) -> Any:
-        weight = self.weight
+        weight = weight_of(self, "weight")
         if usable(input, weight) and _covers(self, input):
             # PyTorch's default is that of the type it computes in.
             epsilon = torch.finfo(torch.float32).eps if self.eps is None else self.eps
@@ -79,7 +79,11 @@ class InstanceNorm(Fused):
     does = "group_norm"
 
     def forward(self: Any, input: Tensor) -> Any:
-        weight, bias, channels = self.weight, self.bias, self.num_features
+        weight, bias, channels = (
+            weight_of(self, "weight"),
+            weight_of(self, "bias"),
+            self.num_features,
+        )
         if usable(input, weight, bias) and not self.track_running_stats:
             rank = self._get_no_batch_dim()
             x = input[None] if input.dim() == rank else input
@@ -97,7 +101,7 @@ class CustomRMSNorm(Fused):
     does = "rms_norm"
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        weight, x = self.weight, args[0] if len(args) == 1 and not kwargs else None
+        weight, x = weight_of(self, "weight"), args[0] if len(args) == 1 and not kwargs else None
         if x is not None and usable(x, weight) and x.shape[-1:] == weight.shape:
             name, offset = self._onepass
             return _core.rms_norm(x, weight, getattr(self, name), -1, offset, None, None)

@@ -1,5 +1,6 @@
 """Compares a module's own code with a mixin's, on a copy with random weights and no hooks."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -43,23 +44,34 @@ def shell(module: Any, stubs: Mapping[str, Callable[[], nn.Module]] | None = Non
     return copy
 
 
+def _results(stock: Any, fused: Any, arguments: Sequence[torch.Tensor]) -> list[tuple[Any, Any]]:
+    """Pairs of results that have the same place, shape and type."""
+    try:
+        (expected, structure), (found, other) = (
+            pytree.tree_flatten(module(*(a.clone() for a in arguments)))
+            for module in (stock, fused)
+        )
+        pairs = list(zip(expected, found, strict=False))
+        alike = structure == other and all(
+            (a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs
+        )
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise UnfitError(f"the probe failed with {cause}") from error
+    if not alike:
+        raise UnfitError("its results differ from the kernel's in their form or type")
+    return pairs
+
+
 def compare(stock: Any, fused: Any, calls: Sequence[Sequence[Any]], *, int8: bool) -> None:
-    """Raises UnfitError unless the two agree."""
-    is_recurrent = hasattr(fused, "cell")
-    for scale in (1.0,) if is_recurrent else _SCALES:
-        for shapes in calls:
-            arguments = [(torch.randn(shape) + 0.5) * scale for shape in shapes]
-            try:
-                expected, found = (
-                    pytree.tree_leaves(module(*(a.clone() for a in arguments)))
-                    for module in (stock, fused)
-                )
-                pairs = list(zip(expected, found, strict=True))
-                alike = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs)
-            except Exception as error:
-                cause = f"{type(error).__name__}: {error}".splitlines()[0]
-                raise UnfitError(f"the probe failed with {cause}") from error
-            # Real weights in int8 differ by their rounding. Anything else nearly agrees.
-            tolerance = 0.25 if int8 else 1e-4
-            if not alike or not all((a - b).norm() <= tolerance * a.norm() for a, b in pairs):
+    """Raises UnfitError unless the two, which share their weights, agree."""
+    is_recurrent = hasattr(type(fused), "cell")
+    # Real weights in int8 differ by their rounding. Anything else nearly agrees.
+    tolerance = 0.25 if int8 else 1e-4
+    for scale, shapes in itertools.product((1.0,) if is_recurrent else _SCALES, calls):
+        arguments = [(torch.randn(shape) + 0.5) * scale for shape in shapes]
+        for a, b in _results(stock, fused, arguments):
+            if not (a - b).norm() <= tolerance * a.norm():
                 raise UnfitError("its results differ from the kernel's")
+    if not is_recurrent:
+        _results(stock.bfloat16(), fused, [argument.bfloat16() for argument in arguments])

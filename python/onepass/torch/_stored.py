@@ -42,6 +42,6 @@ def restore(version: int, kind: str, stock: type) -> Any:
 
 def reduce(module: Fused, protocol: Any) -> Any:
     default: Any = super(Fused, module).__reduce_ex__(max(protocol, 2))
-    if type(module) is not fused_class(module.kind, module.stock_class):
+    if type(module) is not fused_class(type(module).kind, module.stock_class):
         return default  # A user's subclass of a public module has a name of its own.
-    return restore, (_VERSION, module.kind, module.stock_class), *default[2:]
+    return restore, (_VERSION, type(module).kind, module.stock_class), *default[2:]
