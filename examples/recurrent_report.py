@@ -39,7 +39,7 @@ def int8_errors(kind: str, shape: tuple[int, ...], loudness: float) -> list[str]
 
 def ratio(first: Callable[[], Any], second: Callable[[], Any]) -> float:
     times = _timing.interleave({"first": first, "second": second}, 9, 0.1)
-    return statistics.median(a / b for a, b in zip(*times.values(), strict=True))
+    return statistics.median(a / b for a, b in zip(times["first"], times["second"], strict=True))
 
 
 def on_threads(threads: int, layer: Any, x: Any) -> None:

@@ -48,7 +48,8 @@ def main() -> None:
         if not options.eager:
             torch.compiler.reset()
             # As in a process without onepass, the stock model's LSTM stays outside the graph.
-            alone = torch._dynamo.config.patch(allow_rnn=False)(torch.compile(stock).__call__)
+            untraced: Any = torch._dynamo.config.patch(allow_rnn=False)
+            alone = untraced(partial(torch.compile(stock)))
             print(
                 row("", "compiled", alone, torch.compile(fused, backend="onepass"), inputs),
                 flush=True,

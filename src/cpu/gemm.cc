@@ -234,8 +234,9 @@ void quantize_row(const float* values, std::int64_t depth, CodeRow& row) {
                   false};
   Ints peaks = ints(0);
   sweep(0, depth, [&](auto at) ONEPASS_LAMBDA { peaks = raise_peak(peaks, load<Float32>(at, x)); });
-  const auto [scale, multiplier] = row_scale(peak_of(peaks), 127);
-  row.scale = scale;
+  const RowScale scaling = row_scale(peak_of(peaks), 127);
+  const float multiplier = scaling.multiplier;
+  row.scale = scaling.scale;
   sweep(0, depth, [&](auto at) ONEPASS_LAMBDA {
     const Bytes codes =
         multiplier == 0 ? bytes(0) : encode_integer(load<Float32>(at, x), multiplier);

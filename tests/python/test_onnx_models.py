@@ -209,19 +209,24 @@ def test_a_norm_that_onnx_runtimes_attention_fusion_needs_is_left():
         return f"""{name}0 = MatMul(n, w{name}) {name}1 = Add({name}0, b{name})
             {name}2 = Reshape({name}1, heads) {name} = Transpose<perm={order}>({name}2)"""
 
-    body = f"""n = LayerNormalization(x, g, g)
+    def norm(x, y):
+        return f"""{y}0 = ReduceMean<axes=[-1]>({x}) {y}1 = Sub({x}, {y}0) {y}2 = Pow({y}1, root)
+            {y}3 = ReduceMean<axes=[-1]>({y}2) {y}4 = Add({y}3, epsilon) {y}5 = Sqrt({y}4)
+            {y}6 = Div({y}1, {y}5) {y}7 = Mul({y}6, g) {y} = Add({y}7, g)"""
+
+    body = f"""{norm("x", "n")}
         {head("q", [0, 2, 1, 3])} {head("k", [0, 2, 3, 1])} {head("v", [0, 2, 1, 3])}
-        m0 = Unsqueeze(mask, one) m1 = Unsqueeze(m0, two) m2 = Cast<to=1>(m1)
+        m0 = Unsqueeze<axes=[1]>(mask) m1 = Unsqueeze<axes=[2]>(m0) m2 = Cast<to=1>(m1)
         m3 = Sub(unit, m2) m = Mul(m3, hidden)
         s0 = MatMul(q, k) s1 = Div(s0, root) s2 = Add(s1, m) s = Softmax<axis=3>(s2)
         c0 = MatMul(s, v) c1 = Transpose<perm=[0, 2, 1, 3]>(c0) c = Reshape(c1, joined)
-        d0 = MatMul(c, wq) d = Add(d0, g) total = Add(d, n) y = LayerNormalization(total, g, g)"""
+        d0 = MatMul(c, wq) d = Add(d0, g) total = Add(d, n) {norm("total", "y")}"""
     weights = {f"w{k}": normal((8, 8), seed=ord(k)) for k in "qkv"} | {
         f"b{k}": normal(8) for k in "qkv"
     }
-    numbers = {"one": [1], "two": [2], "unit": 1.0, "hidden": -10000.0, "root": 2.0, "g": normal(8)}
+    numbers = {"epsilon": 1e-5, "unit": 1.0, "hidden": -10000.0, "root": 2.0, "g": normal(8)}
     shapes = {"heads": [0, 0, 2, 4], "joined": [0, 0, 8]}
     signature = "(float[B, T, 8] x, int64[B, T] mask) => (float[B, T, 8] y)"
-    model = model_of(signature, body, 17, **weights, **numbers, **shapes)
+    model = model_of(signature, body, 12, **weights, **numbers, **shapes)
     assert fused_kinds(model, {"mask": np.ones((3, 3), np.int64)}) == ["AddLayerNorm"]
     assert "ONNX Runtime's own Attention fusion needs it" in str(onepass.onnx.fuse(model)[1])

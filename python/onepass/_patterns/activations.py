@@ -64,10 +64,10 @@ def _is_elementwise(term: Term) -> bool:
 
 
 def _evaluate(steps: list[Term], x: Term) -> Any:
-    values = {x: POINTS}
+    values: dict[Term, Any] = {x: POINTS}
     with np.errstate(all="ignore"):
         for term in reversed(steps):
-            arguments = [values.get(argument, argument.number) for argument in term.args]
+            arguments: list[Any] = [values.get(argument, argument.number) for argument in term.args]
             if term.op == "clamp":
                 values[term] = np.clip(arguments[0], term.attrs["low"], term.attrs["high"])
             else:
@@ -77,7 +77,8 @@ def _evaluate(steps: list[Term], x: Term) -> Any:
 
 def activations(root: Term) -> Iterator[tuple[str, Term]]:
     """The name and the argument of the activation that ends at `root`, if one does."""
-    frontier, steps = {root}, []
+    frontier = {root}
+    steps: list[Term] = []
     while frontier and len(steps) < _MOST_TERMS:
         latest = max(frontier, key=lambda term: term.index)
         if not _is_elementwise(latest):

@@ -54,7 +54,7 @@ def group_fusions(root: Term) -> Iterator[Fusion]:
     activated = [(name, y) for name, y in activations(root) if name != "sigmoid"]
     for name, y in (*activated, (None, root)):
         for core, found in _shifted(y):
-            options = {"gamma_offset": 0.0, "activation": name} | found
+            options: dict[str, Any] = {"gamma_offset": 0.0, "activation": name} | found
             terms = {key: options.pop(key) for key in ("gamma", "beta")}
             inputs = {key: term and operand(term) for key, term in terms.items()}
             source = options.pop("x")

@@ -99,7 +99,7 @@ def power(term: Term) -> tuple[Term, float]:
     exponent = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0, "square": 2.0}.get(term.op)
     if exponent is None and term.op == "pow":
         exponent = bare(term.args[1]).number
-    if term.op == "mul" and same(*term.args):
+    if term.op == "mul" and same(term.args[0], term.args[1]):
         exponent = 2.0
     if exponent == -1 or (term.op == "div" and bare(term.args[0]).number == 1):
         inverted = term.args[term.op == "div"]

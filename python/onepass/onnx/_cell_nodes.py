@@ -110,5 +110,5 @@ def write(editor: Editor, cell: Cell, quantize: str | None) -> None:
         "LSTMCell", inputs, outputs, gate_order=cell.gate_order, quantize=quantize
     )
     for old, new in zip((cell.h, cell.c), results.values(), strict=True):
-        old.dtype = new.dtype
+        old.dtype = ir.DataType.FLOAT
         editor.replace(old, new)

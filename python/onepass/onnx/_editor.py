@@ -26,13 +26,13 @@ class Editor:
         names = (f"onepass_{hint}_{index}" for index in itertools.count(len(self._names)))
         name = next(name for name in names if name not in self._names)
         self._names.add(name)
-        return ir.Value(name=name, type=dtype and ir.TensorType(dtype))
+        return ir.Value(name=name, type=None if dtype is None else ir.TensorType(dtype))
 
     def constant(self, hint: str, array: Any) -> ir.Value:
         """An initializer of this graph itself: only those are constants to a custom node."""
         tensor = ir.tensor(np.asarray(array, order="C"))
         value = self._value(hint, tensor.dtype)
-        value.const_value, value.shape, tensor.name = tensor, ir.Shape(tensor.shape), value.name
+        value.const_value, value.shape, tensor.name = tensor, ir.Shape(array.shape), value.name
         self.graph.register_initializer(value)
         return value
 

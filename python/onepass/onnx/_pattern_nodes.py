@@ -32,7 +32,7 @@ def veto(fusion: Fusion) -> str:
 
 def write(editor: Editor, fusion: Fusion) -> None:
     editor.anchor = max(fusion.results, key=lambda term: term.index).source.producer()
-    inputs = {name: term and term.source for name, term in fusion.inputs.items()}
+    inputs: dict[str, Any] = {name: term and term.source for name, term in fusion.inputs.items()}
     outputs: dict[str, Any] = {}
     if fusion.operator == "add_rms_norm_dynamic_quant":
         x1 = fusion.operands[0]

@@ -20,7 +20,7 @@ def _fold_slice_bounds(model: ir.Model, names: set[str]) -> bool:
     for graph in model.graphs():
         for node in (node for node in graph if is_standard(node, "Slice")):
             for index, value in enumerate(node.inputs[1:], 1):
-                producer = value and value.producer()
+                producer = value.producer() if value else None
                 is_computed = producer is not None and not is_standard(producer, "Constant")
                 if is_computed and (array := constants.get(value)) is not None:
                     node.replace_input_with(

@@ -60,9 +60,8 @@ class JoinedGatedMLP(Block):
     does = "gated_activation"
 
     def _fused(self: Any, children: Any, x: Tensor) -> Any:
-        return children["down_proj"](
-            _gated(self, "activation_fn", *children["gate_up_proj"](x).chunk(2, -1), None)
-        )
+        gate, up = children["gate_up_proj"](x).chunk(2, -1)
+        return children["down_proj"](_gated(self, "activation_fn", gate, up, None))
 
 
 class T5GatedMLP(Block):

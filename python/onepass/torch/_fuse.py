@@ -32,7 +32,7 @@ def _check_is_stock(module: nn.Module) -> None:
 
 
 def _swap(module: Any, recipe: Recipe) -> None:
-    module.__class__ = fused_class(recipe.kind, type(module))
+    module.__class__ = fused_class(recipe.kind, module.__class__)
     if recipe.settings is not None:
         module._onepass = recipe.settings
 

@@ -1,7 +1,7 @@
 """What every fused module shares. Fusing puts a mixin before a module's own class."""
 
 import contextlib
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch.compiler import is_compiling
@@ -24,6 +24,11 @@ class Fused:
     does: ClassVar[str]
     """For the report."""
     stock_class: ClassVar[type]
+
+    if TYPE_CHECKING:
+
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            """The stock class's."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         from onepass.torch._stored import reduce

@@ -1,6 +1,7 @@
 """Compares a module's own code with a mixin's, on a copy with random weights and no hooks."""
 
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ _SCALES = (1e-4, 1.0, 300.0)
 
 def _random_like(tensor: torch.Tensor) -> torch.Tensor:
     """In float32 on the CPU, whatever the model's own type and device."""
-    return torch.randn(tensor.shape) * tensor.shape[1:].numel() ** -0.5
+    return torch.randn(tensor.shape) / math.sqrt(tensor.shape[1:].numel())
 
 
 def shell(module: Any, stubs: Mapping[str, Callable[[], nn.Module]] | None = None) -> Any:

@@ -12,15 +12,16 @@ from onepass.torch._mixin import UnfitError, stock_type
 from onepass.torch._probe import shell
 
 Shape = tuple[int, ...]
+Stubs = Mapping[str, Callable[[], nn.Module]]
 
 
 class Recipe(NamedTuple):
     kind: str
     settings: Any
     """The module's `_onepass`."""
-    calls: Sequence[Sequence[Shape | None]]
+    calls: Sequence[Sequence[Shape]]
     """The shapes of the arguments to probe with."""
-    stubs: Mapping[str, Callable[[], nn.Module]] = {}
+    stubs: Stubs | None = None
     """Small stand-ins for children."""
 
 
@@ -60,7 +61,7 @@ def _custom_rms_norms(module: Any) -> Iterator[Recipe]:
     if weight is None or weight.dim() != 1 or module._modules or module._buffers:
         return
     width = len(weight)
-    calls = [[(3, width)], [(2, 3, width)], [(1, 2, 3, width)]]
+    calls: list[list[Shape]] = [[(3, width)], [(2, 3, width)], [(1, 2, 3, width)]]
     for name in ("variance_epsilon", "eps", "epsilon"):
         if isinstance(getattr(module, name, None), float):
             yield from (Recipe("custom_rms_norm", (name, offset), calls) for offset in (0.0, 1.0))
@@ -80,8 +81,8 @@ def _activation(child: nn.Module) -> str:
 def _block(
     module: Any,
     kind: str,
-    calls: Sequence[Sequence[Shape | None]],
-    stubs: Mapping[str, Callable[[], nn.Module]],
+    calls: Sequence[Sequence[Shape]],
+    stubs: Stubs,
     activation: str | None = None,
     **replaced: type,
 ) -> Recipe:
@@ -137,11 +138,11 @@ def _known_block(module: Any) -> Recipe | None:
         return _block(module, "geglu", rows, {"proj": up})
     if holds("dense", "dropout", "LayerNorm") and len(module._modules) == 3:
         norm = partial(nn.LayerNorm, 16, getattr(module.LayerNorm, "eps", 0.0))
-        parts = {"dense": up, "LayerNorm": norm}
+        parts: Stubs = {"dense": up, "LayerNorm": norm}
         calls = [[(2, 3, 8), (2, 3, 16)]]
         return _block(module, "residual_layer_norm", calls, parts, LayerNorm=nn.LayerNorm)
     if holds("conv", "layer_norm", "activation") and isinstance(module.layer_norm, nn.GroupNorm):
-        first = {
+        first: Stubs = {
             "conv": partial(nn.Conv1d, 2, 8, 3),
             "layer_norm": _small_groups(module.layer_norm),
         }

@@ -100,7 +100,7 @@ class _Layers(_Recurrent):
                 return self._dense(input, states, weights)
         return super().forward(input, hx)
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _outside_graph(self: Any, input: Any, hx: Any) -> Any:
         return super().forward(input, hx) if is_compiling() else self.forward(input, hx)
 

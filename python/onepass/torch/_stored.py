@@ -14,7 +14,7 @@ _MIXINS = {
     mixin.kind: mixin
     for module in (_norm_mixins, _block_mixins, _recurrent_mixins)
     for mixin in vars(module).values()
-    if isinstance(mixin, type) and "kind" in vars(mixin)
+    if isinstance(mixin, type) and issubclass(mixin, Fused) and "kind" in vars(mixin)
 }
 _PUBLIC = [getattr(nn, name) for name in nn.__all__]
 
