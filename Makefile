@@ -4,16 +4,19 @@ PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_OPTIONS ?=
+CLANG ?= clang++
+FUZZ_SECONDS ?= 1800
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 OPTIONS := -DONEPASS_DEPS_DIR=$(CURDIR)/build/deps $(CMAKE_OPTIONS)
-CXX_FILES := $(shell find include src tests -name '*.h' -o -name '*.cc')
+CXX_FILES := $(shell find include src tests examples -name '*.h' -o -name '*.cc')
 PACKAGE_FILES := CMakeLists.txt $(shell find cmake include src python -type f -not -name '*.pyc')
 
-.PHONY: help demo bench test test-cpp test-python test-sanitize lint format clean
+.PHONY: help demo bench test test-cpp test-python test-sanitize test-threads test-emulated \
+  test-install fuzz lint format clean
 
 help: ## this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s %s\n", $$1, $$2 }' Makefile
@@ -28,19 +31,49 @@ test: test-cpp test-python ## the C++ and Python tests
 
 test-cpp: build/release/.tests
 	$(VENV)/bin/cmake --build build/release
-	$(VENV)/bin/ctest --test-dir build/release --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(CTEST) build/release
 
 test-python: $(VENV)/.onepass $(VENV)/.group-test
 	$(VENV)/bin/python -m pytest --quiet
 
+# $(call build,name,options) configures and builds build/name.
+build = $(VENV)/bin/cmake -S . -B build/$(1) -G Ninja $(OPTIONS) $(2) && $(VENV)/bin/cmake --build build/$(1)
+CTEST = $(VENV)/bin/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
+
 # Sanitized kernels compile slowly, so only the baseline and AVX2 are built, and inlining is not
 # forced (which is what __OPTIMIZE__ controls).
+SANITIZED := -DCMAKE_BUILD_TYPE=Sanitize -DONEPASS_TARGETS=HWY_AVX2 \
+  -DCMAKE_CXX_FLAGS_SANITIZE='-O1 -g1 -U__OPTIMIZE__ -fno-sanitize-address-use-after-scope'
+ASAN := $(SANITIZED) -DONEPASS_SANITIZE=address,undefined
+
 test-sanitize: $(VENV)/.group-build ## the C++ tests under ASan and UBSan
-	$(VENV)/bin/cmake -S . -B build/sanitize -G Ninja $(OPTIONS) -DONEPASS_BUILD_TESTS=ON \
-	  -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE='-O1 -g1 -U__OPTIMIZE__ -fno-sanitize-address-use-after-scope' \
-	  -DONEPASS_SANITIZE=address,undefined -DONEPASS_TARGETS=HWY_AVX2
-	$(VENV)/bin/cmake --build build/sanitize
-	$(VENV)/bin/ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(call build,sanitize,$(ASAN) -DONEPASS_BUILD_TESTS=ON)
+	$(CTEST) build/sanitize
+
+test-threads: $(VENV)/.group-build ## concurrent calls under ThreadSanitizer
+	$(call build,threads,$(SANITIZED) -DONEPASS_SANITIZE=thread -DONEPASS_BUILD_TESTS=ON)
+	$(CTEST) build/threads -R Concurrent
+
+test-emulated: test-cpp ## the C++ tests for Arm, and for x86 without AVX, under qemu
+	$(call build,aarch64,--toolchain cmake/aarch64.cmake -DONEPASS_BUILD_TESTS=ON -Dgtest_ROOT=/usr/src/googletest)
+	QEMU_CPU=max,sve-default-vector-length=64 $(CTEST) build/aarch64
+	qemu-x86_64 -cpu Nehalem build/release/tests/cpp/onepass_tests --gtest_brief=1
+
+test-install: $(VENV)/.group-build ## the C++ example, with find_package and with add_subdirectory
+	$(call build,shared,-DBUILD_SHARED_LIBS=ON -DONEPASS_TARGETS=HWY_AVX2)
+	cmake --install build/shared --prefix build/prefix
+	! nm -DC --defined-only build/shared/libonepass.so | grep -v ' onepass::'
+	! nm -DC --defined-only build/shared/libonepass.so | grep -E 'onepass::(cpu|Checker)'
+	cmake -S examples/cpp -B build/installed -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/prefix
+	cmake -S examples/cpp -B build/embedded -G Ninja -DCMAKE_BUILD_TYPE=Release $(OPTIONS) \
+	  -DONEPASS_SOURCE_DIR=$(CURDIR) -DONEPASS_TARGETS=HWY_SSE2
+	for way in installed embedded; do cmake --build build/$$way && build/$$way/example || exit 1; done
+
+fuzz: $(VENV)/.group-build ## the C++ API under libFuzzer, ASan and UBSan, for FUZZ_SECONDS
+	$(call build,fuzz,$(ASAN) -DONEPASS_BUILD_FUZZER=ON -DCMAKE_CXX_COMPILER=$(CLANG))
+	mkdir -p build/fuzz/corpus
+	build/fuzz/tests/fuzz/onepass_fuzzer build/fuzz/corpus -max_total_time=$(FUZZ_SECONDS) \
+	  -max_len=512 -timeout=60 -artifact_prefix=build/fuzz/
 
 lint: build/release/.tests $(VENV)/.group-lint $(VENV)/.group-test ## format and static checks
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)

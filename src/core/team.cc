@@ -41,15 +41,13 @@ nanoseconds time_off_core() {
 class Crowding {
  public:
   void report(nanoseconds lost, nanoseconds whole) {
-    if (lost < std::max(kStall, whole / 3)) {
-      if (stalls_.load(std::memory_order_relaxed) != 0) stalls_.store(0, std::memory_order_relaxed);
-      return;
-    }
-    // One proves nothing: a thread that was asleep may wake on the caller's own core.
-    if (stalls_.fetch_add(1, std::memory_order_relaxed) % 2 == 0) return;
+    if (lost < std::max(kStall, whole / 3)) return;
+    const Clock::time_point now = Clock::now();
+    // One proves nothing: a thread that was asleep may wake on the caller's own core. It takes
+    // another, before threads can have made up for the first.
+    if (now - whole > repaid_.exchange(now + 2 * lost, std::memory_order_relaxed)) return;
     // Each try also costs what the idle threads spin away afterwards, so one that fails soon after
     // the last pause makes the next pause longer.
-    const Clock::time_point now = Clock::now();
     const nanoseconds last = pause_.load(std::memory_order_relaxed);
     const bool again = now < until_.load(std::memory_order_relaxed) + last;
     const nanoseconds pause =
@@ -68,7 +66,7 @@ class Crowding {
 
  private:
   std::atomic<Clock::time_point> until_{};
-  std::atomic<unsigned> stalls_ = 0;  ///< in a row
+  std::atomic<Clock::time_point> repaid_{};
   std::atomic<nanoseconds> pause_{};
   std::atomic<nanoseconds> lost_{};
 };

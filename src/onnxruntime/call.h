@@ -26,15 +26,16 @@ class Call {
     return index < 0 ? ConstTensor() : about(name, [&] { return input_at(index); });
   }
 
-  bool wants(std::string_view name) const { return node_.output(name) >= 0; }
+  bool wants(std::string_view name) const { return node_.is_on(name); }
 
-  /// Memory for a result. It is temporary if the node does not have that output.
+  /// Memory for a result. If the output is off it is temporary, and the node gives an empty tensor.
   Tensor output(std::string_view name, const TensorType& type) {
     const int index = node_.output(name);
-    if (!type && index >= 0) check().bad_value("output ", name, " is off with these arguments");
+    const bool is_on = type && wants(name);
+    if (!is_on && index >= 0) output_at(index, {DType::kFloat32, {0}});
     if (!type) return {};
     check().fits(name, type.shape);
-    return output_at(index, type);
+    return output_at(is_on ? index : -1, type);
   }
 
   double number(std::string_view name) const { return node_.attribute<float>(name); }

@@ -92,7 +92,7 @@ void infer_outputs(const Schema& schema, OrtShapeInferContext* context) {
   const auto read = [&](const char* name, std::optional<AttributeValue>& value) {
     read_attribute(context, name, value);
   };
-  const Node node(schema, read, inputs, std::nullopt);
+  const Node node(schema, read, inputs);
   Inference inference(node, context);
   schema.function(inference);
 }

@@ -34,7 +34,11 @@ Node node_of(const Schema& schema, const OrtKernelInfo* info) {
   const auto read = [&](const char* name, std::optional<AttributeValue>& value) {
     read_attribute(info, name, value);
   };
-  return {schema, read, inputs, outputs};
+  if (outputs != schema.outputs.size()) {
+    Checker(schema.name)
+        .bad_value("the node must have ", schema.outputs.size(), " outputs, got ", outputs);
+  }
+  return {schema, read, inputs};
 }
 
 }  // namespace

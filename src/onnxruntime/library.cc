@@ -9,7 +9,7 @@
 namespace onepass::ort {
 namespace {
 
-/// To ONNX Runtime, every operator has any number of inputs and outputs, of any types.
+/// To ONNX Runtime, every operator's inputs are one list of any types, and so are its outputs.
 struct Operator : OrtCustomOp {
   explicit Operator(Schema own) : OrtCustomOp{}, schema(std::move(own)) {
     version = kApiVersion;
@@ -23,7 +23,10 @@ struct Operator : OrtCustomOp {
       return INPUT_OUTPUT_VARIADIC;
     };
     GetInputMemoryType = [](const OrtCustomOp*, std::size_t) { return OrtMemTypeDefault; };
-    GetVariadicInputMinArity = GetVariadicOutputMinArity = [](const OrtCustomOp*) { return 1; };
+    GetVariadicInputMinArity = [](const OrtCustomOp*) { return 1; };
+    GetVariadicOutputMinArity = [](const OrtCustomOp* op) {
+      return static_cast<int>(of(op).outputs.size());
+    };
     GetVariadicInputHomogeneity =
         GetVariadicOutputHomogeneity = [](const OrtCustomOp*) { return 0; };
     CreateKernelV2 = [](const OrtCustomOp* op, const OrtApi*, const OrtKernelInfo* info,

@@ -6,12 +6,13 @@
 
 namespace onepass::ort {
 
-Node::Node(const Schema& schema, Reader read, std::size_t inputs,
-           std::optional<std::size_t> outputs)
+Node::Node(const Schema& schema, Reader read, std::size_t inputs)
     : schema_(schema),
       check_(schema.name),
-      inputs_(read_names(read, "inputs", schema.inputs, inputs, inputs)),
-      outputs_(read_names(read, "outputs", schema.outputs, 1, outputs)) {
+      inputs_(read_names(read, "inputs", schema.inputs, inputs)),
+      outputs_(read_names(read, "outputs", schema.outputs, schema.outputs.size())) {
+  if (inputs != inputs_.size())
+    check_.bad_value("the node has ", inputs, " inputs, but names for ", inputs_.size());
   for (const Attribute& attribute : schema.attributes) {
     attributes_.push_back({attribute.name, read_as(read, attribute)});
   }
@@ -41,7 +42,7 @@ AttributeValue Node::read_as(Reader read, const Attribute& attribute) const {
 }
 
 Node::Names Node::read_names(Reader read, const char* attribute, const Names& known,
-                             std::size_t unnamed, std::optional<std::size_t> count) const {
+                             std::size_t unnamed) const {
   std::istringstream words(std::get<std::string>(read_as(read, {attribute, ""})));
   Names names;
   for (std::string word; words >> word;) {
@@ -55,9 +56,6 @@ Node::Names Node::read_names(Reader read, const char* attribute, const Names& kn
   if (names.empty()) {
     names = known;
     names.resize(std::min(known.size(), unnamed));
-  }
-  if (count && *count != names.size()) {
-    check_.bad_value("the node has ", *count, " ", attribute, ", but names for ", names.size());
   }
   return names;
 }

@@ -2,8 +2,9 @@
 
 // One node of a graph: its attributes, and what each of its inputs and outputs is.
 //
-// Optional inputs cannot be left as gaps, on which ONNX Runtime's shape inference of custom
-// operators crashes. So a node lists those that it has, and names them in two attributes.
+// ONNX Runtime's shape inference of custom operators crashes on a gap among the inputs, and does
+// not tell how many outputs there are. So a node lists the inputs that it has and all its outputs,
+// and two attributes name those inputs and the outputs that are on.
 
 #include <cstddef>
 #include <optional>
@@ -21,15 +22,15 @@ class Node {
   /// Sets its second argument to the attribute of that name, if there is one.
   using Reader = FunctionRef<const char*, std::optional<AttributeValue>&>;
 
-  /// During inference the number of outputs is not known.
-  Node(const Schema& schema, Reader read, std::size_t inputs, std::optional<std::size_t> outputs);
+  Node(const Schema& schema, Reader read, std::size_t inputs);
 
   const Schema& schema() const { return schema_; }
   const Checker& check() const { return check_; }
 
   /// The position among the node's own, or -1.
   int input(std::string_view name) const { return position(inputs_, name); }
-  int output(std::string_view name) const { return position(outputs_, name); }
+  int output(std::string_view name) const { return position(schema_.outputs, name); }
+  bool is_on(std::string_view name) const { return position(outputs_, name) >= 0; }
 
   template <class T>
   const T& attribute(std::string_view name) const {
@@ -43,8 +44,8 @@ class Node {
   const AttributeValue& value_of(std::string_view name) const;
   AttributeValue read_as(Reader read, const Attribute& attribute) const;
   /// Without the attribute, a node has the first `unnamed` of those that are known.
-  Names read_names(Reader read, const char* attribute, const Names& known, std::size_t unnamed,
-                   std::optional<std::size_t> count) const;
+  Names read_names(Reader read, const char* attribute, const Names& known,
+                   std::size_t unnamed) const;
 
   const Schema& schema_;
   Checker check_;

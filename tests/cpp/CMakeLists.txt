@@ -23,5 +23,7 @@ target_include_directories(onepass_tests PRIVATE . "${PROJECT_SOURCE_DIR}/src")
 target_compile_options(onepass_tests PRIVATE ${ONEPASS_WARNINGS} -O1)
 target_link_libraries(onepass_tests PRIVATE onepass GTest::gtest_main Threads::Threads)
 
+target_link_options(onepass_tests PRIVATE "LINKER:--wrap=aligned_alloc")
+
 include(GoogleTest)
 gtest_discover_tests(onepass_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)

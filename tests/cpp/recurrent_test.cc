@@ -136,8 +136,8 @@ TEST(Recurrent, SlicesOfEveryKindOfStep) {
   Random random(1);
   for (int kind = 0; kind < 8; ++kind) {
     SCOPED_TRACE(kind);
-    Recurrent call = plain_call(random, kind % 4 < 2 ? "ifgo" : "rzn", {12, 1, 9, 250}, kReverse,
-                                DType::kFloat16, kind % 4 == 1 ? 170 : 0);
+    Recurrent call = plain_call(random, kind % 4 < 2 ? "ifgo" : "rzn", {7, 1, 9, 442}, kReverse,
+                                DType::kFloat16, kind % 4 == 1 ? 370 : 0);
     call.linear_before_reset = kind % 4 == 2;
     call.quantize = kind >= 4;
     EXPECT_EQ(plan_of(call, 5).strategy, Strategy::kSliceH);

@@ -1,5 +1,6 @@
 """The custom operators in ONNX Runtime, against the Python functions."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,10 +19,16 @@ W, R, BIAS = normal((12, 8), seed=3), normal((12, 3), seed=4), normal(12, seed=5
 LENGTHS = np.array([3, 1, 2, 3], np.int32)
 
 
+PAGE = (Path(__file__).parents[2] / "docs" / "onnx_nodes.md").read_text()
+DOCUMENTED = dict(re.findall(r"^\| `(\w+)` \|[^|]+\| ([^|]+) \|", PAGE, re.MULTILINE))
+"""Each node's outputs."""
+
+
 def one_node(op_type, inputs, outputs, constant=False, **attributes):
     """Its outputs have no declared types, so the library must infer them."""
     names = [f"out_{name}" for name in outputs.split()]
-    node = helper.make_node(op_type, list(inputs), names, domain="ai.onepass", **attributes)
+    everything = [f"out_{name}" for name in DOCUMENTED[op_type].split()]
+    node = helper.make_node(op_type, list(inputs), everything, domain="ai.onepass", **attributes)
     for name, text in (("inputs", " ".join(inputs)), ("outputs", outputs)):
         node.attribute.append(helper.make_attribute(name, text))
     fed = dict(list(inputs.items())[: 1 if constant else None])
@@ -154,7 +161,9 @@ def test_weights_that_are_inputs_are_packed_at_each_call():
 @pytest.mark.parametrize("threads", [1, 3])
 def test_any_pool_and_concurrent_runs_give_the_same_bits(threads):
     w, r, x = normal((1024, 64)) / 8, normal((1024, 256)) / 16, normal((12, 1, 64))
-    model = model_of("(float[T, 1, 64] x) => (float y)", "y = ai.onepass.LSTM(x, w, r)", w=w, r=r)
+    model = model_of(
+        "(float[T, 1, 64] x) => (float y)", "y, h, c = ai.onepass.LSTM(x, w, r)", w=w, r=r
+    )
     model.graph.output[0].type.tensor_type.ClearField("shape")
     running, expected = session(model, threads=threads), onepass.LSTM(w, r)(x)[0][:, :, None]
     with ThreadPoolExecutor(3) as pool:
@@ -173,11 +182,12 @@ def test_any_pool_and_concurrent_runs_give_the_same_bits(threads):
         ('y = ai.onepass.RmsNorm<inputs="x gamma">(x)', "has 1 inputs, but names for 2"),
         ('y = ai.onepass.RmsNorm<inputs="gamma">(x)', "x is required"),
         ("y = ai.onepass.RmsNorm(x, x, x)", "has 3 inputs"),
-        ('y = ai.onepass.LayerNorm(x, "", x)', "absent|left out"),
-        ('y = ai.onepass.LayerNorm<outputs="y mean">(x)', "names for 2|out of bounds"),
-        ("y = ai.onepass.GroupNorm<num_groups=3>(x)", "num_groups must divide"),
+        ('y, m, v = ai.onepass.LayerNorm(x, "", x)', "absent|left out"),
+        ("y, m, v, w = ai.onepass.LayerNorm(x)", "must have 3 outputs|type inference failed"),
+        ('y = ai.onepass.LayerNorm<outputs="y mean">(x)', "output size 1 not in range"),
+        ("y, m, v = ai.onepass.GroupNorm<num_groups=3>(x)", "num_groups must divide"),
         ('y = ai.onepass.GatedActivation<activation="mish">(x)', "activation must be"),
-        ("y = ai.onepass.LSTM(x, x, x)", "LSTM: "),
+        ("y, m, v = ai.onepass.LSTM(x, x, x)", "LSTM: "),
         ('y = ai.onepass.FromLayout<layout="NC1HWC0", shape="2 x">(x)', "shape must be sizes"),
     ],
 )
@@ -185,6 +195,7 @@ def test_a_bad_node_is_an_error(node, message):
     model = model_of(
         "(float[2, 8] x) => (float[2, 8] y)", node, short=np.ones(3), wide=np.ones(8, np.uint64)
     )
+    model.graph.value_info.extend(helper.make_tensor_value_info(name, 1, None) for name in "mv")
     with pytest.raises(Exception, match=message):
         session(model).run(None, random_inputs(model))
 

@@ -8,6 +8,14 @@ import numpy as np
 import onnx_ir as ir
 
 DOMAIN = "ai.onepass"
+_OUTPUTS = {
+    "LayerNorm": "y mean variance",
+    "GroupNorm": "y mean variance",
+    "AddLayerNorm": "y x",
+    "AddRmsNorm": "y x",
+    "AddRmsNormDynamicQuant": "y1 y2 y3 y4 x scale1 scale2",
+}
+"""Of the nodes that are written with some outputs off."""
 
 
 def data_type(name: str) -> ir.DataType:
@@ -65,11 +73,12 @@ class Editor:
         outputs: Mapping[str, Any],
         **attributes: Any,
     ) -> dict[str, ir.Value]:
-        """`outputs` gives each one's type. Inputs and attributes that are None are left out."""
+        """`outputs` has the types of those that are on. What is None is left out."""
         present = {name: value for name, value in inputs.items() if value is not None}
-        results = {name: self._value(name, dtype) for name, dtype in outputs.items()}
+        names = _OUTPUTS[op_type].split() if op_type in _OUTPUTS else outputs
+        results = {name: self._value(name, outputs.get(name, ir.DataType.FLOAT)) for name in names}
         given = {name: value for name, value in attributes.items() if value is not None}
-        given |= {"inputs": " ".join(present), "outputs": " ".join(results)}
+        given |= {"inputs": " ".join(present), "outputs": " ".join(outputs)}
         self._insert(op_type, [*present.values()], given, [*results.values()], DOMAIN)
         return results
 

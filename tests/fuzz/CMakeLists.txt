@@ -1,0 +1,5 @@
+add_executable(onepass_fuzzer api_fuzzer.cc)
+target_include_directories(onepass_fuzzer PRIVATE "${PROJECT_SOURCE_DIR}/src")
+target_compile_options(onepass_fuzzer PRIVATE ${ONEPASS_WARNINGS})
+target_link_libraries(onepass_fuzzer PRIVATE onepass)
+target_link_options(onepass_fuzzer PRIVATE -fsanitize=fuzzer)

@@ -1,0 +1,231 @@
+// A libFuzzer target for the C++ API. A call may throw Error, but must then have written nothing.
+
+#include <functional>
+
+#include "arguments.h"
+#include "core/cpu_info.h"
+
+namespace onepass::fuzzing {
+namespace {
+
+using Call = std::function<void(const Context&)>;
+
+class InTurn final : public Executor {
+ public:
+  explicit InTurn(int concurrency) : concurrency_(concurrency) {}
+  int concurrency() const override { return concurrency_; }
+  void run(int count, Task task, void* state) const override {
+    for (int index = 0; index < count; ++index) task(state, index);
+  }
+
+ private:
+  int concurrency_;
+};
+
+Shape rows(Arguments& a) { return a.shape(1 + a.byte() % 3); }
+Shape last_axis(const Shape& shape) { return {shape.rank() == 0 ? 1 : shape[-1]}; }
+DType result_type(Arguments& a) { return a.flag() ? a.float_type() : DType::kNone; }
+
+QuantType quant_type(Arguments& a) {
+  using enum QuantType;
+  return a.option({kInt8, kInt4, kHiFloat8, kFloat8E5M2, kFloat8E4M3FN});
+}
+
+Activation activation(Arguments& a) {
+  using enum Activation;
+  return a.option({kSilu, kNone, kGelu, kGeluTanh, kRelu, kSigmoid});
+}
+
+Call norm(Arguments& a) {
+  const Shape shape = rows(a);
+  const LayerNormInputs in{a.floats(shape), a.maybe(a.flag() ? shape : last_axis(shape)),
+                           a.maybe(last_axis(shape))};
+  const LayerNormOptions options{a.number(1e-5), a.rarely() ? INT32_MIN : a.byte() % 5 - 2,
+                                 a.flag(), a.number(0), result_type(a)};
+  if (a.flag()) {
+    const RmsNormOptions rms{options.epsilon, options.axis, options.gamma_offset, options.dtype};
+    const Tensor y = a.output(infer_rms_norm({in.x, in.gamma}, rms), in.x);
+    return [=](const Context& context) { rms_norm({in.x, in.gamma}, y, rms, context); };
+  }
+  const auto types = infer_layer_norm(in, options);
+  const NormResults<Tensor> out{a.output(types.y, in.x), a.output(types.mean),
+                                a.output(types.variance)};
+  return [=](const Context& context) { layer_norm(in, out, options, context); };
+}
+
+Call add_norm(Arguments& a) {
+  const Shape shape = rows(a);
+  const Shape row = last_axis(shape);
+  const AddLayerNormInputs in{a.floats(shape), a.floats(shape), a.maybe(row), a.maybe(row),
+                              a.maybe(row)};
+  const AddLayerNormOptions options{a.number(1e-5), a.flag(), a.number(0), result_type(a)};
+  const auto types = infer_add_layer_norm(in, options);
+  const AddNormResults<Tensor> out{a.output(types.y, in.x1), a.output(types.x, in.x2)};
+  if (a.flag()) return [=](const Context& context) { add_layer_norm(in, out, options, context); };
+  return [=](const Context& context) {
+    add_rms_norm({in.x1, in.x2, in.gamma, in.bias}, out,
+                 {options.epsilon, options.return_sum, options.gamma_offset, options.dtype},
+                 context);
+  };
+}
+
+Call fused_quant(Arguments& a) {
+  const Shape shape = rows(a);
+  const Shape row = last_axis(shape);
+  const AddRmsNormDynamicQuantInputs in{a.floats(shape), a.maybe(shape), a.floats(row),
+                                        a.maybe(row),    a.maybe(row),   a.maybe(row)};
+  AddRmsNormDynamicQuantOptions options{
+      a.number(1e-6), a.number(0), {}, quant_type(a), a.number(0)};
+  if (a.flag()) options.output_mask = {{!a.flag(), a.flag(), a.flag(), a.flag()}};
+  const auto t = infer_add_rms_norm_dynamic_quant(in, options);
+  const AddRmsNormDynamicQuantResults<Tensor> out{
+      a.output(t.y1),       a.output(t.y2),     a.output(t.y3),    a.output(t.y4, in.x1),
+      a.output(t.x, in.x2), a.output(t.scale1), a.output(t.scale2)};
+  return [=](const Context& context) { add_rms_norm_dynamic_quant(in, out, options, context); };
+}
+
+Call quant(Arguments& a) {
+  const Shape shape = rows(a);
+  const DynamicQuantInputs in{a.floats(shape), a.maybe(last_axis(shape))};
+  const QuantType type = quant_type(a);
+  const auto types = infer_dynamic_quant(in, {type});
+  const DynamicQuantResults<Tensor> out{a.output(types.y), a.output(types.scale)};
+  if (a.flag()) return [=](const Context& context) { dynamic_quant(in, out, {type}, context); };
+  const Tensor x = a.output(infer_dequantize({out.y, out.scale}, {type}));
+  return [=](const Context& context) { dequantize({out.y, out.scale}, x, {type}, context); };
+}
+
+Call gate(Arguments& a) {
+  const Shape shape = rows(a);
+  const GatedActivationInputs in{a.floats(shape), a.maybe(last_axis(shape)), a.maybe(shape),
+                                 a.maybe(last_axis(shape))};
+  const GatedActivationOptions options{activation(a), a.option({Gate::kFirst, Gate::kSecond})};
+  const Tensor y = a.output(infer_gated_activation(in, options), in.x);
+  return [=](const Context& context) { gated_activation(in, y, options, context); };
+}
+
+Call groups(Arguments& a) {
+  const Shape shape = a.shape(2 + a.byte() % 4);
+  const Shape each = shape.rank() < 2 ? shape : shape.slice(a.flag() ? 0 : 1, 2);
+  const GroupNormInputs in{a.floats(shape), a.maybe(each), a.maybe(each), a.maybe(each)};
+  const GroupNormOptions options{a.flag() ? last_axis(each)[0] : a.size(), a.number(1e-5),
+                                 a.number(0), activation(a), a.flag()};
+  const auto types = infer_group_norm(in, options);
+  const NormResults<Tensor> out{a.output(types.y, in.x), a.output(types.mean),
+                                a.output(types.variance)};
+  return [=](const Context& context) { group_norm(in, out, options, context); };
+}
+
+Call layout(Arguments& a) {
+  const BlockedLayout kind = a.option({BlockedLayout::kNC1HWC0, BlockedLayout::kFractalNZ});
+  const Tensor plain =
+      a.tensor({a.flag() ? DType::kInt8 : a.float_type(), a.shape(4 - a.byte() % 3)});
+  const Tensor blocked = a.output(infer_to_layout(plain, kind));
+  if (a.flag()) return [=](const Context& context) { to_layout(plain, blocked, kind, context); };
+  return [=](const Context& context) { from_layout(blocked, plain, kind, context); };
+}
+
+std::int64_t times(std::int64_t count, std::int64_t size) {
+  return size == kUnknown || size > INT64_MAX / count ? size : count * size;
+}
+
+Call recurrent(Arguments& a) {
+  const Direction direction =
+      a.option({Direction::kForward, Direction::kReverse, Direction::kBidirectional});
+  const std::int64_t d = direction == Direction::kBidirectional ? 2 : 1;
+  const auto [steps, batch, inputs, units] = std::array{a.size(), a.size(), a.size(), a.size()};
+  const auto quantize = a.flag() ? std::optional(QuantType::kInt8) : std::nullopt;
+  const bool is_lstm = a.flag();
+  const bool projects = is_lstm && a.flag();
+  const std::int64_t outputs = projects ? a.size() : units;
+  const std::int64_t gates = times(is_lstm ? 4 : 3, units);
+  const RecurrentOptions options{a.flag()};
+  const RecurrentInputs in{
+      a.floats(options.batch_first ? Shape{batch, steps, inputs} : Shape{steps, batch, inputs}),
+      a.flag() ? a.tensor({DType::kInt32, {batch}}) : Tensor(), a.maybe({d, batch, outputs}),
+      is_lstm ? a.maybe({d, batch, units}) : ConstTensor()};
+  const ConstTensor w = a.floats({d, gates, inputs});
+  const ConstTensor r = a.floats({d, gates, outputs});
+  const ConstTensor bias = a.maybe({d, gates});
+  const ConstTensor extra = projects  ? a.floats({d, outputs, units})
+                            : is_lstm ? ConstTensor()
+                                      : a.maybe({d, gates});
+  const LstmOptions lstm{direction, a.pick<std::string_view>({"ifgo", "iofg", "ifgg"}), a.number(0),
+                         quantize};
+  const GruOptions gru{direction, a.pick<std::string_view>({"rzn", "nzr", ""}), a.flag(), quantize};
+  const auto types = is_lstm ? infer_lstm({w, r, bias, extra}, lstm, in, options)
+                             : infer_gru({w, r, bias, extra}, gru, in, options);
+  const RecurrentResults<Tensor> out{a.output(types.y, in.x), a.output(types.h, in.h0),
+                                     a.output(types.c, in.c0)};
+  return [=](const Context& context) {
+    if (is_lstm) return Lstm({w, r, bias, extra}, lstm)(in, out, options, context);
+    Gru({w, r, bias, extra}, gru)(in, out, options, context);
+  };
+}
+
+Call dynamic_rnn(Arguments& a) {
+  const auto [steps, batch, inputs, units] = std::array{a.size(), a.size(), a.size(), a.size()};
+  const std::int64_t gates = times(4, units);
+  const DynamicRnnV2Inputs in{a.floats({steps, batch, inputs}),
+                              a.floats({inputs, gates}),
+                              a.floats({units, gates}),
+                              a.maybe({gates}),
+                              a.flag() ? a.tensor({DType::kInt32, {batch}}) : Tensor(),
+                              a.maybe({1, batch, units}),
+                              a.maybe({1, batch, units})};
+  const DynamicRnnV2Options options{
+      a.flag() ? "ifco" : "ijfo", a.number(0), a.option({Direction::kForward, Direction::kReverse}),
+      a.flag() ? std::optional(quant_type(a)) : std::nullopt, a.flag()};
+  const auto t = infer_dynamic_rnn_v2(in, options);
+  const DynamicRnnV2Results<Tensor> out{a.output(t.y),        a.output(t.output_h, in.init_h),
+                                        a.output(t.output_c), a.output(t.i),
+                                        a.output(t.j),        a.output(t.f),
+                                        a.output(t.o),        a.output(t.tanhc)};
+  return [=](const Context& context) { dynamic_rnn_v2(in, out, options, context); };
+}
+
+Call linear(Arguments& a) {
+  const Shape shape = rows(a);
+  const std::int64_t columns = a.size();
+  const QuantizedLinearWeights weights{a.floats({columns, last_axis(shape)[0]}),
+                                       a.maybe({columns})};
+  const QuantizedLinearInputs in{
+      a.tensor({DType::kInt8, shape}),
+      a.tensor({DType::kFloat32, shape.slice(0, std::max(shape.rank() - 1, 0))})};
+  const QuantizedLinearOptions options{result_type(a)};
+  const Tensor out = a.output(infer_quantized_linear(weights, in, options));
+  return [=](const Context& context) { (QuantizedLinear(weights))(in, out, options, context); };
+}
+
+void fuzz(Arguments& a) {
+  const std::vector<Target>& targets = supported_targets();
+  cap_target(name_of(targets[static_cast<std::size_t>(a.byte()) % targets.size()]));
+  const InTurn executor(a.pick({1, 2, 3, 7, 100}));
+  Call call;
+  try {
+    call = a.pick({norm, add_norm, fused_quant, quant, gate, groups, layout, recurrent, dynamic_rnn,
+                   linear})(a);
+  } catch (const Error&) {
+    return;
+  }
+  const auto before = a.memory();
+  try {
+    Plan plan;
+    call({.executor = &executor, .plan_only = &plan});
+    if (!a.has_data()) return;
+    // Exactly what the plan asks for, so that a byte more is an error.
+    std::vector<std::byte> scratch(plan.scratch_bytes, std::byte{0xFF});
+    call({.executor = &executor, .scratch = scratch});
+  } catch (const Error&) {
+    if (a.memory() != before) std::abort();
+  }
+}
+
+}  // namespace
+}  // namespace onepass::fuzzing
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  onepass::fuzzing::Arguments arguments({data, size});
+  onepass::fuzzing::fuzz(arguments);
+  return 0;
+}
