@@ -13,6 +13,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 OPTIONS := -DONEPASS_DEPS_DIR=$(CURDIR)/build/deps $(CMAKE_OPTIONS)
 CXX_FILES := $(shell find include src tests examples -name '*.h' -o -name '*.cc')
+UNBUILT := examples/cpp/example.cc tests/fuzz/api_fuzzer.cc
 PACKAGE_FILES := CMakeLists.txt $(shell find cmake include src python -type f -not -name '*.pyc')
 
 .PHONY: help demo bench test test-cpp test-python test-sanitize test-threads test-emulated \
@@ -80,7 +81,8 @@ lint: build/release/.tests $(VENV)/.group-lint $(VENV)/.group-test ## format and
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
-	echo $(filter %.cc,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet -p build/release
+	echo $(filter-out $(UNBUILT),$(filter %.cc,$(CXX_FILES))) | xargs -n 1 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet -p build/release
+	$(VENV)/bin/clang-tidy --quiet $(UNBUILT) -- -std=c++20 -Iinclude -Isrc
 
 format: $(VENV)/.group-lint ## reformat the C++ and Python code
 	$(VENV)/bin/clang-format -i $(CXX_FILES)

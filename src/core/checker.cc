@@ -35,6 +35,12 @@ void Checker::rows(Argument argument) const {
   fits(argument.name, argument.tensor.shape);
 }
 
+Shape Checker::more_rows(Argument argument, const Shape& shape) const {
+  // Only where it is the first to tell the rank.
+  if (argument.tensor && !shape.has_rank()) rows(argument);
+  return floats(argument, shape);
+}
+
 Shape Checker::matches(Argument argument, const Shape& shape) const {
   const Shape& given = argument.tensor.shape;
   if (!argument.tensor || !given.has_rank() || given == shape) return shape;

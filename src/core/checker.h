@@ -48,6 +48,8 @@ class Checker {
   void floating(Argument argument) const { floating(argument.name, argument.tensor.dtype); }
   /// A required floating tensor with at least one axis.
   void rows(Argument argument) const;
+  /// Optional rows whose shape agrees with `shape`. Returns what the two together tell.
+  Shape more_rows(Argument argument, const Shape& shape) const;
   /// A shape that agrees with `shape`. Returns what the two together tell.
   Shape matches(Argument argument, const Shape& shape) const;
   /// A floating tensor whose shape agrees with `shape`. Returns what the two together tell.

@@ -18,7 +18,7 @@ TensorType infer(const Checker& check, const GatedActivationInputs& in,
     check.bad_value("activation must be gelu_tanh, gelu, silu, relu or sigmoid, got ",
                     name_of(options.activation));
   }
-  const Shape shape = check.floats({"up", in.up}, in.x.shape);
+  const Shape shape = check.more_rows({"up", in.up}, in.x.shape);
   const Shape length = check.floats({"bias", in.bias}, {shape[-1]});
   if (in.up) {
     if (options.gate != Gate::kFirst)

@@ -54,7 +54,7 @@ NormTypes infer(const Norm& norm) {
   const Checker& check = norm.check;
   check.rows({norm.x1_name(), norm.x1});
   if (norm.adds) check.required({"x2", norm.x2});
-  const Shape shape = check.floats({"x2", norm.x2}, norm.x1.shape);
+  const Shape shape = check.more_rows({"x2", norm.x2}, norm.x1.shape);
   check.broadcasts({"gamma", norm.gamma}, shape);
   check.broadcasts({"beta", norm.beta}, shape);
   check.broadcasts({"bias", norm.bias}, shape);

@@ -160,7 +160,7 @@ void run(const Checker& check, const Inputs& in, const Results<Tensor>& out, con
 Results<TensorType> infer_add_rms_norm_dynamic_quant(const Inputs& in, const Options& options) {
   kFused.rows({"x1", in.x1});
   kFused.required({"gamma", in.gamma});
-  const Shape shape = with_vectors(kFused, kFused.floats({"x2", in.x2}, in.x1.shape),
+  const Shape shape = with_vectors(kFused, kFused.more_rows({"x2", in.x2}, in.x1.shape),
                                    {{"gamma", in.gamma},
                                     {"smooth_scale1", in.smooth_scale1},
                                     {"smooth_scale2", in.smooth_scale2},

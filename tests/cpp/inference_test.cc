@@ -43,6 +43,17 @@ TEST(Inference, UnknownRankPassesThrough) {
   EXPECT_FALSE(types.y2);
 }
 
+TEST(Inference, AScalarCannotTellAnUnknownRank) {
+  const TensorType any = half(Shape::unranked());
+  const TensorType scalar = half({});
+  const auto refused = [](const auto& call) {
+    expect_error(call, Error::Kind::kValue, "at least one axis");
+  };
+  refused([&] { infer_gated_activation({.x = any, .up = scalar}, {Activation::kSilu}); });
+  refused([&] { infer_add_rms_norm({any, scalar}); });
+  refused([&] { infer_add_rms_norm_dynamic_quant({any, scalar, half({4})}); });
+}
+
 TEST(Inference, WhatIsKnownIsChecked) {
   constexpr auto kValue = Error::Kind::kValue;
   expect_error([] { infer_rms_norm({half({kAny, 8}), half({7})}); }, kValue,
