@@ -76,7 +76,10 @@ def _veto(fusion: Fusion) -> str:
         return "it has a tensor subclass"
     if any(t.requires_grad for t in results):
         return "inductor's backward pass is faster"
-    if math.prod(map(_hint, example(fusion.core.source).shape)) < FEWEST_ELEMENTS[fusion.operator]:
+    fewest = FEWEST_ELEMENTS[fusion.operator]
+    if fusion.operator == "gated_activation" and "gelu" not in fusion.options["activation"]:
+        fewest *= 16  # Inductor's loop for the cheaper activations is nearly as fast.
+    if math.prod(map(_hint, example(fusion.core.source).shape)) < fewest:
         return "it is too small to repay a call"
     if any(str(inputs[name].shape) != str(x.shape) for name in ("x2", "up") if name in inputs):
         return "its operands broadcast"
