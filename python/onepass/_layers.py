@@ -6,6 +6,12 @@ from onepass import _core
 from onepass._typing import Array, DTypeLike
 
 
+def check_quantize(caller: str, quantize: object) -> None:
+    """For the front ends, which take the option long before they pack a layer."""
+    if quantize not in (None, "int8"):
+        raise ValueError(f"{caller}: quantize must be None or 'int8', got {quantize!r}")
+
+
 class _Layer:
     """Owns a packed copy of its weights. It never changes, so threads can share it."""
 

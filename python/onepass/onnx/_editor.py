@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onepass.onnx._constants import is_used
+
 DOMAIN = "ai.onepass"
 _OUTPUTS = {
     "LayerNorm": "y mean variance",
@@ -96,15 +98,12 @@ class Editor:
 
 def remove_unused(graph: ir.Graph) -> None:
     """Removes the nodes and initializers that nothing reads, in subgraphs too."""
-
-    def is_used(value: ir.Value) -> bool:
-        return bool(value.uses()) or value.is_graph_output() or value.is_graph_input()
-
     for node in reversed(graph):
         inner = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
         for subgraph in inner:
             remove_unused(subgraph)
         if not inner and not any(map(is_used, node.outputs)):
             graph.remove(node, safe=True)
-    for name in [name for name, value in graph.initializers.items() if not is_used(value)]:
-        del graph.initializers[name]
+    for name, value in list(graph.initializers.items()):
+        if not (is_used(value) or value.is_graph_input()):
+            del graph.initializers[name]

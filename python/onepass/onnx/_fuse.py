@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from onepass._layers import check_quantize
 from onepass._patterns import Fusion, find
 from onepass._report import Entry, Report
 from onepass.onnx import _cell_nodes, _pattern_nodes, _rivals, _shapes, _single_nodes, _storage
@@ -83,9 +84,8 @@ def _fuse_graph(
 
 
 def fuse_in_place(model: ir.Model, quantize: str | None) -> Report:
-    if quantize not in (None, "int8"):
-        raise ValueError(f"fuse: quantize must be None or 'int8', got {quantize!r}")
-    opset = _shapes.constants_of(model).opset
+    check_quantize("fuse", quantize)
+    opset = _shapes.opset_of(model)
     if opset < _OLDEST_OPSET:
         reason = f"its opset is {opset}; convert it to {_OLDEST_OPSET} or later"
         return Report(skipped=[Entry("", "model", reason)])

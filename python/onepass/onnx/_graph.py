@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onepass._patterns import Term, ordered
-from onepass.onnx._constants import Constants, attribute, input_of, is_standard, sizes
+from onepass.onnx._constants import Constants, attribute, input_of, is_standard, is_used, sizes
 
 _ELEMENTWISE = (
     "Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Tanh", "Erf",
@@ -170,7 +170,7 @@ class _Reader:
         return [None if a is not None and (a == idle).all() else value for a, idle, value in arrays]
 
     def LayerNormalization(self, node: ir.Node, _: int) -> Description | None:
-        if any(value.uses() or value.is_graph_output() for value in node.outputs[1:]):
+        if any(map(is_used, node.outputs[1:])):
             return None
         op = "layer_norm" if node.op_type == "LayerNormalization" else "rms_norm"
         last = self.is_last([attribute(node, "axis", -1)], node.inputs[0])

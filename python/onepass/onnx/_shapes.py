@@ -7,8 +7,12 @@ from onepass.onnx._constants import Constants, is_standard, sizes
 from onepass.onnx._editor import Editor, remove_unused
 
 
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
+
+
 def constants_of(model: ir.Model) -> Constants:
-    constants = Constants(model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0)))
+    constants = Constants(opset_of(model))
     for node in model.graph.all_nodes():
         constants.visit(node)
     return constants

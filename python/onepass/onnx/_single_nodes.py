@@ -6,22 +6,18 @@ import numpy as np
 import onnx_ir as ir
 
 from onepass._patterns import FLOATS
-from onepass.onnx._constants import Constants, attribute, input_of, is_standard, sizes
+from onepass.onnx._constants import Constants, attribute, input_of, is_standard, is_used, sizes
 from onepass.onnx._editor import Editor
 from onepass.onnx._graph import dtype_name
 
 _ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
 
 
-def _is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
-
-
 def is_candidate(node: ir.Node) -> bool:
     """A LayerNormalization whose statistics nothing reads is left to the patterns."""
     first = 0 if is_standard(node, "LSTM", "GRU") else 1
     return is_standard(node, "LSTM", "GRU", "LayerNormalization") and any(
-        map(_is_used, node.outputs[first:])
+        map(is_used, node.outputs[first:])
     )
 
 
@@ -99,7 +95,7 @@ def _write_recurrent(editor: Editor, node: Any, constants: Constants, quantize: 
         **options,
     )
     for name, old in zip(("y", *states), node.outputs, strict=False):
-        if not _is_used(old):
+        if not is_used(old):
             continue
         old.dtype = dtype
         if name != "y":
@@ -128,7 +124,7 @@ def _write_layer_norm(editor: Editor, node: Any) -> None:
         for v in (results["mean"], inverse)
     )
     for old, new in zip(node.outputs, (results["y"], *statistics), strict=False):
-        if _is_used(old):
+        if is_used(old):
             editor.replace(old, new)
 
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from onepass._layers import check_quantize
 from onepass._report import Entry, Report
 from onepass.torch import _probe, _recurrent_mixins
 from onepass.torch._mixin import Fused, UnfitError
 from onepass.torch._recipes import Recipe, recipes
-from onepass.torch._stored import fused_class
+from onepass.torch._stored import fused_class, has_our_class
 
 
 def _check_model(caller: str, model: object) -> None:
@@ -80,7 +81,7 @@ def fuse(model: nn.Module, quantize: str | None = None) -> Report:
     LSTM and GRU layers and cells. Returns what was fused, and what was skipped and why.
     """
     _check_model("fuse", model)
-    _recurrent_mixins.check_quantize("fuse", quantize)
+    check_quantize("fuse", quantize)
     report = Report()
     default_type = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
@@ -114,9 +115,7 @@ def unfuse(model: nn.Module) -> None:
     """Gives every fused module of a model its stock class again."""
     _check_model("unfuse", model)
     for module in model.modules():
-        if isinstance(module, Fused) and type(module) is fused_class(
-            type(module).kind, module.stock_class
-        ):
+        if isinstance(module, Fused) and has_our_class(module):
             module.__class__ = module.stock_class
             for name in ("_onepass", "quantize"):
                 vars(module).pop(name, None)

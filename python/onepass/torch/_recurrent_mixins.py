@@ -17,11 +17,6 @@ from onepass.torch._packing import packed
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def check_quantize(caller: str, quantize: object) -> None:
-    if quantize not in (None, "int8"):
-        raise ValueError(f"{caller}: quantize must be None or 'int8', got {quantize!r}")
-
-
 def allow_tracing() -> None:
     """Without this, torch.compile stops at every subclass of LSTM and GRU."""
     torch._dynamo.config.allow_rnn = True

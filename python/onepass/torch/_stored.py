@@ -29,6 +29,11 @@ def fused_class(kind: str, stock: type) -> type:
     return type(stock.__name__, (_MIXINS[kind], stock), members)
 
 
+def has_our_class(module: Fused) -> bool:
+    """False for a user's subclass of a public module, which has a name and code of its own."""
+    return type(module) is fused_class(type(module).kind, module.stock_class)
+
+
 def restore(version: int, kind: str, stock: type) -> Any:
     """An empty module, which the pickle then fills."""
     if version != _VERSION or kind not in _MIXINS:
@@ -42,6 +47,6 @@ def restore(version: int, kind: str, stock: type) -> Any:
 
 def reduce(module: Fused, protocol: Any) -> Any:
     default: Any = super(Fused, module).__reduce_ex__(max(protocol, 2))
-    if type(module) is not fused_class(type(module).kind, module.stock_class):
-        return default  # A user's subclass of a public module has a name of its own.
+    if not has_our_class(module):
+        return default
     return restore, (_VERSION, type(module).kind, module.stock_class), *default[2:]

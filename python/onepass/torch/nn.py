@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from onepass._layers import check_quantize
 from onepass.torch import _norm_mixins as norms
 from onepass.torch import _recurrent_mixins as recurrent
 
@@ -50,7 +51,7 @@ class InstanceNorm3d(norms.InstanceNorm, nn.InstanceNorm3d):
 
 class _Quantizable:
     def __init__(self, *args: Any, quantize: str | None = None, **kwargs: Any) -> None:
-        recurrent.check_quantize(type(self).__name__, quantize)
+        check_quantize(type(self).__name__, quantize)
         super().__init__(*args, **kwargs)
         self.quantize = quantize
         recurrent.allow_tracing()
