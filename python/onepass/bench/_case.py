@@ -1,6 +1,7 @@
 """What a file in `_operators` declares."""
 
 import importlib
+import math
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,6 +68,8 @@ class Problem:
     compiled: Callable[[Any], Sequence[Function]] | None = None
     """The forms to compile, where they are not those of `torch`."""
     products: Products | None = None
+    stand_in: Function | None = None
+    """A like call of ours, whose outputs the peers produce because they lack these."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +83,20 @@ class Benchmark:
     targets: Mapping[str, float]
     """The speed-up to reach, by type."""
     quick: bool = True
+    onednn: str | None = None
+    """The operator's name in bench/onednn."""
+    axes: Mapping[str, int] = field(default_factory=lambda: {"rows": 0, "width": 1})
+    """What a heat map shows downwards and across, and their places in a shape."""
 
 
 Case = tuple[Benchmark, Shape, str]
 """A benchmark, a shape and a type."""
+
+
+def label(case: Case) -> str:
+    """How messages name a case."""
+    benchmark, shape, dtype = case
+    return f"{benchmark.name} {'x'.join(map(str, shape))} {dtype}"
 
 
 def float_targets(float32: float, half: float) -> dict[str, float]:
@@ -91,8 +104,26 @@ def float_targets(float32: float, half: float) -> dict[str, float]:
     return {"float32": float32, "float16": half, "bfloat16": half}
 
 
-def all_benchmarks() -> Iterator[Benchmark]:
-    """The BENCHMARKS of every module in `_operators`."""
+def swept(*dtypes: str) -> dict[str, float]:
+    """The target of every swept case."""
+    return dict.fromkeys(dtypes, 0.95)
+
+
+def row_grid(most: int = 2**24, multiple: int = 1) -> list[Shape]:
+    """The swept rows and widths, up to so many elements."""
+    widths = [-(-w // multiple) * multiple for w in (16, 35, 128, 511, 2048, 12289, 131072, 2**20)]
+    return [(n, width) for n in (1, 7, 64, 1024, 2**16) for width in widths if n * width <= most]
+
+
+def checked_rows(shape: Shape) -> slice:
+    """All rows, or evenly spaced ones with a few million elements."""
+    step = max(1, math.prod(shape) >> 21)
+    return slice((shape[0] - 1) % step, None, step)
+
+
+def all_benchmarks(*, sweep: bool = False) -> Iterator[Benchmark]:
+    """The BENCHMARKS, or the SWEEPS, of every module in `_operators`."""
     package = importlib.import_module("onepass.bench._operators")
     for module in pkgutil.iter_modules(package.__path__):
-        yield from importlib.import_module(f"{package.__name__}.{module.name}").BENCHMARKS
+        operator = importlib.import_module(f"{package.__name__}.{module.name}")
+        yield from operator.SWEEPS if sweep else operator.BENCHMARKS

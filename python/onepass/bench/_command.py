@@ -4,7 +4,8 @@ import argparse
 import dataclasses
 import importlib.util
 import json
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from rich.progress import Progress
 
 import onepass
 from onepass import _files, _machine
-from onepass.bench import _report, _timing
+from onepass.bench import _charts, _report, _sweep, _timing
 from onepass.bench._case import Case, Shape, all_benchmarks
 from onepass.bench._peers import PEERS
 from onepass.bench._runner import Method, Result, run_case
@@ -39,10 +40,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="names or patterns such as '*norm' (default: all)",
     )
     add("--quick", action="store_true", help="small cases, few rounds and no torch.compile")
+    add("--sweep", action="store_true", help="a grid of shapes for each operator, as heat maps")
     add("--shape", type=_shape, action="append", help="such as 64x1024, instead of the listed ones")
     add("--dtype", action="append", help="only this type")
     add("--threads", type=_positive, action="append", help="default: 1 and all")
     add("--peer", choices=list(PEERS), action="append", help="default: all that are installed")
+    add("--onednn", type=Path, metavar="PROGRAM", help="add oneDNN, through bench/onednn's program")
     add("--rounds", type=_positive, help="default: 9, or 3 with --quick")
     add(
         "--stock-allocator",
@@ -56,7 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _cases(options: argparse.Namespace) -> list[Case]:
-    benchmarks = list(all_benchmarks())
+    benchmarks = list(all_benchmarks(sweep=options.sweep))
     for pattern in options.operators:
         if not any(fnmatchcase(benchmark.name, pattern) for benchmark in benchmarks):
             raise ValueError(
@@ -95,11 +98,16 @@ def _method(options: argparse.Namespace) -> Method:
         for name, peer in PEERS.items()
         if peer.installed() and not (options.quick and name == "compile")
     ]
+    if options.sweep and len(installed) > 1:
+        installed.remove("numpy")
+    if options.onednn and not shutil.which(options.onednn.absolute()):
+        raise ValueError(f"--onednn takes a program, but {options.onednn} is none")
     return Method(
         peers=options.peer or installed,
         threads=options.threads or sorted({1, onepass.get_num_threads()}),
         rounds=options.rounds or (3 if options.quick else 9),
-        duration=0.005 if options.quick else 0.02,
+        duration=0.005 if options.quick else 0.01 if options.sweep else 0.02,
+        onednn=options.onednn,
     )
 
 
@@ -112,22 +120,25 @@ def _check_outputs(options: argparse.Namespace) -> None:
         raise ValueError("--plot needs matplotlib: pip install 'onepass[plot]'")
 
 
-def _measure(cases: Sequence[Case], method: Method) -> list[Result]:
-    results: list[Result] = []
+def _swept(cases: Sequence[Case], method: Method) -> Iterator[list[Result]]:
+    panels: dict[tuple[str, str], list[Case]] = {}
+    for case in cases:
+        panels.setdefault((case[0].name, case[2]), []).append(case)
+    for panel in panels.values():
+        yield from _sweep.run_panel(panel, method)
+
+
+def _measure(cases: Sequence[Case], method: Method, *, sweep: bool) -> list[Result]:
+    runs = _swept(cases, method) if sweep else (run_case(case, method) for case in cases)
     console = Console(stderr=True)
+    results: list[Result] = []
     # Redrawn only between cases, so that no thread of its own runs during the timing.
     with Progress(console=console, auto_refresh=False, transient=True) as progress:
-        task = progress.add_task("", total=len(cases))
-        for benchmark, shape, dtype in cases:
-            label = f"{benchmark.name} {'x'.join(map(str, shape))} {dtype}"
-            progress.update(task, description=label, refresh=True)
-            try:
-                results += run_case((benchmark, shape, dtype), method)
-            except AssertionError as error:
-                raise AssertionError(f"{label}: {error}") from error
-            finally:
-                onepass.set_num_threads(None)
-            progress.advance(task)
+        task = progress.add_task(cases[0][0].name, total=len(cases))
+        progress.refresh()
+        for run in runs:
+            results += run
+            progress.update(task, description=run[0].benchmark, advance=1, refresh=True)
     return results
 
 
@@ -136,12 +147,14 @@ def _run(options: argparse.Namespace) -> None:
     _check_outputs(options)
     if not options.stock_allocator:
         _timing.keep_freed_memory()
-    results = _measure(cases, method)
-    title = f"{machine['processor']}, {machine['target']}; peers: {', '.join(method.peers)}"
+    results = _measure(cases, method, sweep=options.sweep)
+    peers = [*method.peers, *["onednn"] * bool(method.onednn)]
+    title = f"{machine['processor']}, {machine['target']}; peers: {', '.join(peers)}"
     console = Console()
     if not console.is_terminal:
         console.width = 120
-    console.print(*_report.case_tables(results), _report.summary_table(results), title)
+    listed = [r for r in results if r.ratio < 1] if options.sweep else results
+    console.print(*_report.case_tables(listed), _report.summary_table(results), title)
     if options.json:
         document = {
             "machine": machine,
@@ -149,10 +162,14 @@ def _run(options: argparse.Namespace) -> None:
             "results": [dataclasses.asdict(result) for result in results],
         }
         with _files.replacing(options.json) as path:
-            path.write_text(json.dumps(document, indent=1) + "\n")
+            path.write_text(json.dumps(document, indent=1, default=str) + "\n")
     if options.markdown:
         with _files.replacing(options.markdown) as path:
-            path.write_text(_report.markdown(results, title))
+            page = _report.sweep_markdown if options.sweep else _report.markdown
+            path.write_text(page(results, title))
     if options.plot:
         with _files.replacing(options.plot) as path:
-            _report.plot(results, title, path)
+            if options.sweep:
+                _charts.heat_maps(results, {b.name: b.axes for b, _, _ in cases}, title, path)
+            else:
+                _charts.bars(results, title, path)

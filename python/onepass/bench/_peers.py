@@ -23,6 +23,8 @@ class Setting(NamedTuple):
     outputs: Sequence[Values]
     """Our outputs, whose types a peer must produce too."""
     threads: int
+    any_shape: bool = False
+    """Whether torch.compile keeps one kernel for all shapes."""
 
 
 def to_torch(array: Values) -> Any:
@@ -63,10 +65,20 @@ def _eager(setting: Setting) -> Iterator[Call]:
         yield partial(form, *setting.arguments)
 
 
+def forget_compiled() -> None:
+    """Drops torch.compile's kernels, whose guards would slow the next ones."""
+    importlib.import_module("torch").compiler.reset()
+    importlib.import_module("torch._dynamo.config").recompile_limit = 64  # type: ignore[attr-defined]
+
+
 def _compiled(setting: Setting) -> Iterator[Call]:
     torch = importlib.import_module("torch")
-    torch.compiler.reset()
+    if not setting.any_shape:
+        forget_compiled()
     for form in (setting.problem.compiled or setting.problem.torch)(torch):
+        if setting.any_shape:
+            yield partial(torch.compile(form, dynamic=True, fullgraph=True), *setting.arguments)
+            continue
         call = partial(torch.compile(form, dynamic=False, fullgraph=True), *setting.arguments)
         _, sources = importlib.import_module("torch._inductor.utils").run_and_get_code(call)
         if any("cpp_fused" in source and "at::vec::" not in source for source in sources):

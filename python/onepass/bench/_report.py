@@ -1,9 +1,7 @@
-"""Results as tables and as a chart."""
+"""Results as tables."""
 
-import importlib
 import itertools
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from rich import box
 from rich.table import Table
@@ -75,6 +73,17 @@ def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
 
+def _best_peer(result: Result) -> str:
+    text = f"{result.best_peer} {_microseconds(result.peers[result.best_peer])}"
+    if result.best_peer == "onednn":
+        text += f" for our {_microseconds(result.ours_in_cpp)} in C++"
+    return text
+
+
+def _speed_up(result: Result) -> str:
+    return "**{:.2f}** ({:.2f}-{:.2f})".format(result.ratio, *result.quartiles)
+
+
 def markdown(results: Sequence[Result], title: str) -> str:
     """The summary and every case, as a page of the manual."""
     summary = (
@@ -94,8 +103,8 @@ def markdown(results: Sequence[Result], title: str) -> str:
                 [
                     _microseconds(r.ours),
                     _microseconds(r.floor),
-                    f"{r.best_peer} {_microseconds(r.peers[r.best_peer])}",
-                    "**{:.2f}** ({:.2f}-{:.2f})".format(r.ratio, *r.quartiles),
+                    _best_peer(r),
+                    _speed_up(r),
                 ]
             )
         header = ["Shape", "Type"]
@@ -106,22 +115,28 @@ def markdown(results: Sequence[Result], title: str) -> str:
     return page
 
 
-def plot(results: Sequence[Result], title: str, path: Path) -> None:
-    """Draws a bar for each geometric mean and a dot for each case."""
-    rows = summarize(results)
-    figure = importlib.import_module("matplotlib.figure").Figure(
-        figsize=(9, 1.4 + 0.27 * len(rows)), layout="constrained"
-    )
-    axes = figure.subplots()
-    for index, row in enumerate(rows):
-        colour = {"float32": "#4c78a8", "int8": "#54a24b"}.get(row.types, "#f58518")
-        axes.barh(index, row.mean - 1, left=1, color=colour, height=0.7)
-        axes.plot(row.ratios, [index] * len(row.ratios), ".", color="#222222", markersize=3)
-    axes.set_yticks(range(len(rows)), [f"{r.benchmark}, {r.types}: {r.mean:.1f}x" for r in rows])
-    axes.set_ylim(len(rows) - 0.4, -0.6)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.axvline(1, color="#222222", linewidth=1)
-    axes.set_xlabel("speed-up over the fastest peer (bar: geometric mean; dot: one case)")
-    figure.suptitle(title, fontsize=10)
-    figure.savefig(path, dpi=110)
+def sweep_markdown(results: Sequence[Result], title: str) -> str:
+    """The summary of a sweep and the cases under their target, as a page of the manual."""
+    summary = ([*_summary_cells(row)[:-1], str(len(row.ratios))] for row in summarize(results))
+    misses = [
+        [
+            r.benchmark,
+            r.dtype,
+            "x".join(map(str, r.shape)),
+            str(r.threads),
+            *map(_microseconds, (r.ours, r.floor)),
+            _best_peer(r),
+            _speed_up(r),
+        ]
+        for r in results
+        if r.ratio < r.target
+    ]
+    page = f"# Sweep\n\nWritten by `onepass bench --sweep --markdown`. {title}.\n\n"
+    page += "## Speed-up over the fastest peer\n\n"
+    page += _markdown_table(["Operator", "Type", "Mean", "Least", "Cases"], summary, 2)
+    page += f"\n## Under {results[0].target}: {len(misses)} of {len(results)} cases\n"
+    if misses:
+        header = ["Operator", "Type", "Shape", "Threads", "Ours", "Floor", "Best peer", "Speed-up"]
+        page += "\nTimes are in microseconds; a speed-up is followed by its quartiles.\n\n"
+        page += _markdown_table(header, misses, 3)
+    return page

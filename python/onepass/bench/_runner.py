@@ -2,9 +2,10 @@
 
 import importlib
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ import numpy as np
 import onepass
 from onepass import _core
 from onepass._reference import wide
-from onepass.bench import _timing
-from onepass.bench._case import Case, Problem, Random, Shape
+from onepass.bench import _onednn, _timing
+from onepass.bench._case import Case, Problem, Random, Shape, label
 from onepass.bench._peers import PEERS, Call, Setting, as_arrays, to_torch
 
 
@@ -25,6 +26,10 @@ class Method:
     threads: Sequence[int]
     rounds: int
     duration: float
+    onednn: Path | None = None
+    """The program that times us against oneDNN."""
+    any_shape: bool = False
+    """A brief look: torch.compile keeps one kernel for all shapes, and no floor is timed."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +42,14 @@ class Result:
     threads: int
     target: float
     ours: float
-    floor: float
+    floor: float | None
     peers: dict[str, float]
     best_peer: str
     ratio: float
     """The median over rounds of the best peer's time over ours."""
     quartiles: tuple[float, float]
+    ours_in_cpp: float | None = None
+    """What oneDNN's time is compared with."""
 
 
 def check_peer(name: str, call: Call, setting: Setting) -> None:
@@ -64,7 +71,7 @@ def _fastest(calls: Iterable[Call], duration: float) -> Call | None:
     forms = {str(index): call for index, call in enumerate(calls)}
     if len(forms) < 2:
         return next(iter(forms.values()), None)
-    times = _timing.interleave(forms, 3, duration / 2)
+    times = _timing.interleave(forms, 3, duration / 2, forms)
     return forms[min(forms, key=lambda name: min(times[name]))]
 
 
@@ -88,7 +95,7 @@ def _floors(setting: Setting) -> Iterator[Call]:
 
 
 def _contenders(setting: Setting, method: Method) -> dict[str, Call]:
-    forms = {"floor": list(_floors(setting))}
+    forms = {} if method.any_shape else {"floor": list(_floors(setting))}
     for name in method.peers:
         forms[name] = list(PEERS[name].forms(setting))
         for call in forms[name]:
@@ -102,12 +109,22 @@ def run_case(case: Case, method: Method) -> list[Result]:
     benchmark, shape, dtype = case
     problem = benchmark.problem(Random(dtype), shape)
     arguments = [*problem.inputs.values(), *problem.weights.values()]
-    uses_torch = any("torch" in PEERS[name].packages for name in method.peers)
-    if not uses_torch:
-        return list(_measure(case, problem, arguments, method))
-    # With gradients on, PyTorch's recurrent layers keep what a backward pass would need.
-    with importlib.import_module("torch").no_grad():
-        return list(_measure(case, problem, [to_torch(array) for array in arguments], method))
+    try:
+        if not any("torch" in PEERS[name].packages for name in method.peers):
+            return list(_measure(case, problem, arguments, method))
+        # With gradients on, PyTorch's recurrent layers keep what a backward pass would need.
+        with importlib.import_module("torch").no_grad():
+            return list(_measure(case, problem, [to_torch(array) for array in arguments], method))
+    except AssertionError as error:
+        raise AssertionError(f"{label(case)}: {error}") from error
+    finally:
+        onepass.set_num_threads(None)
+
+
+def _compare(times: Mapping[str, list[float]], peer: str) -> list[float]:
+    """The median and the quartiles of the peer's time over ours, round by round."""
+    ratios = [theirs / ours for theirs, ours in zip(times[peer], times["ours"], strict=False)]
+    return [float(value) for value in np.percentile(ratios, [50, 25, 75])]
 
 
 def _measure(
@@ -117,24 +134,30 @@ def _measure(
     ours = partial(problem.ours, *arguments)
     outputs = as_arrays(ours())
     problem.check(*outputs)
+    wanted = as_arrays(problem.stand_in(*arguments)) if problem.stand_in else outputs
     for threads in method.threads:
         onepass.set_num_threads(threads)
         if not isinstance(arguments[0], np.ndarray):
             importlib.import_module("torch").set_num_threads(threads)
         if any(a.tobytes() != b.tobytes() for a, b in zip(as_arrays(ours()), outputs, strict=True)):
             raise AssertionError(f"the result changes at {threads} threads")
-        calls = _contenders(Setting(problem, arguments, outputs, threads), method) | {"ours": ours}
-        # NumPy is far behind the others; beside them, one round tells by how much.
-        once = {"numpy": calls.pop("numpy")} if "numpy" in calls and len(calls) > 3 else {}
-        times = _timing.interleave(calls, method.rounds, method.duration)
-        if once:
-            times |= _timing.interleave(once, 1, method.duration)
-        medians = {name: float(np.median(samples)) for name, samples in times.items()}
-        peers = {name: medians[name] for name in method.peers if name in medians}
+        setting = Setting(problem, arguments, wanted, threads, method.any_shape)
+        calls = _contenders(setting, method) | {"ours": ours}
+        rivals = [name for name in method.peers if name in calls]
+        if not rivals:
+            raise AssertionError(f"{' and '.join(method.peers)} cannot run it: add a peer")
+        times = _timing.interleave(calls, method.rounds, method.duration, rivals)
+        medians = {name: statistics.median(samples) for name, samples in times.items()}
+        peers = {name: medians[name] for name in rivals}
         best = min(peers, key=peers.__getitem__)
-        low, ratio, high = np.percentile(
-            np.divide(times[best], times["ours"]), [25, 50, 75]
-        ).tolist()
+        comparisons, ours_in_cpp = {best: _compare(times, best)}, None
+        if method.onednn and benchmark.onednn:
+            _timing.wait_until_idle()
+            times = _onednn.times(method.onednn, case, threads, method.rounds, method.duration)
+            ours_in_cpp, peers["onednn"] = (statistics.median(times[n]) for n in ("ours", "onednn"))
+            comparisons["onednn"] = _compare(times, "onednn")
+        best = min(comparisons, key=comparisons.__getitem__)
+        ratio, low, high = comparisons[best]
         yield Result(
             benchmark.name,
             shape,
@@ -142,11 +165,12 @@ def _measure(
             threads,
             benchmark.targets[dtype],
             medians["ours"],
-            medians["floor"],
+            medians.get("floor"),
             peers,
             best,
             ratio,
             (low, high),
+            ours_in_cpp,
         )
 
 

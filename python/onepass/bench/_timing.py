@@ -3,11 +3,16 @@
 import ctypes
 import gc
 import itertools
+import math
 import platform
+import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from onepass.bench._peers import Call
+
+_LONG_CALL = 0.05
+"""Seconds after which a call has long since warmed the caches and the threads by itself."""
 
 
 def keep_freed_memory() -> None:
@@ -19,7 +24,7 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 2**31 - 1)
 
 
-def _wait_until_idle() -> None:
+def wait_until_idle() -> None:
     """Sleeps until the last contender's threads have stopped spinning."""
     for _ in range(250):
         before = time.process_time()
@@ -37,23 +42,34 @@ def _repeat(call: Call, count: int) -> float:
 
 def seconds_per_call(call: Call, duration: float) -> float:
     """Warms up the caches and the threads, then times calls for about `duration` seconds."""
-    _wait_until_idle()
+    wait_until_idle()
     gc.disable()
     try:
         count = 1
         while (estimate := _repeat(call, count)) * count < duration / 8:
             count *= 2
+        if estimate > _LONG_CALL:
+            return estimate
         return _repeat(call, max(1, round(duration / estimate)))
     finally:
         gc.enable()
 
 
-def interleave(calls: Mapping[str, Call], rounds: int, duration: float) -> dict[str, list[float]]:
-    """Times every call once a round, each round starting with another."""
+def interleave(
+    calls: Mapping[str, Call], rounds: int, duration: float, rivals: Collection[str] = ()
+) -> dict[str, list[float]]:
+    """Times every call once a round, each round starting with another.
+
+    One of `rivals` drops out once it has taken 2.5 times as long as the fastest of them, or 1.5
+    times as long in each of three rounds.
+    """
     names = list(calls)
     times: dict[str, list[float]] = {name: [] for name in names}
     for index in range(rounds):
         first = index % len(names)
         for name in names[first:] + names[:first]:
             times[name].append(seconds_per_call(calls[name], duration))
+        best = min((statistics.median(times[name]) for name in rivals), default=math.inf)
+        limit = best * (2.5 if index < 2 else 1.5)
+        names = [name for name in names if name not in rivals or min(times[name]) < limit]
     return times

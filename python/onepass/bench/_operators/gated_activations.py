@@ -7,7 +7,17 @@ import numpy as np
 import onepass
 from onepass import _reference as reference
 from onepass._reference import Values
-from onepass.bench._case import Benchmark, Function, Problem, Random, Shape, float_targets
+from onepass.bench._case import (
+    Benchmark,
+    Function,
+    Problem,
+    Random,
+    Shape,
+    checked_rows,
+    float_targets,
+    row_grid,
+    swept,
+)
 
 _ONNX_GELU = [
     """biased = Add(x, bias) gate, up = Split<axis=-1, num_outputs=2>(biased)
@@ -44,8 +54,9 @@ def _gelu(random: Random, shape: Shape) -> Problem:
     x, bias = random.normal(*shape), random.normal(shape[-1], deviation=0.1)
 
     def check(y: Values) -> None:
-        gate, up = np.split(reference.wide(x) + reference.wide(bias), 2, -1)
-        reference.check(y, reference.gated(gate, up, "gelu_tanh"))
+        rows = checked_rows(shape)
+        gate, up = np.split(reference.wide(x[rows]) + reference.wide(bias), 2, -1)
+        reference.check(y[rows], reference.gated(gate, up, "gelu_tanh"))
 
     return Problem(
         {"x": x},
@@ -60,11 +71,12 @@ def _gelu(random: Random, shape: Shape) -> Problem:
 
 def _silu(random: Random, shape: Shape) -> Problem:
     gate, up = (random.normal(*shape[:-1], shape[-1] // 2) for _ in range(2))
+    rows = checked_rows(shape)
     return Problem(
         inputs={"gate": gate, "up": up},
         weights={},
         ours=lambda gate, up: onepass.gated_activation(gate, activation="silu", up=up),
-        check=lambda y: reference.check(y, reference.gated(gate, up, "silu")),
+        check=lambda y: reference.check(y[rows], reference.gated(gate[rows], up[rows], "silu")),
         numpy=lambda gate, up: gate / (1 + np.exp(-gate)) * up,
         torch=lambda torch: [lambda gate, up: torch.nn.functional.silu(gate) * up],
         onnx=_ONNX_SILU,
@@ -77,4 +89,9 @@ BENCHMARKS = [
     Benchmark("bias_gate_gelu", _gelu, _SHAPES, float_targets(3, 5)),
     Benchmark("gated silu", _silu, _SHAPES, float_targets(2, 2)),
     Benchmark("bias_gate_gelu, short", _gelu, [(8, 256)], float_targets(3, 3), quick=False),
+]
+
+SWEEPS = [
+    Benchmark("bias_gate_gelu", _gelu, row_grid(multiple=2), swept("float16")),
+    Benchmark("gated silu", _silu, row_grid(multiple=2), swept("float32")),
 ]

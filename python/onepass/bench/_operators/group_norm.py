@@ -1,5 +1,6 @@
 """group_norm with 32 groups, in both layouts, with and without SiLU."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import onepass
 from onepass import _reference as reference
 from onepass._reference import Values
-from onepass.bench._case import Benchmark, Function, Problem, Random, Shape, float_targets
+from onepass.bench._case import Benchmark, Function, Problem, Random, Shape, float_targets, swept
 
 _GROUPS = 32
 
@@ -75,14 +76,28 @@ def _problem(random: Random, shape: Shape, *, last: bool, silu: bool) -> Problem
     )
 
 
-BENCHMARKS = [
-    Benchmark(
+def _benchmark(*, last: bool, silu: bool) -> Benchmark:
+    return Benchmark(
         f"group_norm{' + silu' * silu}, channels-{'last' if last else 'first'}",
         partial(_problem, last=last, silu=silu),
         [(8, 256, 14, 14), (2, 320, 64, 64), (1, 128, 256, 256)],
         float_targets(2.5, 2.5) if silu else float_targets(1.4, 2.2),
         quick=silu,
+        onednn=f"group_norm{'_silu' * silu}{'_last' * last}",
+        axes={"channels": 1, "side": 2},
     )
-    for silu in (False, True)
+
+
+BENCHMARKS = [_benchmark(last=last, silu=silu) for silu in (False, True) for last in (False, True)]
+
+_GRID = [
+    (2, channels, side, side)
+    for channels in (32, 96, 512, 1920)
+    for side in (2, 7, 24, 81)
+    if channels * side * side < 2**22
+]
+
+SWEEPS = [
+    replace(_benchmark(last=last, silu=False), shapes=_GRID, targets=swept("float32"))
     for last in (False, True)
 ]

@@ -8,7 +8,17 @@ import numpy as np
 import onepass
 from onepass import _reference as reference
 from onepass._reference import Values
-from onepass.bench._case import Benchmark, Function, Problem, Random, Shape, float_targets
+from onepass.bench._case import (
+    Benchmark,
+    Function,
+    Problem,
+    Random,
+    Shape,
+    checked_rows,
+    float_targets,
+    row_grid,
+    swept,
+)
 
 _ONNX = {
     "layer_norm": ["out0 = LayerNormalization<epsilon=1e-5>(x1, gamma, beta)"],
@@ -24,6 +34,9 @@ _ONNX = {
         "out1 = Add(x1, x2) out0 = RMSNormalization<epsilon=1e-6>(out1, gamma)",
     ],
 }
+
+
+_ONEDNN = {name: name for name in ("layer_norm", "rms_norm")}
 
 
 def _numpy_rms_norm(x: Values, gamma: Values, epsilon: float = 1e-6) -> Any:
@@ -44,20 +57,20 @@ def _after_add(norm: Function) -> Function:
 
 def _problem(name: str, random: Random, shape: Shape) -> Problem:
     adds, centered = name.startswith("add"), "layer" in name
-    width = shape[-1:]
+    width, rows = shape[-1:], checked_rows(shape)
     inputs = {key: random.normal(*shape) for key in ("x1", "x2")[: 1 + adds]}
     weights = {"gamma": random.normal(*width, mean=1, deviation=0.1)}
     if centered:
         weights["beta"] = random.normal(*width, deviation=0.1)
 
     def check(y: Values, x: Values | None = None) -> None:
-        exact = reference.float32_sum(*inputs.values())
+        exact = reference.float32_sum(*(array[rows] for array in inputs.values()))
         epsilon = 1e-5 if centered else 1e-6
         reference.check(
-            y, reference.norm(exact, *weights.values(), centered=centered, epsilon=epsilon)
+            y[rows], reference.norm(exact, *weights.values(), centered=centered, epsilon=epsilon)
         )
         if x is not None:
-            reference.check(x, reference.Expected(reference.wide(exact)), "x")
+            reference.check(x[rows], reference.Expected(reference.wide(exact)), "x")
 
     def complete(layer_norm: Function, rms_norm: Function) -> Function:
         norm = layer_norm if centered else rms_norm
@@ -66,8 +79,8 @@ def _problem(name: str, random: Random, shape: Shape) -> Problem:
     def torch_forms(torch: Any) -> list[Function]:
         return [
             complete(
-                lambda x, gamma, beta: torch.layer_norm(x, width, gamma, beta, 1e-5),
-                lambda x, gamma: torch.rms_norm(x, width, gamma, 1e-6),
+                lambda x, gamma, beta: torch.layer_norm(x, gamma.shape, gamma, beta, 1e-5),
+                lambda x, gamma: torch.rms_norm(x, gamma.shape, gamma, 1e-6),
             )
         ]
 
@@ -81,6 +94,7 @@ BENCHMARKS = [
         partial(_problem, name),
         [(128, 768), (16384, 768), (2048, 4096)],
         float_targets(1.4, 2.2),
+        onednn=_ONEDNN.get(name),
     )
     for name in _ONNX
 ] + [
@@ -90,5 +104,16 @@ BENCHMARKS = [
         [(1, 768)],
         float_targets(1, 1),
         quick=False,
+        onednn="layer_norm",
+    )
+]
+
+SWEEPS = [
+    Benchmark(name, partial(_problem, name), row_grid(most), swept(dtype), onednn=_ONEDNN.get(name))
+    for name, dtype, most in (
+        ("layer_norm", "float32", 2**26),
+        ("rms_norm", "bfloat16", 2**24),
+        ("add_layer_norm", "float16", 2**24),
+        ("add_rms_norm", "float32", 2**24),
     )
 ]

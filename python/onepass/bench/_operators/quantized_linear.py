@@ -8,7 +8,7 @@ import numpy as np
 import onepass
 from onepass import _reference as reference
 from onepass._reference import Values
-from onepass.bench._case import Benchmark, Function, Problem, Products, Random, Shape
+from onepass.bench._case import Benchmark, Function, Problem, Products, Random, Shape, swept
 
 # ONNX Runtime's fastest kernels want unsigned codes. The second graph gives it those, although on
 # AVX2 they saturate at 16 bits.
@@ -71,5 +71,14 @@ BENCHMARKS = [
         _problem,
         [(rows, *weight) for weight in ((1536, 576), (4096, 4096)) for rows in (32, 1, 512)],
         {"int8": 1},
+    )
+]
+
+SWEEPS = [
+    Benchmark(
+        "QuantizedLinear",
+        _problem,
+        [(rows, side, side) for rows in (1, 3, 16, 128) for side in (32, 100, 512, 2048)],
+        swept("int8"),
     )
 ]

@@ -8,7 +8,7 @@ import numpy as np
 
 from onepass import _reference as reference
 from onepass._reference import Values
-from onepass.bench._case import Benchmark, Function, Problem, Products, Random, Shape
+from onepass.bench._case import Benchmark, Function, Problem, Products, Random, Shape, swept
 from onepass.bench._recurrent import Layer, quantize_dynamic
 
 
@@ -101,7 +101,27 @@ BENCHMARKS = [
         shapes,
         {"float32": target, "int8": target},
         quick=name == "batch 1",
+        onednn="lstm" if kind == "LSTM" and name != "ragged" else None,
     )
     for kind in ("LSTM", "GRU")
     for name, target, shapes in _CLASSES
+]
+
+# Large layers take fewer steps, to keep a call short.
+_GRID = [
+    (min(50, max(4, 2**26 // (batch * units**2))), batch, units, units, 1)
+    for batch in (1, 3, 8, 32, 128)
+    for units in (32, 100, 256, 777, 2048)
+]
+
+SWEEPS = [
+    Benchmark(
+        kind,
+        partial(_problem, kind, ragged=False),
+        _GRID,
+        swept(*dtypes),
+        onednn="lstm" if kind == "LSTM" else None,
+        axes={"batch": 1, "hidden units": 3},
+    )
+    for kind, dtypes in (("LSTM", ["float32", "int8"]), ("GRU", ["float32"]))
 ]
