@@ -1,0 +1,32 @@
+#pragma once
+
+#include "kernel_operator.h"
+#include "kernels/buffers.h"
+
+namespace onepass::ascend::kernel {
+
+/// Applies a Nonlinearity in place. SiLU is x * sigmoid(x), and the tanh form of GELU is
+/// x * sigmoid(2 * sqrt(2 / pi) * (x + 0.044715 * x^3)). Where Exp overflows, the quotient is 0.
+__aicore__ inline void activate(int32_t activation, const Floats& x, const Floats& spare,
+                                int32_t count) {
+  constexpr float kLinear = -1.5957691216F;
+  constexpr float kCubic = kLinear * 0.044715F;
+  if (activation == kIdentity) return;
+  if (activation == kRelu) {
+    AscendC::Maxs(x, x, 0.0F, count);
+    return;
+  }
+  if (activation == kSilu) {
+    AscendC::Muls(spare, x, -1.0F, count);
+  } else {
+    AscendC::Mul(spare, x, x, count);
+    AscendC::Muls(spare, spare, kCubic, count);
+    AscendC::Adds(spare, spare, kLinear, count);
+    AscendC::Mul(spare, spare, x, count);
+  }
+  AscendC::Exp(spare, spare, count);
+  AscendC::Adds(spare, spare, 1.0F, count);
+  AscendC::Div(x, x, spare, count);
+}
+
+}  // namespace onepass::ascend::kernel

@@ -1,0 +1,71 @@
+// The kernels' entry points: the one file that the Ascend C compiler builds.
+
+#include "kernels/launch.h"
+
+#include "kernel_operator.h"
+#include "kernels/add_rms_norm_dynamic_quant.h"
+#include "kernels/bias_gate_gelu.h"
+#include "kernels/group_norm.h"
+#include "kernels/layer_norm.h"
+
+// The launch syntax is not C++, so any other compiler must bring its own.
+#ifndef ONEPASS_ON_CORES
+#define ONEPASS_ON_CORES(entry, cores, stream) entry<<<cores, 0, stream>>>
+#endif
+
+namespace kernel = onepass::ascend::kernel;
+
+extern "C" __global__ __vector__ void onepass_add_rms_norm_dynamic_quant(
+    GM_ADDR x1, GM_ADDR x2, GM_ADDR gamma, GM_ADDR smooth1, GM_ADDR smooth2, GM_ADDR beta,
+    GM_ADDR y1, GM_ADDR y2, GM_ADDR y3, GM_ADDR y4, GM_ADDR x, GM_ADDR scale1, GM_ADDR scale2,
+    GM_ADDR workspace, kernel::QuantTiling tiling) {
+  AscendC::TPipe pipe;
+  const kernel::QuantTensors tensors{x1, x2, gamma, smooth1, smooth2, beta,   y1,
+                                     y2, y3, y4,    x,       scale1,  scale2, workspace};
+  kernel::AddRmsNormDynamicQuant(pipe, tiling, tensors).run();
+}
+
+extern "C" __global__ __vector__ void onepass_layer_norm(GM_ADDR x, GM_ADDR gamma, GM_ADDR beta,
+                                                         GM_ADDR y, GM_ADDR mean, GM_ADDR variance,
+                                                         kernel::LayerNormTiling tiling) {
+  AscendC::TPipe pipe;
+  kernel::LayerNorm(pipe, tiling, x, gamma, beta).run(y, mean, variance);
+}
+
+extern "C" __global__ __vector__ void onepass_group_norm(GM_ADDR x, GM_ADDR gamma, GM_ADDR beta,
+                                                         GM_ADDR bias, GM_ADDR y, GM_ADDR mean,
+                                                         GM_ADDR variance,
+                                                         kernel::GroupNormTiling tiling) {
+  AscendC::TPipe pipe;
+  kernel::GroupNorm(pipe, tiling, x, gamma, beta, bias).run(y, mean, variance);
+}
+
+extern "C" __global__ __vector__ void onepass_bias_gate_gelu(GM_ADDR x, GM_ADDR bias, GM_ADDR y,
+                                                             kernel::GateTiling tiling) {
+  AscendC::TPipe pipe;
+  kernel::BiasGateGelu(pipe, tiling, x, bias).run(y);
+}
+
+namespace onepass::ascend::kernel {
+
+void launch(const QuantTiling& tiling, const Addresses& at, uint32_t cores, void* stream) {
+  ONEPASS_ON_CORES(onepass_add_rms_norm_dynamic_quant, cores, stream)
+  (at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7], at[8], at[9], at[10], at[11], at[12],
+   at[13], tiling);
+}
+
+void launch(const LayerNormTiling& tiling, const Addresses& at, uint32_t cores, void* stream) {
+  ONEPASS_ON_CORES(onepass_layer_norm, cores, stream)
+  (at[0], at[1], at[2], at[3], at[4], at[5], tiling);
+}
+
+void launch(const GroupNormTiling& tiling, const Addresses& at, uint32_t cores, void* stream) {
+  ONEPASS_ON_CORES(onepass_group_norm, cores, stream)
+  (at[0], at[1], at[2], at[3], at[4], at[5], at[6], tiling);
+}
+
+void launch(const GateTiling& tiling, const Addresses& at, uint32_t cores, void* stream) {
+  ONEPASS_ON_CORES(onepass_bias_gate_gelu, cores, stream)(at[0], at[1], at[2], tiling);
+}
+
+}  // namespace onepass::ascend::kernel
