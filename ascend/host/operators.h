@@ -1,0 +1,43 @@
+#pragma once
+
+// The operators on an Atlas A2. Each takes the arguments of its namesake in namespace onepass, with
+// dense tensors in device memory, and returns once its kernel is on the stream. What the kernels do
+// not support is refused with an Error, before anything starts.
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "onepass/activation.h"
+#include "onepass/context.h"
+#include "onepass/group_norm.h"
+#include "onepass/norm.h"
+#include "onepass/quant.h"
+
+namespace onepass::ascend {
+
+/// The resources of one call.
+struct Device {
+  void* stream = nullptr;               ///< an aclrtStream
+  int cores = 40;                       ///< how many vector cores to use at most
+  std::int64_t ub_bytes = 184 * 1024L;  ///< of each core's unified buffer
+  /// Device memory of at least Plan::scratch_bytes.
+  std::span<std::byte> workspace{};
+  /// If set, the call stores its plan here and does not run. Tensors then need no data.
+  /// Plan::tasks is the number of cores, which is 0 for an empty batch.
+  Plan* plan_only = nullptr;
+};
+
+void add_rms_norm_dynamic_quant(const AddRmsNormDynamicQuantInputs& in,
+                                const AddRmsNormDynamicQuantResults<Tensor>& out,
+                                const AddRmsNormDynamicQuantOptions& options, const Device& device);
+
+void layer_norm(const LayerNormInputs& in, const NormResults<Tensor>& out,
+                const LayerNormOptions& options, const Device& device);
+
+void group_norm(const GroupNormInputs& in, const NormResults<Tensor>& out,
+                const GroupNormOptions& options, const Device& device);
+
+void bias_gate_gelu(const BiasGateGeluInputs& in, const Tensor& y, const Device& device);
+
+}  // namespace onepass::ascend
