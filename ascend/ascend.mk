@@ -1,0 +1,33 @@
+# The Ascend back end's checks. None needs an NPU or the CANN toolkit.
+
+ASCEND_BUILD ?= build/release
+ASCEND_SOURCES := $(shell find ascend tests/ascend -name '*.cc')
+TORCH_NPU := torch-npu==2.14.0
+
+.PHONY: test-ascend test-ascend-acl test-ascend-headers lint-ascend
+
+test-ascend: $(ASCEND_BUILD)/.tests ## the Ascend kernels, on a host model of the device
+	$(VENV)/bin/cmake --build $(ASCEND_BUILD) --target onepass_ascend_tests onepass_ascend_compare_on_model
+	$(ASCEND_BUILD)/tests/ascend/onepass_ascend_tests --gtest_brief=1
+	$(ASCEND_BUILD)/tests/ascend/onepass_ascend_compare_on_model
+
+test-ascend-acl: build/acl/include ## compile the program for a device against the real ACL headers
+	for name in calls compare; do \
+	  $(CXX) -std=c++20 -Wall -Wextra -Wshadow -Werror -Iinclude -Iascend -Itests/cpp -isystem $< \
+	    -c tests/ascend/$$name.cc -o build/acl/$$name.o || exit 1; \
+	done
+
+test-ascend-headers: ## type-check the kernels against Huawei's headers, in ASC_DEVKIT and ASC_TOOLS
+	$(PYTHON) tests/ascend/real_headers.py $(CLANG) $(ASC_DEVKIT) $(ASC_TOOLS)
+
+lint-ascend: $(ASCEND_BUILD)/.tests $(VENV)/.group-lint
+	echo $(ASCEND_SOURCES) | xargs -n 1 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet \
+	  --header-filter='/ascend/' -p $(ASCEND_BUILD)
+
+# torch-npu's wheel carries the headers. It is unpacked, never installed.
+build/acl/include: | $(VENV)/.created
+	$(VENV)/bin/python -m pip download --quiet --disable-pip-version-check --no-deps \
+	  --only-binary :all: --dest build/acl/wheel $(TORCH_NPU)
+	$(VENV)/bin/python -m zipfile --extract build/acl/wheel/*.whl build/acl/wheel
+	mv build/acl/wheel/torch_npu/include $@
+	rm -r build/acl/wheel

@@ -1,0 +1,85 @@
+"""Type-checks the kernels against Huawei's own headers, with Clang.
+
+Usage: real_headers.py CLANG ASC_DEVKIT ASC_TOOLS, with checkouts of those two repositories.
+
+The headers have a mode for CPU debugging. All that it lacks in public is the list of the compiler's
+intrinsics, so each name that Clang misses is declared to take any arguments. That checks the
+kernels' calls and the pairs of types that they cast, but not what the intrinsics are given.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ASCEND = Path(__file__).parents[2] / "ascend"
+DEFINES = ["ASCENDC_CPU_DEBUG=1", "__NPU_ARCH__=2201", "__CCE_AICORE__=220", "__DAV_VEC__"]
+# The launch syntax is not C++, so a launch is checked as a plain call.
+LAUNCH = "ONEPASS_ON_CORES(entry,cores,stream)=entry"
+# The intrinsics whose absence Clang reports in other words.
+KNOWN = """#include "stub_def.h"
+half conv_f322f16o(float);
+template <class... A> void load_cbuf_to_ca_s4(A...);
+template <class... A> void load_cbuf_to_cb_s4(A...);
+template <class... A> void load_cbuf_to_cb_transpose_s4(A...);
+"""
+
+
+def declarations(names, headers):
+    """Makes each name an enumeration, an enumerator or a function, as its spelling suggests."""
+    enums = {
+        name: set(re.findall(rf"\b{name}::(\w+)", headers)) for name in names if name.endswith("_t")
+    }
+    functions = {name for name in names - set(enums) if re.search(rf"\b{name}\(", headers)}
+    for name in names - set(enums) - functions:
+        owner = {"PIPE": "pipe_t", "EVENT": "event_t"}.get(name.split("_")[0], "others_t")
+        if not any(name in members for members in enums.values()):
+            enums.setdefault(owner, set()).add(name)
+    lines = [f"enum {name} : int {{{', '.join(sorted(enums[name]))}}};" for name in enums]
+    lines += [f"template <class... A> int64_t {name}(A&&...);" for name in functions]
+    return KNOWN + "\n".join(lines)
+
+
+def main(clang, devkit, tools):
+    folders = ["", "include", "include/basic_api", "include/utils", "impl", "impl/basic_api"]
+    includes = [ASCEND, *(Path(devkit, folder) for folder in folders)]
+    includes += [Path(tools, "cpudebug", folder) for folder in ["include", "src/api_check/inc"]]
+    basic = Path(devkit, "impl/basic_api")
+    for folder in [basic, Path(tools, "cpudebug")]:
+        if not folder.is_dir():
+            sys.exit(f"{folder} is missing: give checkouts of asc-devkit and asc-tools")
+    sources = [
+        *basic.glob("*.h"),
+        *basic.glob("utils/*.h"),
+        *basic.glob("dav_c220/**/*.h"),
+        *Path(devkit, "impl/utils").rglob("*.h"),
+        *Path(devkit, "include/basic_api").glob("*.h"),
+    ]
+    headers = "".join(source.read_text(errors="ignore") for source in sources)
+    with tempfile.TemporaryDirectory() as folder:
+        stubs = Path(folder)
+        # The high-level calls, which the kernels do not make, need generated headers.
+        (stubs / "kernel_operator.h").write_text('#include "kernel_basic_intf.h"\n')
+        (stubs / "kernel_tiling").mkdir()
+        (stubs / "kernel_tiling/kernel_tiling.h").touch()
+        command = [clang, "-std=c++17", "-fsyntax-only", "-w", "-Wno-c++11-narrowing"]
+        command += ["-ferror-limit=0", "-fno-spell-checking", "-include", "stub_fun.h"]
+        command += [f"-D{define}" for define in [*DEFINES, LAUNCH]]
+        command += [f"-I{include}" for include in [stubs, *includes]]
+        command += [str(ASCEND / "kernels/launch.cc")]
+        missing = rf"^{re.escape(devkit)}.*(?:undeclared identifier|unknown type name) '(\w+)'"
+        names = set()
+        while True:
+            (stubs / "stub_fun.h").write_text("#pragma once\n" + declarations(names, headers))
+            result = subprocess.run(command, capture_output=True, text=True, check=False)
+            found = set(re.findall(missing, result.stderr, re.MULTILINE))
+            if found <= names:
+                break
+            names |= found
+    print(result.stderr or f"The kernels type-check, with {len(names)} intrinsic names declared.")
+    return result.returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]) if len(sys.argv) == 4 else __doc__)
