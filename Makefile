@@ -91,6 +91,8 @@ format: $(VENV)/.group-lint ## reformat the C++ and Python code
 clean: ## remove the builds and the environment
 	rm -rf build $(VENV)
 
+include ascend/ascend.mk
+
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --upgrade 'pip>=25.1'

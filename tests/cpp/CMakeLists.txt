@@ -17,11 +17,15 @@ if(NOT GTest_FOUND)
   endif()
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc support/*.cc)
+file(GLOB support CONFIGURE_DEPENDS support/*.cc)
+add_library(onepass_test_support STATIC ${support})
+target_include_directories(onepass_test_support PUBLIC . "${PROJECT_SOURCE_DIR}/src")
+target_compile_options(onepass_test_support PUBLIC ${ONEPASS_WARNINGS} -O1)
+target_link_libraries(onepass_test_support PUBLIC onepass GTest::gtest_main Threads::Threads)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(onepass_tests ${sources})
-target_include_directories(onepass_tests PRIVATE . "${PROJECT_SOURCE_DIR}/src")
-target_compile_options(onepass_tests PRIVATE ${ONEPASS_WARNINGS} -O1)
-target_link_libraries(onepass_tests PRIVATE onepass GTest::gtest_main Threads::Threads)
+target_link_libraries(onepass_tests PRIVATE onepass_test_support)
 
 target_link_options(onepass_tests PRIVATE "LINKER:--wrap=aligned_alloc")
 
