@@ -271,6 +271,15 @@ TEST_P(AscendRange, ZerosAndNonFiniteRowsKeepToThemselves) {
   }
 }
 
+/// Each channel is a block, and adds the same amount to the sum, so rounding errors would pile up.
+TEST(AscendKernels, ThousandsOfBlocksMergeWithinTheBounds) {
+  for (const std::int64_t pixels : {1, 2}) {
+    group({Array(kFloat32, {1, 20000, pixels}, {1.1, -1.3})},
+          {.num_groups = 1, .return_stats = true})
+        .test();
+  }
+}
+
 TEST(AscendKernels, CodesRoundTiesToEven) {
   // Every x is the row's root mean square, so y is gamma, and the multiplier 1.
   const Array gamma(kFloat32, {6}, {127, 0.5, 1.5, -2.5, 125.5, 0.50001});
