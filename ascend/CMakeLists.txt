@@ -15,7 +15,6 @@ add_library(onepass_ascend_kernels SHARED kernels/launch.cc)
 set_source_files_properties(kernels/launch.cc PROPERTIES LANGUAGE ASC)
 set_target_properties(onepass_ascend_kernels PROPERTIES LINKER_LANGUAGE ASC)
 target_include_directories(onepass_ascend_kernels PUBLIC .)
-target_compile_options(onepass_ascend_kernels PRIVATE -fPIC)
 
 file(GLOB sources CONFIGURE_DEPENDS host/*.cc)
 add_library(onepass_ascend STATIC ${sources})
