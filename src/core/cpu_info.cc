@@ -88,10 +88,18 @@ Target best_target(std::string_view cap) {
   fail(Error::Kind::kValue, "ONEPASS_TARGET must be one of ", choices, ", got '", cap, "'");
 }
 
+Target choose_target(std::string_view cap) {
+  const Target target = best_target(cap);
+#if defined(__x86_64__)
+  rounds_to_bfloat16 = target == Target::kAvx512Vnni && __builtin_cpu_supports("avx512bf16");
+#endif
+  return target;
+}
+
 std::atomic<Target>& chosen_target() {
   static std::atomic<Target> target = [] {
     const char* cap = std::getenv("ONEPASS_TARGET");  // NOLINT(concurrency-mt-unsafe)
-    return best_target(cap == nullptr ? "" : cap);
+    return choose_target(cap == nullptr ? "" : cap);
   }();
   return target;
 }
@@ -116,7 +124,10 @@ const std::vector<Target>& supported_targets() {
 
 Target active_target() { return chosen_target().load(std::memory_order_relaxed); }
 
-void cap_target(std::string_view name) { chosen_target() = best_target(name); }
+void cap_target(std::string_view name) {
+  std::atomic<Target>& target = chosen_target();  // First, as it makes its own choice once.
+  target = choose_target(name);
+}
 
 const CacheSizes& cache_sizes() {
   static const CacheSizes sizes = [] {

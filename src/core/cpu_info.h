@@ -30,6 +30,9 @@ Target active_target();
 /// Caps the target of later calls as ONEPASS_TARGET does; an empty name lifts the cap.
 void cap_target(std::string_view name);
 
+/// Whether kernels may round to bfloat16 in one instruction. It follows the active target.
+inline bool rounds_to_bfloat16 = false;
+
 struct CacheSizes {
   std::int64_t l1;  ///< bytes of data cache, for one core
   std::int64_t l2;

@@ -23,46 +23,74 @@ HWY_INLINE Floats tanh(Floats x) {
   return sub(div(2.0F, one_plus_exp2<kDegree>(limited, -2 * kLog2E)), 1.0F);
 }
 
-template <Update kUpdate>
-HWY_INLINE void update_step(const CellTile& tile, std::int64_t row, std::int64_t unit) {
-  const auto at = [&](const Table& table, std::int64_t gate = 0)
-                      ONEPASS_LAMBDA { return table.row(row) + gate * tile.width + unit; };
+/// Four vectors of a table: one step of a row, or with kDown one vector of each of four rows.
+template <bool kDown>
+struct Place {
+  HWY_INLINE Floats load(const Table& table, std::int64_t offset = 0) const {
+    const auto one = [&](int index)
+                         ONEPASS_LAMBDA { return hn::LoadU(F32(), at(table, index) + offset); };
+    return floats(one(0), one(1), one(2), one(3));
+  }
+
+  HWY_INLINE void store(Floats all, const Table& table, std::int64_t offset = 0) const {
+    hn::StoreU(part<0>(all), F32(), at(table, 0) + offset);
+    hn::StoreU(part<1>(all), F32(), at(table, 1) + offset);
+    hn::StoreU(part<2>(all), F32(), at(table, 2) + offset);
+    hn::StoreU(part<3>(all), F32(), at(table, 3) + offset);
+  }
+
+  HWY_INLINE float* at(const Table& table, int index) const {
+    return table.row(row) + unit + index * (kDown ? table.stride : lanes());
+  }
+
+  std::int64_t row;
+  std::int64_t unit;
+};
+
+template <Update kUpdate, bool kDown>
+HWY_INLINE void update_place(const CellTile& tile, Place<kDown> at) {
   const auto both = [&](std::int64_t gate) ONEPASS_LAMBDA {
-    return add(load_table(at(tile.from_x, gate)), load_table(at(tile.from_h, gate)));
+    return add(at.load(tile.from_x, gate * tile.width), at.load(tile.from_h, gate * tile.width));
   };
   const auto blend = [&](Floats z, Floats n) ONEPASS_LAMBDA {
-    store_table(mul_add(z, sub(load_table(at(tile.previous)), n), n), at(tile.result));
+    at.store(mul_add(z, sub(at.load(tile.previous), n), n), tile.result);
   };
   if constexpr (kUpdate == Update::kGru) {
-    const Floats n = tanh(
-        mul_add(sigmoid(both(0)), load_table(at(tile.from_h, 2)), load_table(at(tile.from_x, 2))));
+    const Floats n = tanh(mul_add(sigmoid(both(0)), at.load(tile.from_h, 2 * tile.width),
+                                  at.load(tile.from_x, 2 * tile.width)));
     blend(sigmoid(both(1)), n);
   } else if constexpr (kUpdate == Update::kGruReset) {
-    store_table(mul(sigmoid(both(0)), load_table(at(tile.previous))), at(tile.result));
-    store_table(sigmoid(both(1)), at(tile.cell));
+    at.store(mul(sigmoid(both(0)), at.load(tile.previous)), tile.result);
+    at.store(sigmoid(both(1)), tile.cell);
   } else if constexpr (kUpdate == Update::kGruCandidate) {
-    blend(load_table(at(tile.cell)), tanh(both(2)));
+    blend(at.load(tile.cell), tanh(both(2)));
   } else {
     const auto kept = [&](std::int64_t index, Floats values) ONEPASS_LAMBDA {
-      if (kUpdate == Update::kLstmAndGates)
-        store_table(values, at(tile.gates) + index * kUnitBlock);
+      if (kUpdate == Update::kLstmAndGates) at.store(values, tile.gates, index * kUnitBlock);
       return values;
     };
     const Floats i = kept(0, sigmoid(both(0)));
     const Floats added = mul(i, kept(2, tanh(both(2))));
     const Floats f = kept(1, sigmoid(both(1)));
-    const Floats c = mul_add(f, load_table(at(tile.cell)), added);
-    store_table(c, at(tile.cell));
+    const Floats c = mul_add(f, at.load(tile.cell), added);
+    at.store(c, tile.cell);
     const Floats o = kept(3, sigmoid(both(3)));
-    store_table(mul(o, kept(4, tanh(c))), at(tile.result));
+    at.store(mul(o, kept(4, tanh(c))), tile.result);
   }
 }
 
 template <Update kUpdate>
 HWY_NOINLINE void update_rows(const CellTile tile) {
-  for (std::int64_t row = 0; row < tile.rows; ++row) {
+  std::int64_t row = 0;
+  // Along a row, a block that is no whole number of steps would leave lanes idle.
+  for (; tile.width % step() != 0 && row + 4 <= tile.rows; row += 4) {
+    for (std::int64_t unit = 0; unit < tile.width; unit += lanes()) {
+      update_place<kUpdate>(tile, Place<true>{row, unit});
+    }
+  }
+  for (; row < tile.rows; ++row) {
     for (std::int64_t unit = 0; unit < tile.width; unit += step()) {
-      update_step<kUpdate>(tile, row, unit);
+      update_place<kUpdate>(tile, Place<false>{row, unit});
     }
   }
 }

@@ -46,9 +46,19 @@ HWY_INLINE Bytes sign_bits(Floats all) {
 }
 
 HWY_INLINE Bytes encode_integer(Floats v, float multiplier) {
-  return narrow_to_bytes(mul_add(v, multiplier, kRounder), [](Vector rounded) ONEPASS_LAMBDA {
-    return hn::Sub(bits_of(rounded), bits_of(hn::Set(F32(), kRounder)));
+  const Floats rounded = mul_add(v, multiplier, kRounder);
+#if ONEPASS_AVX512
+  // The lower half of each lane holds its code already.
+  const auto halves = [](Vector first, Vector second) ONEPASS_LAMBDA {
+    return hn::ConcatEven(I16(), hn::BitCast(I16(), second), hn::BitCast(I16(), first));
+  };
+  return hn::BitCast(U8(), hn::OrderedDemote2To(I8(), halves(part<0>(rounded), part<1>(rounded)),
+                                                halves(part<2>(rounded), part<3>(rounded))));
+#else
+  return narrow_to_bytes(rounded, [](Vector vector) ONEPASS_LAMBDA {
+    return hn::Sub(bits_of(vector), bits_of(hn::Set(F32(), kRounder)));
   });
+#endif
 }
 
 /// Two codes a byte, in the lower half of the result.
@@ -133,10 +143,17 @@ HWY_INLINE void store_codes(Whole at, std::byte* row, QuantType type, Bytes code
     put(codes, row + at.index, stream);
   }
 }
-inline HWY_NOINLINE void store_codes(Tail at, std::byte* row, QuantType type, Bytes codes,
-                                     bool /*stream*/) {
+#if ONEPASS_AVX512
+HWY_INLINE
+#else
+inline HWY_NOINLINE
+#endif
+void store_codes(Short at, std::byte* row, QuantType type, Bytes codes, bool /*stream*/) {
   const int shift = type == QuantType::kInt4 ? 1 : 0;
-  store_bytes(codes, row + (at.index >> shift), at.count >> shift);
+  const hn::Rebind<std::uint8_t, F32> quarter;
+  hn::StoreN(hn::ResizeBitCast(quarter, codes), quarter,
+             as<std::uint8_t>(row + (at.index >> shift)),
+             static_cast<std::size_t>(at.count >> shift));
 }
 
 }  // namespace onepass::cpu::HWY_NAMESPACE

@@ -59,9 +59,9 @@ HWY_NOINLINE void decode_rows(const DequantOperands& operands, Extent extent, De
     const Operand x = operands.x.row(row);
     sweep(0, extent.columns, [&]<class At>(At at) ONEPASS_LAMBDA {
       const std::byte* from = codes + at.index / Decoder::kPerByte;
-      TailBuffer buffer;
+      std::array<std::byte, kMaxStep> buffer;
       if constexpr (std::is_same_v<At, Tail>) {
-        buffer.fill(from, at.count / Decoder::kPerByte);
+        put(load_bytes(from, at.count / Decoder::kPerByte), buffer.data(), false);
         from = buffer.data();
       }
       const Floats values = floats(decode(from), decode(from + size), decode(from + 2 * size),

@@ -20,6 +20,8 @@
 #define ONEPASS_LAMBDA HWY_ATTR
 #endif
 
+#define ONEPASS_AVX512 (HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX3_DL)
+
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 

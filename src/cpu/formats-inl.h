@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/cpu_info.h"
 #include "cpu/sweep-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -30,11 +31,13 @@ HWY_INLINE void put(V vector, std::byte* to, bool stream) {
 struct Float32 {
   static constexpr std::int64_t kSize = 4;
 
+  static HWY_INLINE Vector widen(const std::byte* from) {
+    return hn::BitCast(F32(), hn::LoadU(U8(), as<std::uint8_t>(from)));
+  }
+
   static HWY_INLINE Floats read(const std::byte* from) {
-    const auto one = [&](std::int64_t index) ONEPASS_LAMBDA {
-      return hn::BitCast(F32(), hn::LoadU(U8(), as<std::uint8_t>(from + index * step())));
-    };
-    return floats(one(0), one(1), one(2), one(3));
+    return floats(widen(from), widen(from + step()), widen(from + 2 * step()),
+                  widen(from + 3 * step()));
   }
 
   static HWY_INLINE void write(Floats all, std::byte* to, bool stream) {
@@ -144,6 +147,11 @@ struct BFloat16 : Format16<BFloat16> {
                                                            0x0D0C8080, 0x0F0E8080};
     return hn::BitCast(F32(), hn::TableLookupBytesOr0(hn::LoadDup128(U8(), as<std::uint8_t>(from)),
                                                       hn::Load(U32(), kSpread)));
+#elif ONEPASS_AVX512
+    // One permutation puts each element in the upper half of a lane, and zeros the lower.
+    const Ints order = hn::ShiftLeft<16>(hn::Iota(I32(), 0));
+    return Vector{_mm512_castsi512_ps(_mm512_maskz_permutexvar_epi16(
+        0xAAAAAAAA, order.raw, _mm512_castsi256_si512(load_halves(from).raw)))};
 #else
     return from_bits(hn::ShiftLeft<16>(hn::PromoteTo(I32(), load_halves(from))));
 #endif
@@ -161,6 +169,14 @@ struct BFloat16 : Format16<BFloat16> {
                                hn::BitCast(U16(), hn::InterleaveLower(u64, a, b)));
     return hn::BitCast(U16(), hn::Per4LaneBlockShuffle<3, 1, 2, 0>(hn::BitCast(u64, rounded)));
 #else
+#if ONEPASS_AVX512
+    // Not worth a target of its own. The compiler does not know of the instruction here.
+    if (HWY_LIKELY(rounds_to_bfloat16)) {
+      hn::Vec<U16> both;
+      asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both.raw) : "v"(first.raw), "v"(second.raw));
+      return both;
+    }
+#endif
     const auto a = hn::BitCast(U16(), first);
     const auto b = hn::BitCast(U16(), second);
     return round(hn::ConcatOdd(U16(), b, a), hn::ConcatEven(U16(), b, a));

@@ -19,15 +19,16 @@ constexpr Options kUpBias = 1U << 1U;
 constexpr Options kStream = 1U << 2U;
 
 template <Activation kActivation, class Form>
-HWY_NOINLINE void gate_rows(Form form, const GateOperands& operands, Extent extent) {
+HWY_NOINLINE void gate_rows(Form form, const GateOperands& shared, Extent extent) {
   using Data = typename Form::Data;
-  for (std::int64_t row = 0; row < extent.rows; ++row) {
+  const GateOperands operands = shared;  // A copy, which no store can change.
+  sweep_tile(extent, [&](std::int64_t row, auto positions) ONEPASS_LAMBDA {
     const Operand gate = operands.gate.row(row);
     const Operand gate_bias = operands.gate_bias.row(row);
     const Operand up = operands.up.row(row);
     const Operand up_bias = operands.up_bias.row(row);
     const Operand y = operands.y.row(row);
-    sweep(0, extent.columns, [&](auto at) ONEPASS_LAMBDA {
+    sweep(positions, [&](auto at) ONEPASS_LAMBDA {
       const auto biased = [&](const Operand& x, const Operand& bias,
                               Options option) ONEPASS_LAMBDA {
         prefetch_ahead<Data>(at, x);
@@ -38,7 +39,7 @@ HWY_NOINLINE void gate_rows(Form form, const GateOperands& operands, Extent exte
           activate<kActivation, kDegreeFor<Data>>(biased(gate, gate_bias, kGateBias));
       store<Data>(at, y, mul(active, biased(up, up_bias, kUpBias)), form.has(kStream));
     });
-  }
+  });
 }
 
 void gate(const GateOperands& operands, Extent extent) {

@@ -77,15 +77,6 @@ struct Grid {
   }
 };
 
-template <class Format>
-HWY_INLINE Vector load_weights(const std::byte* from) {
-  if constexpr (std::is_same_v<Format, Float32>) {
-    return hn::Load(F32(), as<float>(from));
-  } else {
-    return Format::widen(from);
-  }
-}
-
 // The sums are a pack of parameters, because SVE vectors cannot form an array.
 
 template <class G, class Format, int... kIndex, class... Sums>
@@ -95,7 +86,7 @@ HWY_INLINE void sum_floats(const Tile& tile, std::integer_sequence<int, kIndex..
   for (std::int64_t k = 0; k < tile.count; ++k) {
     G::prefetch(tile, k);
     ((sums = hn::MulAdd(hn::Set(F32(), as<float>(tile.left + G::row(kIndex) * tile.left_stride)[k]),
-                        load_weights<Format>(G::weights(tile, kIndex, k)), sums)),
+                        Format::widen(G::weights(tile, kIndex, k)), sums)),
      ...);
   }
   const auto finish = [&](Vector sum, int row, std::int64_t column) ONEPASS_LAMBDA {

@@ -1,4 +1,4 @@
-// The kernels of group_norm for channels-first tensors.
+// The kernel that writes group_norm's result for channels-first tensors.
 
 #include "cpu/dispatch.h"
 
@@ -10,7 +10,6 @@
 
 #include "cpu/activations-inl.h"
 #include "cpu/group_kernels.h"
-#include "cpu/statistics-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
@@ -37,23 +36,6 @@ struct ChannelCursor {
   std::int64_t end;  ///< the column of the tile where the channel ends
 };
 
-template <class Format>
-HWY_NOINLINE void measure_rows(const GroupParameters& parameters, const GroupTile& tile,
-                               RowPartial* partials) {
-  for (std::int64_t row = 0; row < tile.extent.rows; ++row) {
-    ChannelCursor cursor(parameters, tile, row);
-    for (std::int64_t first = 0; first < tile.extent.columns;
-         first = cursor.end, cursor.advance(parameters)) {
-      Operand x = tile.x.row(row);
-      x.data += first * Format::kSize;
-      const float bias = cursor.value(parameters.bias);
-      const auto source = [=](auto at) ONEPASS_LAMBDA { return add(load<Format>(at, x), bias); };
-      partials[row].moments.merge(
-          centered_moments(source, std::min(cursor.end, tile.extent.columns) - first));
-    }
-  }
-}
-
 /// Whether every gamma from the cursor up to a column folds.
 bool gammas_fold(const GroupParameters& parameters, ChannelCursor cursor, std::int64_t columns) {
   for (; folds(cursor.value(parameters.gamma) + parameters.gamma_offset);
@@ -66,14 +48,14 @@ bool gammas_fold(const GroupParameters& parameters, ChannelCursor cursor, std::i
 /// One sweep covers all channels of a row, so that short channels do not each end in a tail.
 template <class Format, Activation kActivation>
 HWY_NOINLINE void normalize_rows(const GroupParameters& parameters, const GroupTile& tile,
-                                 const RowState* states) {
+                                 RowStates states) {
   const bool biased = parameters.bias.present();
   const bool stream = can_stream(tile.y);
   const std::int64_t columns = tile.extent.columns;
   for (std::int64_t row = 0; row < tile.extent.rows; ++row) {
     const Operand x = tile.x.row(row);
     const Operand y = tile.y.row(row);
-    const Normalizer norm = states[row].norm;
+    const Normalizer norm = states.norm(row);
     const std::int64_t fetched = (tile.extent.rows - row) * (columns / 2);
     ChannelCursor cursor(parameters, tile, row);
     const bool folded = !biased && folds(states[row]) && gammas_fold(parameters, cursor, columns);
@@ -123,15 +105,7 @@ HWY_NOINLINE void normalize_rows(const GroupParameters& parameters, const GroupT
   }
 }
 
-void measure_biased_groups(const GroupParameters& parameters, const GroupTile& tile,
-                           RowPartial* partials) {
-  with_format(tile.x.dtype, [&]<class Format>(Format) ONEPASS_LAMBDA {
-    measure_rows<Format>(parameters, tile, partials);
-  });
-}
-
-void normalize_groups(const GroupParameters& parameters, const GroupTile& tile,
-                      const RowState* states) {
+void normalize_groups(const GroupParameters& parameters, const GroupTile& tile, RowStates states) {
   with_norm_activation(tile.x.dtype, parameters.activation,
                        [&]<class Format>(Format, auto activation) ONEPASS_LAMBDA {
                          normalize_rows<Format, activation()>(parameters, tile, states);
@@ -145,13 +119,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace onepass::cpu {
 
-void measure_biased_groups(const GroupParameters& parameters, const GroupTile& tile,
-                           RowPartial* partials) {
-  ONEPASS_DISPATCH(measure_biased_groups)(parameters, tile, partials);
-}
-
-void normalize_groups(const GroupParameters& parameters, const GroupTile& tile,
-                      const RowState* states) {
+void normalize_groups(const GroupParameters& parameters, const GroupTile& tile, RowStates states) {
   ONEPASS_DISPATCH(normalize_groups)(parameters, tile, states);
 }
 

@@ -41,8 +41,11 @@ struct GroupParameters {
 // Most groups can fold their normalization into gamma and beta, which leaves one multiply-add. That
 // keeps the error bound if the mean is small beside the spread and no factor is extreme.
 
+inline constexpr float kLargestFolded = 0x1p50F;
+
 inline bool folds(float factor) {
-  return factor == 0 || (std::abs(factor) > 0x1p-50F && std::abs(factor) < 0x1p50F);
+  return factor == 0 ||
+         (std::abs(factor) >= 1 / kLargestFolded && std::abs(factor) <= kLargestFolded);
 }
 
 inline bool folds(const RowState& state) {
@@ -70,12 +73,7 @@ struct GroupTile {
   Extent extent;
 };
 
-/// Fills in the moments of x + bias.
-void measure_biased_groups(const GroupParameters& parameters, const GroupTile& tile,
-                           RowPartial* partials);
-
-void normalize_groups(const GroupParameters& parameters, const GroupTile& tile,
-                      const RowState* states);
+void normalize_groups(const GroupParameters& parameters, const GroupTile& tile, RowStates states);
 
 // Channels-last: x is one dense run of pixels. Tables have kLongestStep entries of padding.
 
@@ -89,6 +87,13 @@ struct ColumnTables {
 
 /// Takes x as a dense matrix, and finds the moments of each column.
 void measure_columns(const Operand& x, Extent extent, const ColumnTables& tables);
+
+/// Whether each of these factors folds.
+bool all_fold(const float* factors, std::int64_t count);
+
+/// `fold` for every channel. The extent is the groups, and the channels of each.
+void fold_groups(const Normalizer* norms, Extent extent, const float* gamma, const float* beta,
+                 float* weight, float* offset);
 
 /// y = x * weight + offset if the sample folds, and otherwise the same of
 /// ((x + bias) * prescale - mean) * gain. Each table has an entry for each channel, and its padding

@@ -13,7 +13,7 @@
 
 #include "cpu/activations-inl.h"
 #include "cpu/group_kernels.h"
-#include "cpu/statistics-inl.h"
+#include "cpu/totals-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
@@ -223,6 +223,30 @@ HWY_NOINLINE void normalize_run(const Operand x, const Operand y, std::int64_t c
   });
 }
 
+bool all_fold(const float* factors, std::int64_t count) {
+  for (std::int64_t index = 0; index < count; index += lanes()) {
+    const Vector size = hn::Abs(hn::LoadU(F32(), factors + index));
+    const auto good =
+        hn::Or(hn::Eq(size, hn::Zero(F32())), between(1 / kLargestFolded, size, kLargestFolded));
+    if (!hn::AllFalse(F32(), hn::AndNot(good, rows_from(index, count)))) return false;
+  }
+  return true;
+}
+
+/// A group's last vector runs into the next group, which then writes over it.
+void fold_groups(const Normalizer* norms, Extent extent, const float* gamma, const float* beta,
+                 float* weight, float* offset) {
+  for (std::int64_t group = 0; group < extent.rows; ++group) {
+    const Vector gain = hn::Set(F32(), norms[group].gain);
+    const Vector mean = hn::Set(F32(), norms[group].mean);
+    for (auto i = group * extent.columns; i < (group + 1) * extent.columns; i += lanes()) {
+      const Vector product = hn::Mul(gain, hn::LoadU(F32(), gamma + i));
+      hn::StoreU(product, F32(), weight + i);
+      hn::StoreU(hn::NegMulAdd(mean, product, hn::LoadU(F32(), beta + i)), F32(), offset + i);
+    }
+  }
+}
+
 void measure_columns(const Operand& x, Extent extent, const ColumnTables& tables) {
   with_format(x.dtype, [&]<class Format>(Format)
                            ONEPASS_LAMBDA { measure_strips<Format>(x, extent, tables); });
@@ -241,6 +265,15 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace onepass::cpu {
+
+bool all_fold(const float* factors, std::int64_t count) {
+  return ONEPASS_DISPATCH(all_fold)(factors, count);
+}
+
+void fold_groups(const Normalizer* norms, Extent extent, const float* gamma, const float* beta,
+                 float* weight, float* offset) {
+  ONEPASS_DISPATCH(fold_groups)(norms, extent, gamma, beta, weight, offset);
+}
 
 void measure_columns(const Operand& x, Extent extent, const ColumnTables& tables) {
   ONEPASS_DISPATCH(measure_columns)(x, extent, tables);

@@ -30,6 +30,33 @@ struct Moments {
   }
 };
 
+/// Under this sum of squares, squares that underflowed may matter.
+inline constexpr float kLeastSquares = 0x1p-85F;
+/// Up to this sum of squares, and this epsilon, float32 can finish a row.
+inline constexpr float kMostSquares = 0x1p100F;
+/// The share of a sum of squares that moving it to the mean may cancel: two bits.
+inline constexpr double kMostCancelled = 0.75;
+
+/// The sums of d and d^2 over a block, where d = x * scale - pivot.
+struct BlockSums {
+  double count;
+  double scale;
+  double pivot;
+  double sum;
+  double squares;
+
+  bool in_range() const {
+    return squares >= kLeastSquares && squares <= std::numeric_limits<float>::max();
+  }
+  bool near_mean() const { return sum * sum <= kMostCancelled * count * squares; }
+  float scaled_mean() const { return static_cast<float>(pivot + sum / count); }
+
+  Moments moments() const {
+    const double distance = sum / count;
+    return {count, pivot + distance, std::max(squares - sum * distance, 0.0)};
+  }
+};
+
 /// normalized = (x * prescale - mean) * gain + shift. `shift` carries the part of the mean that
 /// one float32 cannot; `prescale` is a power of two, and 1 unless the row is extreme.
 struct Normalizer {

@@ -1,38 +1,16 @@
 #pragma once
 
 // The kernels of the row operators. Each works on one tile, under FloatMode, with the active
-// target's code. Arrays of partials and states have one entry for each row of the tile.
+// target's code. Arrays of partials have one entry for each row of the tile.
 
 #include <array>
 
-#include "cpu/moments.h"
 #include "cpu/operand.h"
+#include "cpu/row_states.h"
 #include "onepass/activation.h"
 #include "onepass/quant.h"
 
 namespace onepass::cpu {
-
-/// What one pass learns about a row, or about a slice of it.
-struct RowPartial {
-  Moments moments;
-  std::array<float, 2> peaks;  ///< the largest magnitude in each quantized branch, or NaN
-};
-
-/// What is known of a row once its partials are merged.
-struct RowState {
-  Normalizer norm;
-  std::array<float, 2> multipliers;  ///< Q / peak; 0 makes every code 0
-  std::array<float, 2> scalars;      ///< the row's own outputs: mean and variance, or the scales
-  bool complete;                     ///< no further pass is needed
-};
-
-/// The complete state of a norm's row.
-inline RowState norm_state(const Moments& moments, double epsilon) {
-  return {.norm = normalizer_for(moments, epsilon),
-          .multipliers = {},
-          .scalars = {static_cast<float>(moments.mean), static_cast<float>(moments.variance())},
-          .complete = true};
-}
 
 /// x = x1 + x2 + bias. x2 is optional, and bias needs it. The output `sum`, if present, gets x:
 /// while the tile is first measured if it can stream, else while the other outputs are written.
@@ -41,10 +19,18 @@ struct SumOperands {
   Operand x2;
   Operand bias;
   Operand sum;
+  const float* row_bias = nullptr;  ///< one more term, the same throughout each row
 };
 
 /// Fills in the moments of x, about its mean or about zero.
 void measure_moments(const SumOperands& x, bool centered, Extent extent, RowPartial* partials);
+
+/// Fills in the complete states of a tile that holds whole rows.
+void settle_norms(const SumOperands& x, bool centered, double epsilon, Extent extent,
+                  RowStates states);
+
+/// The moments of a row of the tile whose values are tiny, huge, constant or not finite.
+Moments careful_moments(const SumOperands& x, bool centered, Extent extent, std::int64_t row);
 
 struct AffineOperands {
   Operand gamma;
@@ -59,7 +45,7 @@ struct NormOperands {
 };
 
 /// y = normalized(x) * (gamma + gamma_offset) + beta
-void normalize(const NormOperands& operands, Extent extent, const RowState* states);
+void normalize(const NormOperands& operands, Extent extent, RowStates states);
 
 /// v[k] = (normalized(x) * (gamma + gamma_offset) + beta) * smooth[k]. Branch 0 is always on, and
 /// branch 1 when it has codes.
@@ -76,12 +62,23 @@ struct QuantOperands {
 /// Fills in the moments about zero and, in the same sweep, the peaks of x * gamma * smooth.
 void measure_squares_and_peaks(const QuantOperands& operands, Extent extent, RowPartial* partials);
 
-/// Fills in the peaks of v for the rows that are not complete.
-void measure_peaks(const QuantOperands& operands, Extent extent, const RowState* states,
+/// Fills in the peaks of v.
+void measure_peaks(const QuantOperands& operands, Extent extent, RowStates states,
                    RowPartial* partials);
 
+struct QuantLimits {
+  double epsilon;
+  double largest;  ///< Q
+  double min_scale;
+};
+
+/// Fills in the states of a tile that holds whole rows. Extreme rows are left incomplete; returns
+/// whether there are none.
+bool settle_scales(const QuantOperands& operands, const QuantLimits& limits, Extent extent,
+                   RowStates states);
+
 /// codes[k] = round(v[k] * multipliers[k]), and whichever float outputs are present.
-void quantize(const QuantOperands& operands, Extent extent, const RowState* states);
+void quantize(const QuantOperands& operands, Extent extent, RowStates states);
 
 struct DequantOperands {
   Operand codes;

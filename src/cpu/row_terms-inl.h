@@ -11,6 +11,7 @@
 
 #include "cpu/forms-inl.h"
 #include "cpu/row_kernels.h"
+#include "cpu/totals-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
@@ -23,7 +24,8 @@ inline constexpr Options kOffset = 1U << 4U;
 inline constexpr Options kBeta = 1U << 5U;
 inline constexpr Options kSum = 1U << 6U;
 inline constexpr Options kStream = 1U << 7U;
-inline constexpr Options kFirstFreeOption = 1U << 8U;
+inline constexpr Options kRowBias = 1U << 8U;
+inline constexpr Options kFirstFreeOption = 1U << 9U;
 
 enum class Phase : std::uint8_t { kMeasure, kWrite };
 
@@ -31,6 +33,7 @@ enum class Phase : std::uint8_t { kMeasure, kWrite };
 /// in one sweep are up to three times as slow, depending on their addresses.
 HWY_INLINE Options options_of(const SumOperands& x, Phase phase) {
   return option_if(x.x2.present(), kAdd) | option_if(x.bias.present(), kBias) |
+         option_if(x.row_bias != nullptr, kRowBias) |
          option_if(x.sum.present() && can_stream(x.sum) == (phase == Phase::kMeasure), kSum);
 }
 
@@ -39,9 +42,14 @@ HWY_INLINE Options options_of(const AffineOperands& affine) {
          option_if(affine.beta.present(), kBeta);
 }
 
-HWY_INLINE Options options_of(const RowState* states, std::int64_t rows) {
-  for (std::int64_t row = 0; row < rows; ++row) {
-    if (states[row].norm.mean != 0 || states[row].norm.prescale != 1) return kMove;
+HWY_INLINE Options options_of(RowStates states, std::int64_t rows) {
+  for (std::int64_t row = 0; row < rows; row += lanes()) {
+    // Lanes past the last row lie in the next table, or were never set; they are masked off.
+    const auto differs = [&](int field, float value) ONEPASS_LAMBDA {
+      return hn::Ne(hn::LoadU(F32(), &states.at(field, row)), hn::Set(F32(), value));
+    };
+    const auto moves = hn::Or(differs(RowStates::kMean, 0), differs(RowStates::kPrescale, 1));
+    if (!hn::AllFalse(F32(), hn::And(moves, rows_from(row, rows)))) return kMove;
   }
   return 0;
 }
@@ -58,6 +66,7 @@ class RowSum {
         x2_(x.x2.row(row)),
         bias_(x.bias.row(row)),
         sum_(x.sum.row(row)),
+        row_bias_(form.has(kRowBias) ? x.row_bias[row] : 0),
         fetched_(((kPhase == Phase::kWrite ? extent.rows : 0) - row) * (extent.columns / 2)) {}
 
   template <class At>
@@ -69,6 +78,7 @@ class RowSum {
     Floats sum = term(x1_);
     if (form_.has(kAdd)) sum = add(sum, term(x2_));
     if (form_.has(kBias)) sum = add(sum, load<typename Form::Parameter>(at, bias_));
+    if (form_.has(kRowBias)) sum = add(sum, row_bias_);
     return sum;
   }
 
@@ -84,6 +94,7 @@ class RowSum {
   Operand x2_;
   Operand bias_;
   Operand sum_;
+  float row_bias_;
   std::int64_t fetched_;
 };
 

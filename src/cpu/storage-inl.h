@@ -8,8 +8,6 @@
 #define ONEPASS_CPU_STORAGE_INL_H_
 #endif
 
-#include <hwy/cache_control.h>
-
 #include <cstdint>
 #include <type_traits>
 
@@ -55,20 +53,76 @@ HWY_INLINE void write(Floats all, std::byte* to, DType dtype, bool stream) {
   }
 }
 
-// Tails are converted out of line. Floats cross such a call in a buffer and never by value: GCC 12
-// can leave the stack misaligned for an argument of several vectors.
+// Up to one vector of elements: 0 <= count <= lanes(). This is inline where loads and stores take a
+// mask. Only single vectors cross a call: GCC 12 can leave the stack misaligned for a Floats.
 
-inline HWY_NOINLINE void read_tail(const std::byte* row, DType dtype, Tail at, TailBuffer& buffer) {
-  buffer.fill(row + at.index * size_in<Mixed>(dtype), at.count * size_in<Mixed>(dtype));
-  if (dtype == DType::kFloat32) return;
-  Float32::write(read<Mixed>(buffer.data(), dtype), buffer.data(), false);
+template <class Format>
+HWY_INLINE Vector read_some(const std::byte* from, std::int64_t count) {
+  HWY_ALIGN std::byte buffer[kMaxStep];  // NOLINT(modernize-avoid-c-arrays)
+  const auto elements = static_cast<std::size_t>(count);
+  if constexpr (!ONEPASS_AVX512) {
+    hn::Store(load_bytes(from, count * Format::kSize), U8(), as<std::uint8_t>(buffer));
+  } else if constexpr (Format::kSize == 4) {
+    return hn::MaskedLoad(hn::FirstN(F32(), elements), F32(), as<float>(from));
+  } else {
+    hn::Store(hn::MaskedLoad(hn::FirstN(HalfU16(), elements), HalfU16(), as<std::uint16_t>(from)),
+              HalfU16(), as<std::uint16_t>(buffer));
+  }
+  return Format::widen(buffer);
 }
 
-inline HWY_NOINLINE void write_tail(TailBuffer& buffer, std::byte* row, DType dtype, Tail at) {
-  if (dtype != DType::kFloat32) {
-    write<Mixed>(Float32::read(buffer.data()), buffer.data(), dtype, false);
+template <class Format>
+HWY_INLINE void write_some(Vector values, std::byte* to, std::int64_t count) {
+  const auto elements = static_cast<std::size_t>(count);
+  if constexpr (Format::kSize == 4 && ONEPASS_AVX512) {
+    hn::BlendedStore(values, hn::FirstN(F32(), elements), F32(), as<float>(to));
+  } else if constexpr (Format::kSize == 4) {
+    store_bytes(hn::BitCast(U8(), values), to, 4 * count);
+  } else if constexpr (ONEPASS_AVX512) {
+    hn::BlendedStore(hn::LowerHalf(HalfU16(), hn::BitCast(U16(), Format::narrow(values, values))),
+                     hn::FirstN(HalfU16(), elements), HalfU16(), as<std::uint16_t>(to));
+  } else {
+    store_bytes(hn::BitCast(U8(), Format::narrow(values, values)), to, 2 * count);
   }
-  buffer.drain(row + at.index * size_in<Mixed>(dtype), at.count * size_in<Mixed>(dtype));
+}
+
+inline HWY_NOINLINE Vector read_some_of(DType dtype, const std::byte* from, std::int64_t count) {
+  if (dtype == DType::kFloat32) return read_some<Float32>(from, count);
+  return dtype == DType::kFloat16 ? read_some<Float16>(from, count)
+                                  : read_some<BFloat16>(from, count);
+}
+
+inline HWY_NOINLINE void write_some_of(DType dtype, Vector values, std::byte* to,
+                                       std::int64_t count) {
+  if (dtype == DType::kFloat32) return write_some<Float32>(values, to, count);
+  if (dtype == DType::kFloat16) return write_some<Float16>(values, to, count);
+  write_some<BFloat16>(values, to, count);
+}
+
+/// The vector of a Tail that starts so many vectors in. It may be empty.
+HWY_INLINE Short vector_of(Tail at, std::int64_t index) {
+  const std::int64_t skipped = std::min(at.count, index * lanes());
+  return {at.index + skipped, std::min(at.count - skipped, lanes())};
+}
+
+template <class Format>
+HWY_INLINE Vector load_vector(Short at, const Operand& operand) {
+  const std::byte* from = operand.data + at.index * size_in<Format>(operand.dtype);
+  if constexpr (!std::is_same_v<Format, Mixed>) {
+    if constexpr (ONEPASS_AVX512) return read_some<Format>(from, at.count);
+    if (at.count == lanes()) return Format::widen(from);
+  }
+  return read_some_of(operand.dtype, from, at.count);
+}
+
+template <class Format>
+HWY_INLINE void store_vector(Short at, const Operand& operand, Vector values) {
+  std::byte* to = operand.data + at.index * size_in<Format>(operand.dtype);
+  if constexpr (!std::is_same_v<Format, Mixed>) {
+    if constexpr (ONEPASS_AVX512) return write_some<Format>(values, to, at.count);
+    if (Format::kSize == 4 && at.count == lanes()) return put(values, to, false);
+  }
+  write_some_of(operand.dtype, values, to, at.count);
 }
 
 template <class Format>
@@ -77,9 +131,15 @@ HWY_INLINE Floats load(Whole at, const Operand& operand) {
 }
 template <class Format>
 HWY_INLINE Floats load(Tail at, const Operand& operand) {
-  TailBuffer buffer;
-  read_tail(operand.data, operand.dtype, at, buffer);
-  return Float32::read(buffer.data());
+  const auto one = [&](std::int64_t index) ONEPASS_LAMBDA {
+    return load_vector<Format>(vector_of(at, index), operand);
+  };
+  return floats(one(0), one(1), one(2), one(3));
+}
+template <class Format>
+HWY_INLINE Floats load(Short at, const Operand& operand) {
+  const Vector zero = hn::Zero(F32());
+  return floats(load_vector<Format>(at, operand), zero, zero, zero);
 }
 
 /// One step of a kernel's own float32 table, which is padded to whole steps.
@@ -102,9 +162,21 @@ HWY_INLINE void store(Whole at, const Operand& operand, Floats all, bool stream)
 }
 template <class Format>
 HWY_INLINE void store(Tail at, const Operand& operand, Floats all, bool /*stream*/) {
-  TailBuffer buffer;
-  Float32::write(all, buffer.data(), false);
-  write_tail(buffer, operand.data, operand.dtype, at);
+  store_vector<Format>(vector_of(at, 0), operand, part<0>(all));
+  store_vector<Format>(vector_of(at, 1), operand, part<1>(all));
+  store_vector<Format>(vector_of(at, 2), operand, part<2>(all));
+  store_vector<Format>(vector_of(at, 3), operand, part<3>(all));
+}
+template <class Format>
+HWY_INLINE void store(Short at, const Operand& operand, Floats all, bool /*stream*/) {
+  store_vector<Format>(at, operand, part<0>(all));
+}
+
+/// Whether sweep_output moves the whole steps of an output's rows onto cache lines.
+HWY_INLINE bool shifts_rows(const Operand& y, Extent extent) {
+  const std::intptr_t bits = reinterpret_cast<std::intptr_t>(y.data) | y.stride;
+  return extent.columns >= 4 * kLongestStep && bits % kCacheLine != 0 &&
+         (bits & (size_in<Mixed>(y.dtype) - 1)) == 0;
 }
 
 /// Whether an output asks to bypass the cache, and the addresses of its rows allow it.
@@ -113,17 +185,52 @@ HWY_INLINE bool can_stream(const Operand& operand) {
          (reinterpret_cast<std::intptr_t>(operand.data) | operand.stride) % step() == 0;
 }
 
+/// Like sweep_tile, for a kernel that writes `y` and whose positions are independent. A wide row
+/// that starts inside a cache line begins with Shorts, so that its whole steps can stream and none
+/// of their stores is split.
+template <class Format, class Body>
+HWY_INLINE void sweep_output(Extent extent, const Operand& y, const Body& body) {
+  const std::int64_t size = size_in<Format>(y.dtype);
+  const bool shifts = shifts_rows(y, extent);
+  const auto wholes_of = [&](const std::byte* row) ONEPASS_LAMBDA {
+    const auto address = reinterpret_cast<std::intptr_t>(row);
+    const std::int64_t head = shifts ? (-address & (kCacheLine - 1)) / size : 0;
+    return Wholes{head, extent.columns - (extent.columns - head) % step()};
+  };
+  for (std::int64_t row = 0; row < extent.rows && extent.columns >= step(); ++row) {
+    const Wholes wholes = wholes_of(y.row(row).data);
+    if (shifts && y.stream) {
+      // Shorts go through the cache, and the streamed stores would wait for their lines.
+      const std::byte* next = y.row(row).data + y.ahead;
+      for (auto end = wholes_of(next).last * size; end < extent.columns * size; end += kCacheLine) {
+        __builtin_prefetch(next + end, 1);
+      }
+    }
+    const auto shorts = [&](std::int64_t first, std::int64_t last) ONEPASS_LAMBDA {
+      for (; shifts && first < last; first += lanes()) {
+        body(row, Short{first, std::min(lanes(), last - first)});
+      }
+    };
+    shorts(0, wholes.first);
+    body(row, wholes);
+    shorts(wholes.last, extent.columns);
+  }
+  if (!shifts) sweep_ends(extent, body);
+}
+
 /// Starts to fetch what the next call will need at this position. A kernel with kSweeps sweeps
 /// fetches a part of the row in each, from element `first` on, so that memory never idles.
 template <class Format, int kSweeps = 1>
 HWY_INLINE void prefetch_ahead(Whole at, const Operand& operand, std::int64_t first = 0) {
   const std::int64_t size = size_in<Format>(operand.dtype);
   for (std::int64_t line = 0; line < step() * size / kSweeps; line += kCacheLine) {
-    hwy::Prefetch(operand.data + operand.ahead + first * size + at.index * (size / kSweeps) + line);
+    // To the second level: the first is too small to hold a tile beside the next.
+    __builtin_prefetch(
+        operand.data + operand.ahead + first * size + at.index * (size / kSweeps) + line, 0, 2);
   }
 }
-template <class Format, int kSweeps = 1>
-HWY_INLINE void prefetch_ahead(Tail /*at*/, const Operand& /*operand*/,
+template <class Format, int kSweeps = 1, class Partial>
+HWY_INLINE void prefetch_ahead(Partial /*at*/, const Operand& /*operand*/,
                                std::int64_t /*first*/ = 0) {}
 
 }  // namespace onepass::cpu::HWY_NAMESPACE

@@ -1,4 +1,4 @@
-// The loop driver, and the one routine that reads and writes the end of a row.
+// The loop drivers, and the positions that they hand to a kernel.
 
 #if defined(ONEPASS_CPU_SWEEP_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef ONEPASS_CPU_SWEEP_INL_H_
@@ -7,11 +7,12 @@
 #define ONEPASS_CPU_SWEEP_INL_H_
 #endif
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 
 #include "cpu/floats-inl.h"
+#include "cpu/operand.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
@@ -28,12 +29,61 @@ struct Tail {
   std::int64_t count;
 };
 
+/// A position with 0 < count <= lanes() elements. Only the first part of a Floats is loaded and
+/// stored there, so the compiler drops the arithmetic on the other three.
+struct Short {
+  std::int64_t index;
+  std::int64_t count;
+};
+
 /// Calls body(at) for each position in [first, last), where `at` is a Whole or a Tail.
 template <class Body>
 HWY_INLINE void sweep(std::int64_t first, std::int64_t last, const Body& body) {
   std::int64_t index = first;
   for (const std::int64_t stop = last - step(); index <= stop; index += step()) body(Whole{index});
   if (index < last) body(Tail{index, last - index});
+}
+
+/// The positions [first, last) of a row, all of them whole.
+struct Wholes {
+  std::int64_t first;
+  std::int64_t last;
+};
+
+template <class Body>
+HWY_INLINE void sweep(Wholes positions, const Body& body) {
+  for (auto index = positions.first; index < positions.last; index += step()) body(Whole{index});
+}
+template <class Body>
+HWY_INLINE void sweep(Short position, const Body& body) {
+  body(position);
+}
+
+/// Calls body(row, position) for the Shorts that follow each row's whole steps. It goes column by
+/// column, so that a narrow row costs only its vectors.
+template <class Body>
+HWY_INLINE void sweep_ends(Extent extent, const Body& body) {
+  for (auto index = extent.columns - extent.columns % step(); index < extent.columns;
+       index += lanes()) {
+    const Short position{index, std::min(lanes(), extent.columns - index)};
+    for (std::int64_t row = 0; row < extent.rows; ++row) body(row, position);
+  }
+}
+
+/// Covers a tile with calls of body(row, positions), for Wholes of up to `run` steps or a Short.
+template <class Body>
+HWY_INLINE void sweep_tile(Extent extent, std::int64_t run, const Body& body) {
+  const std::int64_t whole = extent.columns - extent.columns % step();
+  for (std::int64_t first = 0; first < whole; first += run * step()) {
+    const Wholes positions{first, std::min(whole, first + run * step())};
+    for (std::int64_t row = 0; row < extent.rows; ++row) body(row, positions);
+  }
+  sweep_ends(extent, body);
+}
+
+template <class Body>
+HWY_INLINE void sweep_tile(Extent extent, const Body& body) {
+  sweep_tile(extent, extent.columns, body);
 }
 
 /// The first `count` elements of `head`, and the others of `rest`.
@@ -53,6 +103,11 @@ HWY_INLINE Floats splice(std::int64_t count, Floats head, Rest rest) {
 /// Zeroes the lanes that lie past the end of the row.
 HWY_INLINE Floats inside(Whole /*at*/, Floats all) { return all; }
 HWY_INLINE Floats inside(Tail at, Floats all) { return splice(at.count, all, 0.0F); }
+HWY_INLINE Floats inside(Short at, Floats all) {
+  const Vector zero = hn::Zero(F32());
+  const auto within = hn::FirstN(F32(), static_cast<std::size_t>(at.count));
+  return floats(hn::IfThenElseZero(within, part<0>(all)), zero, zero, zero);
+}
 
 template <class T>
 HWY_INLINE T* as(std::byte* bytes) {
@@ -70,30 +125,6 @@ HWY_INLINE Bytes load_bytes(const std::byte* from, std::int64_t count) {
 HWY_INLINE void store_bytes(Bytes bytes, std::byte* to, std::int64_t count) {
   hn::StoreN(bytes, U8(), as<std::uint8_t>(to), static_cast<std::size_t>(count));
 }
-
-/// Room for one whole step, through which a tail takes the same code as every other position.
-class TailBuffer {
- public:
-  std::byte* data() { return bytes_; }
-
-  /// Takes `count` bytes, and zeros after them.
-  HWY_INLINE void fill(const std::byte* from, std::int64_t count) {
-    for (std::int64_t done = 0; done < 4 * step(); done += step()) {
-      const Bytes bytes = done < count ? load_bytes(from + done, count - done) : hn::Zero(U8());
-      hn::StoreU(bytes, U8(), as<std::uint8_t>(bytes_ + done));
-    }
-  }
-
-  /// Gives its first `count` bytes.
-  HWY_INLINE void drain(std::byte* to, std::int64_t count) const {
-    for (std::int64_t done = 0; done < count; done += step()) {
-      store_bytes(hn::LoadU(U8(), as<std::uint8_t>(bytes_ + done)), to + done, count - done);
-    }
-  }
-
- private:
-  HWY_ALIGN std::byte bytes_[kMaxStep * sizeof(float)];  // NOLINT(modernize-avoid-c-arrays)
-};
 
 }  // namespace onepass::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

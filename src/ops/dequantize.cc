@@ -34,7 +34,7 @@ class DequantOperator final : public RowOperator {
         scale_(x.shape[-1] == 0 ? kAbsent : grid().scalars(in.scale)),
         x_(grid().output(x)) {}
 
-  void apply(const Tile& tile, const cpu::RowState* /*states*/) const override {
+  void apply(const Tile& tile, cpu::RowStates /*states*/) const override {
     cpu::dequantize({tile[codes_], type_, tile[scale_], tile[x_]}, tile.extent);
   }
 

@@ -42,10 +42,22 @@ ConstTensor half_of(ConstTensor tensor, bool second) {
   return tensor;
 }
 
+/// Without biases, dense tensors are one long row, however short their own are.
+int first_column_axis(const GatedActivationInputs& in, const Tensor& y) {
+  const int rank = y.shape.rank();
+  const auto is_dense = [&](const ConstTensor& tensor) {
+    Axes axes;
+    axes.append(tensor, y.shape, 0, rank);
+    return axes.is_dense(size_of(tensor.dtype));
+  };
+  const bool joins = !in.bias && !in.up_bias;
+  return joins && is_dense(in.x) && is_dense(in.up) && is_dense(y) ? 0 : rank - 1;
+}
+
 class GateOperator final : public RowOperator {
  public:
   GateOperator(const GatedActivationInputs& in, const Tensor& y, Activation activation)
-      : RowOperator(y.shape, y.shape.rank() - 1, {.per_element = 0.4, .reduces = false}),
+      : RowOperator(y.shape, first_column_axis(in, y), {.per_element = 0.4, .reduces = false}),
         activation_(activation),
         gate_(grid().input(in.x)),
         gate_bias_(grid().input(in.bias)),
@@ -53,7 +65,7 @@ class GateOperator final : public RowOperator {
         up_bias_(grid().input(in.up_bias)),
         y_(grid().output(y)) {}
 
-  void apply(const Tile& tile, const cpu::RowState* /*states*/) const override {
+  void apply(const Tile& tile, cpu::RowStates /*states*/) const override {
     cpu::gate({tile[gate_], tile[gate_bias_], tile[up_], tile[up_bias_], activation_, tile[y_]},
               tile.extent);
   }

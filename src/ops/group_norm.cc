@@ -60,11 +60,18 @@ class ChannelsFirst final : public RowOperator {
         mean_(grid().scalars(call.out.mean)),
         variance_(grid().scalars(call.out.variance)) {}
 
-  void measure(int /*pass*/, const Tile& tile, const cpu::RowState* /*states*/,
+  bool settle(const Tile& tile, cpu::RowStates states) const override {
+    if (call_.parameters.bias.present()) return RowOperator::settle(tile, states);
+    cpu::settle_norms({tile[x_], {}, {}, {}}, true, call_.epsilon, tile.extent, states);
+    return true;
+  }
+
+  void measure(int /*pass*/, const Tile& tile, cpu::RowStates /*states*/,
                cpu::RowPartial* partials) const override {
-    if (x_ == kAbsent) return;
     if (call_.parameters.bias.present()) {
-      cpu::measure_biased_groups(call_.parameters, operands(tile), partials);
+      for (std::int64_t row = 0; row < tile.extent.rows; ++row) {
+        partials[row].moments = biased_moments(tile, row);
+      }
     } else {
       cpu::measure_moments({tile[x_], {}, {}, {}}, true, tile.extent, partials);
     }
@@ -74,13 +81,43 @@ class ChannelsFirst final : public RowOperator {
     state = cpu::norm_state(total.moments, call_.epsilon);
   }
 
-  void apply(const Tile& tile, const cpu::RowState* states) const override {
+  void apply(const Tile& tile, cpu::RowStates states) const override {
     if (x_ != kAbsent) cpu::normalize_groups(call_.parameters, operands(tile), states);
     write_scalars(tile, mean_, states, 0);
     write_scalars(tile, variance_, states, 1);
   }
 
  private:
+  /// Measures each channel that a row of the tile passes through as a row with a bias of its own.
+  cpu::Moments biased_moments(const Tile& tile, std::int64_t row) const {
+    const cpu::GroupParameters& parameters = call_.parameters;
+    const std::int64_t pixels = parameters.pixels;
+    const std::int64_t sample = (tile.row + row) / parameters.groups;
+    const std::int64_t first = (tile.row + row) % parameters.groups * parameters.group_channels;
+    cpu::Operand x = tile[x_].row(row);
+    x.stride = pixels * size_of(x.dtype);
+    cpu::Moments total{};
+    for (std::int64_t done = 0; done < tile.extent.columns;) {
+      const std::int64_t column = tile.column + done;
+      const std::int64_t left = tile.extent.columns - done;
+      const std::int64_t length = std::min(left, pixels - column % pixels);
+      const std::int64_t count = length < pixels ? 1 : std::min(left / pixels, cpu::kMaxTileRows);
+      std::array<float, cpu::kMaxTileRows> biases;
+      std::array<cpu::RowPartial, cpu::kMaxTileRows> channels;
+      for (std::int64_t i = 0; i < count; ++i) {
+        biases.data()[i] = parameters.bias.at(sample, first + column / pixels + i);
+      }
+      cpu::measure_moments({x, {}, {}, {}, biases.data()}, true, {count, length}, channels.data());
+      for (const cpu::RowPartial& channel :
+           std::span(channels.data(), static_cast<std::size_t>(count))) {
+        total.merge(channel.moments);
+      }
+      done += count * length;
+      x.data += count * length * size_of(x.dtype);
+    }
+    return total;
+  }
+
   cpu::GroupTile operands(const Tile& tile) const {
     return {tile[x_], tile[y_], tile.row, tile.column, tile.extent};
   }

@@ -3,10 +3,12 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "core/buffer.h"
 #include "core/launch.h"
 #include "core/parallel.h"
+#include "cpu/convert.h"
 #include "ops/group_norm.h"
 #include "ops/row_plan.h"
 
@@ -172,8 +174,12 @@ class ChannelsLast {
   void read_parameters(const Workspace& space, std::int64_t sample, bool all) const {
     const auto read = [&](const cpu::ChannelValues values, float offset, float* table) {
       if (!all && values.sample_stride == 0) return;
-      for (std::int64_t channel = 0; channel < channels_; ++channel)
-        table[channel] = values.at(sample, channel) + offset;
+      if (values.present() && values.channel_stride == size_of(values.dtype)) {
+        cpu::widen(values.data + sample * values.sample_stride, values.dtype, channels_, table);
+      } else {
+        for (std::int64_t i = 0; i < channels_; ++i) table[i] = values.at(sample, i);
+      }
+      if (offset != 0) std::for_each_n(table, channels_, [&](float& value) { value += offset; });
     };
     read(parameters_.gamma, parameters_.gamma_offset, space.gamma);
     read(parameters_.beta, 0, space.beta);
@@ -221,22 +227,19 @@ class ChannelsLast {
     const auto size = static_cast<double>(members);
     for (std::int64_t group = 0; group < parameters_.groups;
          ++group, means += members, squares += members) {
-      double mean = 0;
-      for (std::int64_t i = 0; i < members; ++i) mean += means[i];
-      mean /= size;
-      double total = 0;
-      for (std::int64_t i = 0; i < members; ++i)
-        total += squares[i] + count * (means[i] - mean) * (means[i] - mean);
-      groups[group].merge({count * size, mean, total});
+      const double mean = std::reduce(means, means + members) / size;
+      const double between =
+          std::transform_reduce(means, means + members, 0.0, std::plus(),
+                                [&](double value) { return (value - mean) * (value - mean); });
+      groups[group].merge(
+          {count * size, mean, std::reduce(squares, squares + members) + count * between});
     }
   }
 
   /// Merges a sample's partials and builds its tables. With `reports`, writes its statistics.
   void prepare(Workspace& space, std::int64_t sample, const Moments* partials, bool reports) const {
     const std::int64_t members = parameters_.group_channels;
-    bool folded =
-        !parameters_.bias.present() && std::all_of(space.gamma, space.gamma + channels_,
-                                                   [](float gamma) { return cpu::folds(gamma); });
+    bool folded = !parameters_.bias.present() && cpu::all_fold(space.gamma, channels_);
     for (std::int64_t group = 0; group < parameters_.groups; ++group) {
       Moments total{};
       for (std::int64_t slab = 0; slab < slabs_; ++slab)
@@ -249,20 +252,18 @@ class ChannelsLast {
       folded &= cpu::folds(state);
       space.norms[group] = state.norm;
     }
-    for (std::int64_t group = 0; group < parameters_.groups; ++group) {
-      const cpu::Normalizer norm = space.norms[group];
-      for (std::int64_t channel = group * members; channel < (group + 1) * members; ++channel) {
-        cpu::Affine affine{space.gamma[channel], space.beta[channel]};
-        if (folded) {
-          affine = cpu::fold(norm, affine);
-        } else {
-          affine.offset += norm.shift * affine.weight;
-          space.prescale[channel] = norm.prescale;
-          space.mean[channel] = norm.mean;
-          space.gain[channel] = norm.gain;
-        }
-        space.weight[channel] = affine.weight;
-        space.offset[channel] = affine.offset;
+    if (folded) {
+      cpu::fold_groups(space.norms, {parameters_.groups, members}, space.gamma, space.beta,
+                       space.weight, space.offset);
+    }
+    for (std::int64_t channel = 0; !folded && channel < channels_;) {
+      const cpu::Normalizer norm = space.norms[channel / members];
+      for (const std::int64_t end = channel + members; channel < end; ++channel) {
+        space.prescale[channel] = norm.prescale;
+        space.mean[channel] = norm.mean;
+        space.gain[channel] = norm.gain;
+        space.weight[channel] = space.gamma[channel];
+        space.offset[channel] = space.beta[channel] + norm.shift * space.gamma[channel];
       }
     }
     for (float* table : {space.weight, space.offset}) wrap(table);

@@ -88,7 +88,12 @@ class NormOperator final : public RowOperator {
         mean_(grid().scalars(out.mean)),
         variance_(grid().scalars(out.variance)) {}
 
-  void measure(int /*pass*/, const Tile& tile, const cpu::RowState* /*states*/,
+  bool settle(const Tile& tile, cpu::RowStates states) const override {
+    cpu::settle_norms(source(tile), norm_.centered, norm_.epsilon, tile.extent, states);
+    return true;
+  }
+
+  void measure(int /*pass*/, const Tile& tile, cpu::RowStates /*states*/,
                cpu::RowPartial* partials) const override {
     cpu::measure_moments(source(tile), norm_.centered, tile.extent, partials);
   }
@@ -97,7 +102,7 @@ class NormOperator final : public RowOperator {
     state = cpu::norm_state(total.moments, norm_.epsilon);
   }
 
-  void apply(const Tile& tile, const cpu::RowState* states) const override {
+  void apply(const Tile& tile, cpu::RowStates states) const override {
     cpu::normalize({.x = source(tile),
                     .affine = {tile[gamma_], tile[beta_], static_cast<float>(norm_.gamma_offset)},
                     .y = tile[y_]},

@@ -88,7 +88,12 @@ class QuantOperator final : public RowOperator {
     sum_ = grid().output(out.x);
   }
 
-  void measure(int pass, const Tile& tile, const cpu::RowState* states,
+  bool settle(const Tile& tile, cpu::RowStates states) const override {
+    return cpu::settle_scales(operands(tile), {options_.epsilon, largest_, options_.min_scale},
+                              tile.extent, states);
+  }
+
+  void measure(int pass, const Tile& tile, cpu::RowStates states,
                cpu::RowPartial* partials) const override {
     if (pass > 0 || !normalizes_) {
       cpu::measure_peaks(operands(tile), tile.extent, states, partials);
@@ -118,7 +123,7 @@ class QuantOperator final : public RowOperator {
     state.complete = true;
   }
 
-  void apply(const Tile& tile, const cpu::RowState* states) const override {
+  void apply(const Tile& tile, cpu::RowStates states) const override {
     cpu::quantize(operands(tile), tile.extent, states);
     for (std::size_t k = 0; k < branch_count_; ++k)
       write_scalars(tile, branches_[k].scale, states, k);

@@ -51,6 +51,9 @@ class RowGrid {
   std::int64_t columns() const { return columns_; }
   /// Rows come in runs of this many, within which every operand has one row stride.
   std::int64_t run() const { return run_; }
+  std::int64_t left_in_run(std::int64_t row) const {
+    return run_ - (row < run_ ? row : row % run_);
+  }
   /// Whether there is anything to write.
   bool has_work() const { return rows_ > 0 && count_ > 1; }
   bool copies() const { return copies_; }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <span>
 
 #include "core/arithmetic.h"
 #include "core/float_mode.h"
@@ -13,8 +12,16 @@
 namespace onepass {
 namespace {
 
+using cpu::kMaxTileRows;
 using cpu::RowPartial;
 using cpu::RowState;
+using cpu::RowStates;
+
+constexpr RowState kUnmeasured{cpu::kIdentity, {}, {}, false};
+
+void mark_incomplete(RowStates states, std::int64_t rows) {
+  std::fill_n(&states.at(RowStates::kComplete, 0), rows, 0.0F);
+}
 
 void merge(RowPartial& total, const RowPartial& slice) {
   if (slice.moments.count > 0) total.moments.merge(slice.moments);
@@ -63,10 +70,20 @@ class RowRunner {
   }
 
  private:
-  using States = std::array<RowState, kMaxTileRows>;
-
   void end_streaming() const {
     if (plan_.streams) cpu::fence_streams();
+  }
+
+  /// The next slice where threads share rows, else the next rows; only if it is whole, so that
+  /// prefetches stay inside the tensors.
+  Window after(Window window) const {
+    const auto [rows, columns] = window.extent;
+    if (plan_.strategy == Strategy::kSliceD) {
+      if (window.column + 2 * columns <= grid_.columns()) window.column += columns;
+    } else if (grid_.left_in_run(window.row) >= 2 * rows) {
+      window.row += rows;
+    }
+    return window;
   }
 
   void open(Tile& tile, std::int64_t row, std::int64_t rows, std::int64_t slice,
@@ -74,60 +91,60 @@ class RowRunner {
     tile.row = row;
     tile.column = slice * plan_.tile.columns;
     tile.extent = {rows, std::min(plan_.tile.columns, grid_.columns() - tile.column)};
-    // The next slice where threads share rows, else the next rows; only if it is whole, so that
-    // prefetches stay inside the tensors.
-    Window next = tile;
-    if (plan_.strategy == Strategy::kSliceD) {
-      if (tile.column + 2 * tile.extent.columns <= grid_.columns())
-        next.column += tile.extent.columns;
-    } else if ((grid_.run() == grid_.rows() ? row : row % grid_.run()) + 2 * rows <= grid_.run()) {
-      next.row += rows;
-    }
-    grid_.open(tile, next, scratch);
+    grid_.open(tile, plan_.prefetches ? after(tile) : Window(tile), scratch);
   }
 
-  void write(const Tile& tile, const RowState* states) const {
+  void write(const Tile& tile, RowStates states) const {
     op_.apply(tile, states);
     grid_.close(tile);
   }
 
   /// Runs passes until every row is complete. measure(pass, totals) fills in one total a row.
   template <class Measure>
-  void reduce(std::span<RowState> states, const Measure& measure) const {
-    std::ranges::fill(states, RowState{cpu::kIdentity, {}, {}, false});
+  void reduce(RowStates states, std::int64_t rows, const Measure& measure) const {
+    for (std::int64_t row = 0; row < rows; ++row) {
+      if (!states.complete(row)) states.set(row, kUnmeasured);
+    }
     std::array<RowPartial, kMaxTileRows> totals;
     for (int pass = 0, pending = 1; pending > 0; ++pass) {
-      std::fill_n(totals.begin(), states.size(), RowPartial{});
+      std::fill_n(totals.begin(), rows, RowPartial{});
       measure(pass, totals.data());
       pending = 0;
-      for (std::size_t row = 0; row < states.size(); ++row) {
-        if (!states[row].complete) op_.finish(pass, totals[row], states[row]);
-        pending += states[row].complete ? 0 : 1;
+      for (std::int64_t row = 0; row < rows; ++row) {
+        if (states.complete(row)) continue;
+        RowState state = states[row];
+        op_.finish(pass, totals[static_cast<std::size_t>(row)], state);
+        states.set(row, state);
+        pending += state.complete ? 0 : 1;
       }
     }
   }
 
   /// normal and single_row: one thread takes whole rows. Returns how many.
   std::int64_t run_rows(std::int64_t row, std::byte* scratch) const {
-    const std::int64_t rows = std::min(plan_.tile.rows, grid_.run() - row % grid_.run());
+    const std::int64_t rows = std::min(plan_.tile.rows, grid_.left_in_run(row));
     const bool sliced = plan_.slices > 1;
     Tile tile;
-    States states;
+    RowStates::Storage storage;
+    const RowStates states(storage);
+    const bool empty = grid_.columns() == 0;
+    if (sliced || empty) mark_incomplete(states, rows);
     if (!sliced) open(tile, row, rows, 0, scratch);
-    if (reduces_) {
-      reduce({states.data(), static_cast<std::size_t>(rows)}, [&](int pass, RowPartial* totals) {
-        if (!sliced) return op_.measure(pass, tile, states.data(), totals);
+    if (reduces_ && (sliced || empty || !op_.settle(tile, states))) {
+      reduce(states, rows, [&](int pass, RowPartial* totals) {
+        if (empty) return;
+        if (!sliced) return op_.measure(pass, tile, states, totals);
         for (std::int64_t slice = 0; slice < plan_.slices; ++slice) {
           RowPartial partial{};
           open(tile, row, 1, slice, scratch);
-          op_.measure(pass, tile, states.data(), &partial);
+          op_.measure(pass, tile, states, &partial);
           merge(totals[0], partial);
         }
       });
     }
     for (std::int64_t slice = 0; slice < plan_.slices; ++slice) {
       if (sliced) open(tile, row, 1, slice, scratch);
-      write(tile, states.data());
+      write(tile, states);
     }
     return rows;
   }
@@ -143,13 +160,15 @@ class RowRunner {
         body(tile, piece);
       });
     };
-    States states;
+    RowStates::Storage storage;
+    const RowStates states(storage);
     const auto state_of = [&](const Tile& tile) {
-      return states.data() + (reduces_ ? tile.row - first : 0);
+      return states.from(reduces_ ? tile.row - first : 0);
     };
     if (reduces_) {
+      mark_incomplete(states, rows);
       auto* partials = reinterpret_cast<RowPartial*>(scratch + plan_.tasks * task_bytes_);
-      reduce({states.data(), static_cast<std::size_t>(rows)}, [&](int pass, RowPartial* totals) {
+      reduce(states, rows, [&](int pass, RowPartial* totals) {
         for_each_slice([&](const Tile& tile, std::int64_t piece) {
           partials[piece] = {};
           op_.measure(pass, tile, state_of(tile), partials + piece);
@@ -185,11 +204,16 @@ void RowOperator::run(const Checker& check, const TensorType& input, const Conte
          });
 }
 
-void RowOperator::write_scalars(const Tile& tile, Slot slot, const RowState* states,
-                                std::size_t index) {
+bool RowOperator::settle(const Tile& tile, RowStates states) const {
+  mark_incomplete(states, tile.extent.rows);
+  return false;
+}
+
+void RowOperator::write_scalars(const Tile& tile, Slot slot, RowStates states, std::size_t index) {
   if (slot == kAbsent || tile.column != 0) return;
-  for (std::int64_t row = 0; row < tile.extent.rows; ++row) {
-    tile[slot].set_scalar(row, states[row].scalars[index]);
+  const cpu::Operand to = tile[slot];
+  for (std::int64_t row = 0, rows = tile.extent.rows; row < rows; ++row) {
+    to.set_scalar(row, states.at(RowStates::kScalar + static_cast<int>(index), row));
   }
 }
 

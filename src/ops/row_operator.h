@@ -19,22 +19,24 @@ class RowOperator {
   /// `input` is the tensor that the log names.
   void run(const Checker& check, const TensorType& input, const Context& context);
 
+  /// The quick way for a tile that holds whole rows. Returns true if it has filled in every state.
+  /// Otherwise the rows that it has marked incomplete take the passes below.
+  virtual bool settle(const Tile& tile, cpu::RowStates states) const;
   /// Fills in a partial for each row of the tile. Partials start as zeros, and states as the
   /// identity.
-  virtual void measure(int /*pass*/, const Tile& /*tile*/, const cpu::RowState* /*states*/,
+  virtual void measure(int /*pass*/, const Tile& /*tile*/, cpu::RowStates /*states*/,
                        cpu::RowPartial* /*partials*/) const {}
   /// Updates a row's state from its merged partials. Passes go on until the state is complete.
   virtual void finish(int /*pass*/, const cpu::RowPartial& /*total*/,
                       cpu::RowState& /*state*/) const {}
   /// Writes the tile's outputs.
-  virtual void apply(const Tile& tile, const cpu::RowState* states) const = 0;
+  virtual void apply(const Tile& tile, cpu::RowStates states) const = 0;
 
  protected:
   RowGrid& grid() { return grid_; }
 
   /// Writes states[row].scalars[index] to an output with one element a row, if it is present.
-  static void write_scalars(const Tile& tile, Slot slot, const cpu::RowState* states,
-                            std::size_t index);
+  static void write_scalars(const Tile& tile, Slot slot, cpu::RowStates states, std::size_t index);
 
  private:
   RowGrid grid_;

@@ -5,12 +5,16 @@
 #include "core/arithmetic.h"
 #include "core/cpu_info.h"
 #include "core/parallel.h"
+#include "cpu/row_kernels.h"
 
 namespace onepass {
 namespace {
 
+using cpu::kMaxTileRows;
+using cpu::kSliceColumns;
+
 /// Nanoseconds that a row costs beyond its elements.
-constexpr double kPerRow = 15;
+constexpr double kPerRow = 6;
 /// Nanoseconds in a piece: long enough to hide claiming it, short enough to share out evenly.
 constexpr double kPerPiece = 40000;
 /// Elements in a tile that goes through scratch. Transposed rows want several rows at once.
@@ -44,6 +48,7 @@ RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context) {
   }
   plan.slices = ceil_div(columns, plan.tile.columns);
   plan.streams = should_stream(grid);
+  plan.prefetches = rows * row_bytes > threads * cache.l2;
 
   // With many rows, each thread may use the shared cache for one row and the next, prefetched.
   const std::int64_t room =
@@ -59,12 +64,15 @@ RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context) {
     return plan;
   }
 
-  // A tile's inputs stay in the first-level cache between passes, beside the next tile's.
-  const std::int64_t fitting = grid.copies() ? kCopiedTile / columns : cache.l1 / 2 / row_bytes;
+  // A tile's inputs fill the first-level cache. Smaller tiles lose more to their set-up than they
+  // gain from staying there.
+  const std::int64_t fitting = grid.copies() ? kCopiedTile / columns : cache.l1 / row_bytes;
   plan.strategy = fitting > 1 ? Strategy::kNormal : Strategy::kSingleRow;
   const std::int64_t share = ceil_div(rows, threads);
-  plan.tile.rows = std::max<std::int64_t>(std::min({fitting, kMaxTileRows, grid.run(), share}), 1);
-  const std::int64_t tiles_per_task = ceil_div(share, plan.tile.rows);
+  const std::int64_t most =
+      std::max<std::int64_t>(std::min({fitting, kMaxTileRows, grid.run()}), 1);
+  const std::int64_t tiles_per_task = ceil_div(share, most);
+  plan.tile.rows = ceil_div(share, tiles_per_task);
   const auto wanted =
       static_cast<std::int64_t>(kPerPiece / (per_row * static_cast<double>(plan.tile.rows)));
   // Equal pieces, and the same number of them for each task.

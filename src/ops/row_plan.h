@@ -7,12 +7,6 @@
 
 namespace onepass {
 
-/// Rows are reduced in slices of this many columns, merged in order, under every strategy. That is
-/// why a row's bits do not depend on the plan.
-inline constexpr std::int64_t kSliceColumns = 16384;
-
-inline constexpr std::int64_t kMaxTileRows = 64;
-
 /// What planning needs to know of an operator.
 struct RowCost {
   double per_element;  ///< rough nanoseconds on one core
@@ -27,6 +21,7 @@ struct RowPlan {
   std::int64_t tiles_per_piece;  ///< the unit that tasks claim, except under slice_d
   std::int64_t batch;            ///< rows that slice_d works on at once
   bool streams;                  ///< outputs bypass the cache
+  bool prefetches;               ///< a tile fetches the next one's inputs
 };
 
 /// How much input these threads can expect to find in the caches when they return to it.
