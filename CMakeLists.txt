@@ -55,7 +55,8 @@ endif()
 # Kernels spell out each fused multiply-add, so that the compiler cannot change a result's bits.
 target_compile_options(onepass PRIVATE ${ONEPASS_WARNINGS} -ffp-contract=off -fno-math-errno)
 # They also unroll and specialize themselves: -O3 would only make them larger.
-target_compile_options(onepass PRIVATE $<$<CONFIG:Release>:-O2>)
+# A parent project that names no build type gets optimized kernels too.
+target_compile_options(onepass PRIVATE $<$<OR:$<CONFIG:Release>,$<CONFIG:>>:-O2>)
 target_link_libraries(onepass PRIVATE $<BUILD_INTERFACE:highway> Threads::Threads)
 if(ONEPASS_TARGETS)
   target_compile_definitions(onepass PRIVATE "ONEPASS_TARGETS=(${ONEPASS_TARGETS})")

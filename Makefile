@@ -12,23 +12,33 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 OPTIONS := -DONEPASS_DEPS_DIR=$(CURDIR)/build/deps $(CMAKE_OPTIONS)
-CXX_FILES := $(shell find include src tests examples -name '*.h' -o -name '*.cc')
+CXX_FILES := $(shell find include src ascend bench tests examples -name '*.h' -o -name '*.cc')
 UNBUILT := examples/cpp/example.cc tests/fuzz/api_fuzzer.cc
+TIDIED := $(shell find src tests/cpp -name '*.cc')
 PACKAGE_FILES := CMakeLists.txt $(shell find cmake include src python -type f -not -name '*.pyc')
 
-.PHONY: help demo bench test test-cpp test-python test-sanitize test-threads test-emulated \
-  test-install fuzz lint format clean
+.PHONY: help demo bench sweep test test-cpp test-python test-sanitize test-threads test-emulated \
+  test-emulated-short test-clang test-install test-package fuzz lint format clean
 
 help: ## this list
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-20s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 demo: $(VENV)/.onepass ## build, install and run a short benchmark
 	$(VENV)/bin/onepass bench --quick
 
-bench: $(VENV)/.onepass $(VENV)/.group-test ## the full benchmark, against PyTorch and ONNX Runtime
-	$(VENV)/bin/onepass bench --json build/bench.json --markdown build/bench.md --plot build/bench.png
+# Without a conda, oneDNN is left out.
+include bench/onednn/onednn.mk
+WITH_ONEDNN := $(if $(shell command -v $(CONDA)),onednn)
+BENCH = $(VENV)/bin/onepass bench $(if $(WITH_ONEDNN),--onednn $(ONEDNN_PROGRAM)) \
+  --json build/$@.json --markdown build/$@.md --plot build/$@.png
 
-test: test-cpp test-python ## the C++ and Python tests
+bench: $(VENV)/.onepass $(VENV)/.group-test $(WITH_ONEDNN) ## the listed cases, against every peer
+	$(BENCH)
+
+sweep: $(VENV)/.onepass $(VENV)/.group-test $(WITH_ONEDNN) ## grids of shapes, as heat maps
+	$(BENCH) --sweep
+
+test: test-cpp test-ascend test-python ## the C++, Ascend and Python tests
 
 test-cpp: build/release/.tests
 	$(VENV)/bin/cmake --build build/release
@@ -43,7 +53,8 @@ CTEST = $(VENV)/bin/ctest --parallel $(JOBS) --output-on-failure --no-tests=erro
 
 # Sanitized kernels compile slowly, so only the baseline and AVX2 are built, and inlining is not
 # forced (which is what __OPTIMIZE__ controls).
-SANITIZED := -DCMAKE_BUILD_TYPE=Sanitize -DONEPASS_TARGETS=HWY_AVX2 \
+SANITIZED_TARGETS ?= HWY_AVX2
+SANITIZED := -DCMAKE_BUILD_TYPE=Sanitize -DONEPASS_TARGETS='$(SANITIZED_TARGETS)' \
   -DCMAKE_CXX_FLAGS_SANITIZE='-O1 -g1 -U__OPTIMIZE__ -fno-sanitize-address-use-after-scope'
 ASAN := $(SANITIZED) -DONEPASS_SANITIZE=address,undefined
 
@@ -55,10 +66,28 @@ test-threads: $(VENV)/.group-build ## concurrent calls under ThreadSanitizer
 	$(call build,threads,$(SANITIZED) -DONEPASS_SANITIZE=thread -DONEPASS_BUILD_TESTS=ON)
 	$(CTEST) build/threads -R Concurrent
 
-test-emulated: test-cpp ## the C++ tests for Arm, and for x86 without AVX, under qemu
-	$(call build,aarch64,--toolchain cmake/aarch64.cmake -DONEPASS_BUILD_TESTS=ON -Dgtest_ROOT=/usr/src/googletest)
-	QEMU_CPU=max,sve-default-vector-length=64 $(CTEST) build/aarch64
-	qemu-x86_64 -cpu Nehalem build/release/tests/cpp/onepass_tests --gtest_brief=1
+# $(call emulate,name,options,filter) runs tests for Arm, with SVE at 512 bits, and for x86 without AVX.
+define emulate
+	$(VENV)/bin/cmake --build build/release --target onepass_tests
+	$(call build,$(1),--toolchain cmake/aarch64.cmake -DONEPASS_BUILD_TESTS=ON -Dgtest_ROOT=/usr/src/googletest $(2))
+	QEMU_CPU=max,sve-default-vector-length=64 $(CTEST) build/$(1) -R '$(3)'
+	qemu-x86_64 -cpu Nehalem build/release/tests/cpp/onepass_tests --gtest_brief=1 \
+	  --gtest_filter='*$(subst |,*:*,$(3))*'
+endef
+
+test-emulated: build/release/.tests ## the C++ tests for Arm, and for x86 without AVX, under qemu
+	$(call emulate,aarch64,,.)
+
+SHORT := Conversion|RowsThatDefeatAPivot|ExtremeAndNonFiniteRows|NarrowRows|GroupNorm.NaN|Float32Sweep|QuantizedLinear.EveryTail|IsTheLstm
+QUICKLY := -DCMAKE_BUILD_TYPE=Quick -DCMAKE_CXX_FLAGS_QUICK='-O1 -U__OPTIMIZE__' -DONEPASS_TARGETS=HWY_SVE
+
+test-emulated-short: build/release/.tests ## some of those, from a quicker build
+	$(call emulate,aarch64-short,$(QUICKLY),$(SHORT))
+
+test-clang: $(VENV)/.group-build ## everything built by Clang without a warning, and the C++ tests
+	$(call build,clang,-DCMAKE_CXX_COMPILER=$(CLANG) -DONEPASS_WERROR=ON -DONEPASS_BUILD_TESTS=ON \
+	  -DONEPASS_BUILD_PYTHON=ON -DONEPASS_BUILD_ONNXRUNTIME=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python)
+	$(CTEST) build/clang
 
 test-install: $(VENV)/.group-build ## the C++ example, with find_package and with add_subdirectory
 	$(call build,shared,-DBUILD_SHARED_LIBS=ON -DONEPASS_TARGETS=HWY_AVX2)
@@ -66,9 +95,14 @@ test-install: $(VENV)/.group-build ## the C++ example, with find_package and wit
 	! nm -DC --defined-only build/shared/libonepass.so | grep -v ' onepass::'
 	! nm -DC --defined-only build/shared/libonepass.so | grep -E 'onepass::(cpu|Checker)'
 	cmake -S examples/cpp -B build/installed -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/build/prefix
-	cmake -S examples/cpp -B build/embedded -G Ninja -DCMAKE_BUILD_TYPE=Release $(OPTIONS) \
+	cmake -S examples/cpp -B build/embedded -G Ninja $(OPTIONS) \
 	  -DONEPASS_SOURCE_DIR=$(CURDIR) -DONEPASS_TARGETS=HWY_SSE2
 	for way in installed embedded; do cmake --build build/$$way && build/$$way/example || exit 1; done
+
+test-package: dist/.wheel $(VENV)/.group-test ## the wheel, the sdist and a git URL, each in a new environment
+	rm -f dist/*.tar.gz
+	$(VENV)/bin/python -c 'from scikit_build_core.build import build_sdist; build_sdist("dist")'
+	CMAKE_ARGS='$(OPTIONS)' $(VENV)/bin/python -m pytest --quiet tests/package
 
 fuzz: $(VENV)/.group-build ## the C++ API under libFuzzer, ASan and UBSan, for FUZZ_SECONDS
 	$(call build,fuzz,$(ASAN) -DONEPASS_BUILD_FUZZER=ON -DCMAKE_CXX_COMPILER=$(CLANG))
@@ -76,12 +110,12 @@ fuzz: $(VENV)/.group-build ## the C++ API under libFuzzer, ASan and UBSan, for F
 	build/fuzz/tests/fuzz/onepass_fuzzer build/fuzz/corpus -max_total_time=$(FUZZ_SECONDS) \
 	  -max_len=512 -timeout=60 -artifact_prefix=build/fuzz/
 
-lint: build/release/.tests $(VENV)/.group-lint $(VENV)/.group-test ## format and static checks
+lint: lint-ascend build/release/.tests $(VENV)/.group-lint $(VENV)/.group-test ## format and static checks
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
-	echo $(filter-out $(UNBUILT),$(filter %.cc,$(CXX_FILES))) | xargs -n 1 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet -p build/release
+	echo $(TIDIED) | xargs -n 1 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet -p build/release
 	$(VENV)/bin/clang-tidy --quiet $(UNBUILT) -- -std=c++20 -Iinclude -Isrc
 
 format: $(VENV)/.group-lint ## reformat the C++ and Python code
@@ -89,7 +123,7 @@ format: $(VENV)/.group-lint ## reformat the C++ and Python code
 	$(VENV)/bin/ruff format .
 
 clean: ## remove the builds and the environment
-	rm -rf build $(VENV)
+	rm -rf build dist $(VENV)
 
 include ascend/ascend.mk
 
@@ -108,6 +142,12 @@ $(VENV)/.onepass: $(VENV)/.group-build $(PACKAGE_FILES)
 	@echo "Building onepass. The first build takes a few minutes."
 	CMAKE_ARGS='$(OPTIONS) -DCMAKE_EXPORT_COMPILE_COMMANDS=ON' \
 	  $(PIP) --no-build-isolation --config-settings build-dir=build/release .
+	touch $@
+
+dist/.wheel: $(VENV)/.onepass
+	rm -f dist/*.whl
+	CMAKE_ARGS='$(OPTIONS)' $(VENV)/bin/python -m pip wheel --quiet --disable-pip-version-check \
+	  --no-deps --no-build-isolation --config-settings build-dir=build/release --wheel-dir dist .
 	touch $@
 
 build/release/.tests: $(VENV)/.onepass

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "core/checker.h"
+#include "core/overlap.h"
 #include "host/planner.h"
 #include "host/storage.h"
 #include "kernels/launch.h"
@@ -105,6 +106,11 @@ class Call {
     const auto& [name, tensor] = argument;
     addresses_.at(count_++) = static_cast<std::uint8_t*>(const_cast<void*>(tensor.data));
     if (!tensor || tensor.shape.elements() == 0) return;
+    const ConstTensor workspace(device_.workspace.data(), DType::kUInt8,
+                                {std::ssize(device_.workspace)});
+    if (device_.plan_only == nullptr && overlap(tensor, workspace)) {
+      check_.bad_value("the workspace must be apart from ", name);
+    }
     const Strides dense = dense_strides(tensor.shape);
     for (int axis = 0; axis < tensor.shape.rank(); ++axis) {
       if (tensor.shape[axis] > 1 && tensor.stride(axis) != dense[static_cast<std::size_t>(axis)]) {

@@ -2,7 +2,6 @@
 // `onepass bench --onednn` runs this program for each case that oneDNN has an operator for.
 
 #include <benchmark/benchmark.h>
-#include <omp.h>
 
 #include <chrono>
 #include <cmath>
@@ -13,6 +12,9 @@
 #include <stdexcept>
 
 #include "contest.h"
+
+// Declared here, because its header belongs to the compiler and other tools cannot read it.
+extern "C" void omp_set_num_threads(int);
 
 namespace onepass::bench {
 namespace {

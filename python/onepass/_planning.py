@@ -23,7 +23,7 @@ class Plan(NamedTuple):
     target: str
 
 
-_OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Callable[..., Any]] = {
     function.__name__: function
     for function in (
         _norms.layer_norm,
@@ -47,11 +47,11 @@ def _function(caller: str, operator: str | Callable[..., Any]) -> Callable[..., 
     if isinstance(operator, _layers.LSTM | _layers.GRU | _layers.QuantizedLinear):
         return operator
     name = getattr(operator, "__name__", operator)
-    if name not in _OPERATORS:
+    if name not in OPERATORS:
         raise ValueError(
-            f"{caller}: operator must be one of {', '.join(_OPERATORS)}, or a layer, got {name!r}"
+            f"{caller}: operator must be one of {', '.join(OPERATORS)}, or a layer, got {name!r}"
         )
-    return _OPERATORS[str(name)]
+    return OPERATORS[str(name)]
 
 
 def _to_placeholder(value: Any, *, wants_plan: bool) -> Any:
@@ -81,7 +81,7 @@ def plan(
     """Returns the plan for a dense first argument of this shape and type.
 
     `options` are the operator's other arguments, with arrays as they are or as `TensorSpec`s.
-    Required ones that are left out get the simplest value that fits.
+    Those that a norm, a quantizer or a gate requires get the simplest value that fits.
     """
     function = _function("plan", operator)
     rows = TensorSpec(tuple(shape), dtype)

@@ -104,6 +104,27 @@ std::atomic<Target>& chosen_target() {
   return target;
 }
 
+CacheSizes& known_cache_sizes() {
+  static CacheSizes sizes = [] {
+    // Typical sizes stand in where the system does not tell.
+    CacheSizes found{.l1 = 32 << 10, .l2 = 512 << 10, .l3 = 32 << 20};
+    // Not sysconf, which on AMD processors adds up the caches of the whole socket.
+    for (int index = 0; index < 4; ++index) {
+      const std::string folder = join("/sys/devices/system/cpu/cpu0/cache/index", index, "/");
+      int level = 0;
+      std::string type;
+      std::int64_t kibibytes = 0;
+      std::ifstream(folder + "level") >> level;
+      std::ifstream(folder + "type") >> type;
+      std::ifstream(folder + "size") >> kibibytes;
+      if (kibibytes <= 0 || type == "Instruction") continue;
+      (level == 1 ? found.l1 : level == 2 ? found.l2 : found.l3) = kibibytes << 10;
+    }
+    return found;
+  }();
+  return sizes;
+}
+
 }  // namespace
 
 std::string_view name_of(Target target) {
@@ -129,25 +150,8 @@ void cap_target(std::string_view name) {
   target = choose_target(name);
 }
 
-const CacheSizes& cache_sizes() {
-  static const CacheSizes sizes = [] {
-    // Typical sizes stand in where the system does not tell.
-    CacheSizes found{.l1 = 32 << 10, .l2 = 512 << 10, .l3 = 32 << 20};
-    // Not sysconf, which on AMD processors adds up the caches of the whole socket.
-    for (int index = 0; index < 4; ++index) {
-      const std::string folder = join("/sys/devices/system/cpu/cpu0/cache/index", index, "/");
-      int level = 0;
-      std::string type;
-      std::int64_t kibibytes = 0;
-      std::ifstream(folder + "level") >> level;
-      std::ifstream(folder + "type") >> type;
-      std::ifstream(folder + "size") >> kibibytes;
-      if (kibibytes <= 0 || type == "Instruction") continue;
-      (level == 1 ? found.l1 : level == 2 ? found.l2 : found.l3) = kibibytes << 10;
-    }
-    return found;
-  }();
-  return sizes;
-}
+const CacheSizes& cache_sizes() { return known_cache_sizes(); }
+
+void assume_cache_sizes(const CacheSizes& sizes) { known_cache_sizes() = sizes; }
 
 }  // namespace onepass

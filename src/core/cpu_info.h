@@ -2,6 +2,7 @@
 
 // What the processor offers: instruction sets and cache sizes.
 
+#include <atomic>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -31,7 +32,7 @@ Target active_target();
 void cap_target(std::string_view name);
 
 /// Whether kernels may round to bfloat16 in one instruction. It follows the active target.
-inline bool rounds_to_bfloat16 = false;
+inline std::atomic<bool> rounds_to_bfloat16 = false;
 
 struct CacheSizes {
   std::int64_t l1;  ///< bytes of data cache, for one core
@@ -40,5 +41,8 @@ struct CacheSizes {
 };
 
 const CacheSizes& cache_sizes();
+
+/// Makes later calls plan for another processor. No call may be running.
+void assume_cache_sizes(const CacheSizes& sizes);
 
 }  // namespace onepass

@@ -10,7 +10,7 @@ namespace onepass {
 namespace {
 
 /// The least work, in nanoseconds, that pays for waking one more thread.
-constexpr double kWorkPerTask = 7000;
+constexpr double kWorkPerTask = 3000;
 
 /// Tasks beyond this many share their shares.
 constexpr int kMaxShares = 64;

@@ -9,6 +9,7 @@
 #endif
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cpu/storage-inl.h"
 #include "onepass/quant.h"
@@ -18,7 +19,7 @@ namespace onepass::cpu::HWY_NAMESPACE {
 
 /// Narrows function(part) of each part to bytes, in order, saturating as signed values.
 template <class Function>
-HWY_INLINE Bytes narrow_to_bytes(Floats all, const Function& function) {
+HWY_INLINE Bytes narrow_to_bytes(U8 /*d*/, Floats all, const Function& function) {
   const Ints a = function(part<0>(all));
   const Ints b = function(part<1>(all));
   const Ints c = function(part<2>(all));
@@ -37,100 +38,125 @@ HWY_INLINE Bytes narrow_to_bytes(Floats all, const Function& function) {
 #endif
 }
 
-HWY_INLINE Bytes bytes(std::uint8_t value) { return hn::Set(U8(), value); }
+#if ONEPASS_AVX512
+/// A Short's codes fill a quarter of a vector, on which arithmetic is that much quicker.
+using ShortBytes = hn::Rebind<std::uint8_t, F32>;
+
+template <class Function>
+HWY_INLINE hn::Vec<ShortBytes> narrow_to_bytes(ShortBytes d, Floats all, const Function& function) {
+  return hn::BitCast(d, hn::DemoteTo(hn::RebindToSigned<ShortBytes>(), function(part<0>(all))));
+}
+#else
+using ShortBytes = U8;
+#endif
+
+/// The vector that holds a position's codes.
+HWY_INLINE U8 code_tag(Whole /*at*/) { return {}; }
+HWY_INLINE ShortBytes code_tag(Short /*at*/) { return {}; }
 
 /// 0x80 where the value is negative. Saturation keeps the sign of a float's bits.
-HWY_INLINE Bytes sign_bits(Floats all) {
-  return hn::And(narrow_to_bytes(all, [](Vector v) ONEPASS_LAMBDA { return bits_of(v); }),
-                 bytes(0x80));
+template <class D>
+HWY_INLINE hn::Vec<D> sign_bits(D d, Floats all) {
+  return hn::And(narrow_to_bytes(d, all, [](Vector v) ONEPASS_LAMBDA { return bits_of(v); }),
+                 hn::Set(d, 0x80));
 }
 
-HWY_INLINE Bytes encode_integer(Floats v, float multiplier) {
+template <class D>
+HWY_INLINE hn::Vec<D> encode_integer(D d, Floats v, float multiplier) {
   const Floats rounded = mul_add(v, multiplier, kRounder);
 #if ONEPASS_AVX512
   // The lower half of each lane holds its code already.
-  const auto halves = [](Vector first, Vector second) ONEPASS_LAMBDA {
-    return hn::ConcatEven(I16(), hn::BitCast(I16(), second), hn::BitCast(I16(), first));
-  };
-  return hn::BitCast(U8(), hn::OrderedDemote2To(I8(), halves(part<0>(rounded), part<1>(rounded)),
-                                                halves(part<2>(rounded), part<3>(rounded))));
+  if constexpr (!std::is_same_v<D, U8>) {
+    return hn::TruncateTo(d, hn::BitCast(U32(), part<0>(rounded)));
+  } else {
+    const auto halves = [](Vector first, Vector second) ONEPASS_LAMBDA {
+      return hn::ConcatEven(I16(), hn::BitCast(I16(), second), hn::BitCast(I16(), first));
+    };
+    return hn::BitCast(U8(), hn::OrderedDemote2To(I8(), halves(part<0>(rounded), part<1>(rounded)),
+                                                  halves(part<2>(rounded), part<3>(rounded))));
+  }
 #else
-  return narrow_to_bytes(rounded, [](Vector vector) ONEPASS_LAMBDA {
+  return narrow_to_bytes(d, rounded, [](Vector vector) ONEPASS_LAMBDA {
     return hn::Sub(bits_of(vector), bits_of(hn::Set(F32(), kRounder)));
   });
 #endif
 }
 
 /// Two codes a byte, in the lower half of the result.
-HWY_INLINE Bytes encode_int4(Floats v, float multiplier) {
-  const auto pairs = hn::BitCast(U16(), hn::And(encode_integer(v, multiplier), bytes(0x0F)));
-  const Bytes joined = hn::BitCast(U8(), hn::Or(pairs, hn::ShiftRight<4>(pairs)));
-  return hn::ConcatEven(U8(), joined, joined);
+template <class D>
+HWY_INLINE hn::Vec<D> encode_int4(D d, Floats v, float multiplier) {
+  const auto pairs = hn::BitCast(hn::Repartition<std::uint16_t, D>(),
+                                 hn::And(encode_integer(d, v, multiplier), hn::Set(d, 0x0F)));
+  const auto joined = hn::BitCast(d, hn::Or(pairs, hn::ShiftRight<4>(pairs)));
+  return hn::ConcatEven(d, joined, joined);
 }
 
-template <int kMantissaBits, int kBias>
-HWY_INLINE Bytes encode_float8(Floats v, float multiplier) {
+template <int kMantissaBits, int kBias, class D>
+HWY_INLINE hn::Vec<D> encode_float8(D d, Floats v, float multiplier) {
   const Floats scaled = mul(v, multiplier);
-  return hn::Or(sign_bits(scaled), narrow_to_bytes(scaled, [](Vector vector) ONEPASS_LAMBDA {
+  return hn::Or(sign_bits(d, scaled), narrow_to_bytes(d, scaled, [](Vector vector) ONEPASS_LAMBDA {
                   return small_float_code<kMantissaBits, kBias>(hn::Abs(vector));
                 }));
 }
 
 /// HiFloat8 keeps 3 mantissa bits while |exponent| <= 3, 2 up to 7, 1 up to 15, and none from -16
 /// to -22. Ties round away from zero, so only the top four mantissa bits of a value matter.
-HWY_INLINE Bytes encode_hifloat8(Floats v, float multiplier) {
+template <class D>
+HWY_INLINE hn::Vec<D> encode_hifloat8(D d, Floats v, float multiplier) {
+  const hn::RebindToSigned<D> i8;
   const Floats scaled = mul(v, multiplier);
   auto exponent =
-      hn::BitCast(I8(), narrow_to_bytes(scaled, [](Vector vector) ONEPASS_LAMBDA {
+      hn::BitCast(i8, narrow_to_bytes(d, scaled, [](Vector vector) ONEPASS_LAMBDA {
                     return hn::Sub(hn::ShiftRight<23>(magnitude_bits(vector)), ints(127));
                   }));
-  Bytes top = narrow_to_bytes(scaled, [](Vector vector) ONEPASS_LAMBDA {
+  auto top = narrow_to_bytes(d, scaled, [](Vector vector) ONEPASS_LAMBDA {
     return hn::And(hn::ShiftRight<19>(bits_of(vector)), ints(15));
   });
   const auto below = [&](std::int8_t limit) ONEPASS_LAMBDA {
-    return hn::RebindMask(U8(), hn::Lt(exponent, hn::Set(I8(), limit)));
+    return hn::RebindMask(d, hn::Lt(exponent, hn::Set(i8, limit)));
   };
   const auto size = [&]() ONEPASS_LAMBDA {
-    return hn::Min(hn::BitCast(U8(), hn::Abs(exponent)), bytes(15));
+    return hn::Min(hn::BitCast(d, hn::Abs(exponent)), hn::Set(d, 15));
   };
   const auto is_zero = below(-23);
 
   // Add half a unit in the last place; a carry moves on to the next power of two.
-  const Bytes halves =
-      hn::Dup128VecFromValues(U8(), 1, 1, 1, 1, 2, 2, 2, 2, 4, 4, 4, 4, 4, 4, 4, 4);
-  top = hn::Add(top, hn::IfThenElse(below(-15), bytes(8), hn::TableLookupBytes(halves, size())));
-  const auto carries = hn::Gt(hn::BitCast(I8(), top), hn::Set(I8(), 15));
-  exponent = hn::Sub(exponent, hn::VecFromMask(I8(), carries));
-  top = hn::IfThenZeroElse(hn::RebindMask(U8(), carries), top);
+  const auto halves = hn::Dup128VecFromValues(d, 1, 1, 1, 1, 2, 2, 2, 2, 4, 4, 4, 4, 4, 4, 4, 4);
+  top =
+      hn::Add(top, hn::IfThenElse(below(-15), hn::Set(d, 8), hn::TableLookupBytes(halves, size())));
+  const auto carries = hn::Gt(hn::BitCast(i8, top), hn::Set(i8, 15));
+  exponent = hn::Sub(exponent, hn::VecFromMask(i8, carries));
+  top = hn::IfThenZeroElse(hn::RebindMask(d, carries), top);
 
   // By |exponent|: the code of the power of two itself, and the bit of the exponent's sign.
-  const Bytes powers = hn::Dup128VecFromValues(U8(), 0x08, 0x10, 0x20, 0x28, 0x40, 0x44, 0x48, 0x4C,
-                                               0x60, 0x62, 0x64, 0x66, 0x68, 0x6A, 0x6C, 0x6E);
-  const Bytes signs = hn::Dup128VecFromValues(U8(), 0, 8, 16, 16, 16, 16, 16, 16,  //
-                                              16, 16, 16, 16, 16, 16, 16, 16);
-  const Bytes index = size();
-  const Bytes mantissa = hn::IfThenElse(
-      hn::Lt(index, bytes(4)), hn::ShiftRight<1>(top),
-      hn::IfThenElse(hn::Lt(index, bytes(8)), hn::ShiftRight<2>(top), hn::ShiftRight<3>(top)));
-  const Bytes normal = hn::Or3(hn::TableLookupBytes(powers, index), mantissa,
-                               hn::IfThenElseZero(below(0), hn::TableLookupBytes(signs, index)));
-  const Bytes denormal = hn::Max(hn::Add(hn::BitCast(U8(), exponent), bytes(23)), bytes(1));
-  const Bytes code = hn::Or(hn::IfThenElse(below(-15), denormal, normal), sign_bits(scaled));
+  const auto powers = hn::Dup128VecFromValues(d, 0x08, 0x10, 0x20, 0x28, 0x40, 0x44, 0x48, 0x4C,
+                                              0x60, 0x62, 0x64, 0x66, 0x68, 0x6A, 0x6C, 0x6E);
+  const auto signs = hn::Dup128VecFromValues(d, 0, 8, 16, 16, 16, 16, 16, 16,  //
+                                             16, 16, 16, 16, 16, 16, 16, 16);
+  const auto index = size();
+  const auto mantissa = hn::IfThenElse(
+      hn::Lt(index, hn::Set(d, 4)), hn::ShiftRight<1>(top),
+      hn::IfThenElse(hn::Lt(index, hn::Set(d, 8)), hn::ShiftRight<2>(top), hn::ShiftRight<3>(top)));
+  const auto normal = hn::Or3(hn::TableLookupBytes(powers, index), mantissa,
+                              hn::IfThenElseZero(below(0), hn::TableLookupBytes(signs, index)));
+  const auto denormal = hn::Max(hn::Add(hn::BitCast(d, exponent), hn::Set(d, 23)), hn::Set(d, 1));
+  const auto code = hn::Or(hn::IfThenElse(below(-15), denormal, normal), sign_bits(d, scaled));
   return hn::IfThenZeroElse(is_zero, code);
 }
 
-HWY_INLINE Bytes encode(QuantType type, Floats v, float multiplier) {
+template <class D>
+HWY_INLINE hn::Vec<D> encode(D d, QuantType type, Floats v, float multiplier) {
   switch (type) {
     case QuantType::kInt8:
-      return encode_integer(v, multiplier);
+      return encode_integer(d, v, multiplier);
     case QuantType::kInt4:
-      return encode_int4(v, multiplier);
+      return encode_int4(d, v, multiplier);
     case QuantType::kFloat8E4M3FN:
-      return encode_float8<3, 7>(v, multiplier);
+      return encode_float8<3, 7>(d, v, multiplier);
     case QuantType::kFloat8E5M2:
-      return encode_float8<2, 15>(v, multiplier);
+      return encode_float8<2, 15>(d, v, multiplier);
     default:
-      return encode_hifloat8(v, multiplier);
+      return encode_hifloat8(d, v, multiplier);
   }
 }
 
@@ -148,7 +174,8 @@ HWY_INLINE
 #else
 inline HWY_NOINLINE
 #endif
-void store_codes(Short at, std::byte* row, QuantType type, Bytes codes, bool /*stream*/) {
+void store_codes(Short at, std::byte* row, QuantType type, hn::Vec<ShortBytes> codes,
+                 bool /*stream*/) {
   const int shift = type == QuantType::kInt4 ? 1 : 0;
   const hn::Rebind<std::uint8_t, F32> quarter;
   hn::StoreN(hn::ResizeBitCast(quarter, codes), quarter,

@@ -171,7 +171,7 @@ struct BFloat16 : Format16<BFloat16> {
 #else
 #if ONEPASS_AVX512
     // Not worth a target of its own. The compiler does not know of the instruction here.
-    if (HWY_LIKELY(rounds_to_bfloat16)) {
+    if (HWY_LIKELY(rounds_to_bfloat16.load(std::memory_order_relaxed))) {
       hn::Vec<U16> both;
       asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both.raw) : "v"(first.raw), "v"(second.raw));
       return both;

@@ -230,7 +230,7 @@ void quantize_row(const float* values, std::int64_t depth, CodeRow& row) {
   row.scale = scaling.scale;
   sweep(0, depth, [&](auto at) ONEPASS_LAMBDA {
     const Bytes codes =
-        multiplier == 0 ? bytes(0) : encode_integer(load<Float32>(at, x), multiplier);
+        multiplier == 0 ? hn::Zero(U8()) : encode_integer(U8(), load<Float32>(at, x), multiplier);
     hn::Store(codes, U8(), as<std::uint8_t>(row.codes() + at.index));
   });
   finish_codes(row, depth);

@@ -58,7 +58,10 @@ HWY_NOINLINE void normalize_rows(const GroupParameters& parameters, const GroupT
     const Normalizer norm = states.norm(row);
     const std::int64_t fetched = (tile.extent.rows - row) * (columns / 2);
     ChannelCursor cursor(parameters, tile, row);
-    const bool folded = !biased && folds(states[row]) && gammas_fold(parameters, cursor, columns);
+    const bool folded =
+        !biased &&
+        folds(norm, states.at(RowStates::kScalar, row), states.at(RowStates::kSecondScalar, row)) &&
+        gammas_fold(parameters, cursor, columns);
     const auto write_at = [&](auto at, auto biases, auto gammas, auto betas) ONEPASS_LAMBDA {
       prefetch_ahead<Format, 2>(at, x, fetched);
       Floats values = load<Format>(at, x);

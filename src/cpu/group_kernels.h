@@ -48,9 +48,8 @@ inline bool folds(float factor) {
          (std::abs(factor) >= 1 / kLargestFolded && std::abs(factor) <= kLargestFolded);
 }
 
-inline bool folds(const RowState& state) {
-  const auto [mean, variance] = state.scalars;
-  return state.norm.prescale == 1 && folds(state.norm.gain) && mean * mean <= 16 * variance;
+inline bool folds(const Normalizer& norm, float mean, float variance) {
+  return norm.prescale == 1 && folds(norm.gain) && mean * mean <= 16 * variance;
 }
 
 struct Affine {

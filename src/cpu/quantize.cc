@@ -39,10 +39,12 @@ HWY_NOINLINE void quantize_rows(Form form, const QuantOperands& shared, Extent e
       if (form.has(kFloat32Y)) store<Float32>(at, y_float32, y, std::exchange(stream, false));
       if (form.has(kStoredY)) store<Data>(at, y_stored, y, std::exchange(stream, false));
       const Floats shifted = terms.shifted(at, y);
-      store_codes(at, codes1, type, encode(type, terms.template smoothed<0>(at, shifted), first),
+      store_codes(at, codes1, type,
+                  encode(code_tag(at), type, terms.template smoothed<0>(at, shifted), first),
                   stream);
       if (form.has(kSecondBranch)) {
-        store_codes(at, codes2, type, encode(type, terms.template smoothed<1>(at, shifted), second),
+        store_codes(at, codes2, type,
+                    encode(code_tag(at), type, terms.template smoothed<1>(at, shifted), second),
                     false);
       }
     });

@@ -18,7 +18,7 @@ namespace onepass::cpu::HWY_NAMESPACE {
 
 inline constexpr Options kAdd = 1U << 0U;
 inline constexpr Options kBias = 1U << 1U;
-inline constexpr Options kMove = 1U << 2U;  ///< some row has a mean or a prescale
+inline constexpr Options kMove = 1U << 2U;  ///< some row has a mean, a shift or a prescale
 inline constexpr Options kGamma = 1U << 3U;
 inline constexpr Options kOffset = 1U << 4U;
 inline constexpr Options kBeta = 1U << 5U;
@@ -48,7 +48,8 @@ HWY_INLINE Options options_of(RowStates states, std::int64_t rows) {
     const auto differs = [&](int field, float value) ONEPASS_LAMBDA {
       return hn::Ne(hn::LoadU(F32(), &states.at(field, row)), hn::Set(F32(), value));
     };
-    const auto moves = hn::Or(differs(RowStates::kMean, 0), differs(RowStates::kPrescale, 1));
+    const auto moves = hn::Or(hn::Or(differs(RowStates::kMean, 0), differs(RowStates::kShift, 0)),
+                              differs(RowStates::kPrescale, 1));
     if (!hn::AllFalse(F32(), hn::And(moves, rows_from(row, rows)))) return kMove;
   }
   return 0;

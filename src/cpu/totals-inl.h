@@ -17,7 +17,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 
-/// Each float32 accumulator takes at most this many terms, which keeps its error under 1e-6.
+/// A float32 accumulator takes at most this many terms. A slice has at most as many blocks.
 inline constexpr std::int64_t kStepsPerBlock = 32;
 
 HWY_INLINE bool start_row(Wholes positions) { return positions.first == 0; }
@@ -72,7 +72,8 @@ class RowTotals {
  private:
   HWY_INLINE float* of(std::int64_t row) { return data_ + row * lanes(); }
 
-  HWY_ALIGN float data_[kMaxTileRows * kMaxStep / 4];  // NOLINT(modernize-avoid-c-arrays)
+  HWY_ALIGN float data_[kMaxTileRows * HWY_MIN(kMaxStep, std::size_t{kLongestStep}) /
+                        4];  // NOLINT(modernize-avoid-c-arrays)
 };
 
 /// The four parts as one vector. A Short has only the first.

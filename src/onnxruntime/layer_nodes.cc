@@ -4,6 +4,7 @@
 
 #include "core/scalar.h"
 #include "onnxruntime/call.h"
+#include "ops/cann_lstm.h"
 #include "ops/line.h"
 
 namespace onepass::ort {
@@ -148,13 +149,9 @@ void dynamic_rnn_node(Call& call) {
                                         call.output("tanhc", types.tanhc)};
   call.run([&](const Context& context) {
     if (gates) return dynamic_rnn_v2(in, out, options, context);
-    const auto layer = call.packed({"weight_input", "weight_hidden", "b"}, [&] {
-      return Lstm({swap_first_axes(in.weight_input), swap_first_axes(in.weight_hidden), in.b},
-                  {options.direction, options.gate_order == "ijfo" ? "igfo" : "ifgo",
-                   options.forget_bias, options.quantize});
-    });
-    (*layer)({in.x, in.seq_length, in.init_h, in.init_c}, {out.y, out.output_h, out.output_c}, {},
-             context);
+    const auto layer = call.packed({"weight_input", "weight_hidden", "b"},
+                                   [&] { return Lstm(lstm_weights(in), lstm_options(options)); });
+    (*layer)(step_inputs(in), {out.y, out.output_h, out.output_c}, {}, context);
   });
 }
 

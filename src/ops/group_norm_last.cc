@@ -249,7 +249,7 @@ class ChannelsLast {
         store_statistic(call_.out.mean, sample, group, state.scalars[0]);
         store_statistic(call_.out.variance, sample, group, state.scalars[1]);
       }
-      folded &= cpu::folds(state);
+      folded &= cpu::folds(state.norm, state.scalars[0], state.scalars[1]);
       space.norms[group] = state.norm;
     }
     if (folded) {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/strided.h"
+#include "ops/cann_lstm.h"
 #include "ops/recurrent_call.h"
 
 namespace onepass {
@@ -78,10 +79,6 @@ std::shared_ptr<const PackedLayer> pack_gru(const GruWeights& weights, const Gru
   return share<PackedLayer>(kGru.op(), shape, LayerWeights{input, hidden, input_bias, hidden_bias});
 }
 
-RecurrentInputs step_inputs(const DynamicRnnV2Inputs& in) {
-  return {in.x, in.seq_length, in.init_h, in.init_c};
-}
-
 /// Checks the weights under CANN's names, so that the LSTM's own checks cannot fail on them.
 LayerShape check_dynamic_rnn(const DynamicRnnV2Inputs& in, const DynamicRnnV2Options& options) {
   const Checker& check = kDynamicRnn;
@@ -105,10 +102,7 @@ LayerShape check_dynamic_rnn(const DynamicRnnV2Inputs& in, const DynamicRnnV2Opt
     check.bad_value("direction must be forward or reverse, got bidirectional");
   }
   if (options.quantize) check_int8_depth(check, "weight_input", input[0]);
-  return check_lstm(check,
-                    {swap_first_axes(in.weight_input), swap_first_axes(in.weight_hidden), in.b},
-                    {options.direction, options.gate_order == "ijfo" ? "igfo" : "ifgo",
-                     options.forget_bias, options.quantize});
+  return check_lstm(check, lstm_weights(in), lstm_options(options));
 }
 
 }  // namespace

@@ -158,6 +158,7 @@ class RowRunner {
         open(tile, first + piece / plan_.slices, 1, piece % plan_.slices,
              scratch + task * task_bytes_);
         body(tile, piece);
+        end_streaming();
       });
     };
     RowStates::Storage storage;
@@ -178,10 +179,7 @@ class RowRunner {
         }
       });
     }
-    for_each_slice([&](const Tile& tile, std::int64_t /*piece*/) {
-      write(tile, state_of(tile));
-      end_streaming();
-    });
+    for_each_slice([&](const Tile& tile, std::int64_t /*piece*/) { write(tile, state_of(tile)); });
   }
 
   const RowOperator& op_;

@@ -37,8 +37,8 @@ RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context) {
   const std::int64_t rows = std::max<std::int64_t>(grid.rows(), 1);
   const std::int64_t columns = std::max<std::int64_t>(grid.columns(), 1);
   const std::int64_t row_bytes = columns * std::max<std::int64_t>(grid.input_bytes(), 1);
-  const double per_row =
-      kPerRow + static_cast<double>(columns) * (cost.per_element + (grid.copies() ? 1 : 0));
+  const double per_row = kPerRow + static_cast<double>(round_up(columns, 16)) *
+                                       (cost.per_element + (grid.copies() ? 1 : 0));
   const int threads = task_count(context, per_row * static_cast<double>(rows));
 
   RowPlan plan{};
@@ -66,7 +66,9 @@ RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context) {
 
   // A tile's inputs fill the first-level cache. Smaller tiles lose more to their set-up than they
   // gain from staying there.
-  const std::int64_t fitting = grid.copies() ? kCopiedTile / columns : cache.l1 / row_bytes;
+  const std::int64_t fitting = plan.slices > 1 ? 1
+                               : grid.copies() ? kCopiedTile / columns
+                                               : cache.l1 / row_bytes;
   plan.strategy = fitting > 1 ? Strategy::kNormal : Strategy::kSingleRow;
   const std::int64_t share = ceil_div(rows, threads);
   const std::int64_t most =

@@ -118,6 +118,8 @@ TEST(AscendHost, RefusesBadMemory) {
   };
   spoiled("the workspace must have at least 200192 bytes, got 0",
           [](Staged& staged) { staged.device.workspace = {}; });
+  spoiled("the workspace must be apart from x1",
+          [](Staged& staged) { staged.inputs[0].data = staged.device.workspace.data(); });
   spoiled("x1 must be dense and row-major, got stride 0 along axis 1",
           [](Staged& staged) { staged.inputs[0].strides[1] = 0; });
   spoiled("x1 must have data", [](Staged& staged) { staged.inputs[0].data = nullptr; });

@@ -51,13 +51,20 @@ TEST(Plan, ScratchIsNotOfTheTensorsSize) {
 }
 
 TEST(Plan, OutputsTooLargeForTheCacheHaveTheSameBits) {
-  constexpr std::int64_t kWidth = 1024;
-  const std::int64_t rows = cache_sizes().l3 / kWidth / 4;
-  for (const DType dtype : kFloatTypes) {
+  using enum DType;
+  // Rows of an odd width start inside cache lines.
+  for (const auto& [type, columns] : {std::pair{kFloat32, 1024},
+                                      {kFloat16, 1024},
+                                      {kBFloat16, 1024},
+                                      {kFloat32, 1001},
+                                      {kFloat16, 1001}}) {
+    const DType dtype = type;
+    const std::int64_t width = columns;
+    const std::int64_t rows = cache_sizes().l3 / width / 4;
     // A stride of 0 repeats one row. Only the outputs are large.
-    const Array row = Random(1).normal(dtype, {kWidth});
+    const Array row = Random(1).normal(dtype, {width});
     const auto run = [&](std::int64_t count) {
-      const ConstTensor x(row.view().data, dtype, {count, kWidth}, {0, 1});
+      const ConstTensor x(row.view().data, dtype, {count, width}, {0, 1});
       const auto types = infer_add_rms_norm_dynamic_quant({x, x, row.view()});
       const Guarded codes(Array(types.y1), Layout::kAtStart);
       const Guarded y3(Array(types.y3), Layout::kAtStart);

@@ -159,12 +159,35 @@ TEST(Norm, AnyMeanAndAnyMagnitude) {
 }
 
 TEST(Norm, RowsThatDefeatAPivot) {
-  constexpr std::int64_t kWidth = 5000;
-  const Values values = awkward_rows(kWidth);
-  for (const bool centered : {true, false}) {
-    test_everywhere(scenario(
-        {.centered = centered, .x1 = {kFloat32, {std::ssize(values) / kWidth, kWidth}, values}}));
+  for (const std::int64_t width : {5000, 16384}) {
+    const Values values = awkward_rows(width);
+    const Array x(kFloat32, {std::ssize(values) / width, width}, values);
+    for (const bool centered : {true, false}) {
+      (width == 5000 ? test_everywhere : test_targets)(scenario({.centered = centered, .x1 = x}));
+    }
   }
+}
+
+TEST(Norm, NarrowRowsDoNotDependOnTheirNeighbours) {
+  constexpr std::int64_t kRows = 301;
+  Random random(5);
+  for (const std::int64_t width : {1, 16, 35, 100}) {
+    for (const bool centered : {true, false}) {
+      const Values values = mixed_rows(random, kRows, width);
+      const Scenario batch =
+          scenario({.centered = centered, .x1 = {kFloat32, {kRows, width}, values}});
+      test_targets(batch);
+      expect_rows_as_if_alone(batch);
+    }
+  }
+}
+
+TEST(Norm, RowsWithoutElementsHaveNoVariance) {
+  Array y({kFloat32, {3, 0}});
+  Array mean({kFloat32, {3}});
+  Array variance({kFloat32, {3}});
+  layer_norm({Array(y).view()}, {y.view(), mean.view(), variance.view()}, {.return_stats = true});
+  for (const double value : variance.values()) EXPECT_TRUE(std::isnan(value));
 }
 
 TEST(Norm, NaNAndInfinityStayInTheirRow) {
@@ -181,20 +204,31 @@ TEST(Norm, NaNAndInfinityStayInTheirRow) {
 
 TEST(Norm, ARowDoesNotDependOnItsBatch) {
   Random random(4);
-  for (int kind = 0; kind < 2; ++kind) {
+  for (int kind = 0; kind < 4; ++kind) {
     // A neighbour whose squares overflow sends the whole tile through other code.
     Norm batch = usual(random, kind, kFloat32, kFloat32, {2, 70});
     Values values = batch.x1.values();
     values[100] = 1e35;
     batch.x1 = {kFloat32, {2, 70}, values};
-    Norm alone = batch;
-    alone.x1 = {kFloat32, {1, 70}, values};
-    for_each_target([&] {
-      Values first = run_plainly(scenario(batch))[0].values();
-      first.resize(70);
-      EXPECT_EQ(first, run_plainly(scenario(alone))[0].values());
-    });
+    expect_rows_as_if_alone(scenario(batch));
   }
+  // The first row's mean is flushed to zero, but what it shifts y by is not.
+  expect_rows_as_if_alone(
+      scenario({.centered = true, .x1 = {kFloat32, {2, 2}, {1e-37, -9e-38, 1, 2}}}));
+}
+
+TEST(Norm, TheMeanOfALongRowWhoseRoundingErrorsAddUp) {
+  constexpr std::int64_t kRows = 48;
+  constexpr std::int64_t kWidth = 16384;
+  // Nearly every term is the same, and as far from the pivot as it can be without moving it.
+  Values values;
+  for (std::int64_t row = 0; row < kRows; ++row) {
+    const double head = 1 + 0.020731 * static_cast<double>(row);
+    const double outlier = 1.02 * head * std::sqrt(kWidth / 2);
+    for (std::int64_t i = 0; i < kWidth - 2; ++i) values.push_back(i < 64 ? head : -head / 255);
+    values.insert(values.end(), {outlier, -outlier});
+  }
+  test_targets(scenario({.centered = true, .x1 = {kFloat32, {kRows, kWidth}, values}}));
 }
 
 }  // namespace

@@ -190,6 +190,22 @@ TEST_P(EachCode, EveryBoundaryRoundsAsSpecified) {
   });
 }
 
+TEST(Quant, NarrowRowsDoNotDependOnTheirNeighbours) {
+  constexpr std::int64_t kRows = 301;
+  Random random(5);
+  for (const std::int64_t width : {2, 16, 35, 100}) {
+    const Array x(kFloat32, {kRows, width}, mixed_rows(random, kRows, width));
+    Fused plain = usual(random, kFloat32, x.shape(), QuantType::kInt8, false);
+    Fused full = usual(random, kFloat32, x.shape(), QuantType::kInt8, true);
+    plain.x1 = full.x1 = x;
+    for (const Scenario& batch :
+         {scenario(plain), scenario(full), quantizing(x, {}, QuantType::kInt8)}) {
+      test_targets(batch);
+      expect_rows_as_if_alone(batch);
+    }
+  }
+}
+
 TEST(Quant, RandomOptions) {
   for (int seed = 0; seed < 150; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));

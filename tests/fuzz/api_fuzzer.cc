@@ -200,6 +200,9 @@ Call linear(Arguments& a) {
 void fuzz(Arguments& a) {
   const std::vector<Target>& targets = supported_targets();
   cap_target(name_of(targets[static_cast<std::size_t>(a.byte()) % targets.size()]));
+  // Small caches take small tensors through slices, streaming and prefetching.
+  assume_cache_sizes(a.pick<CacheSizes>(
+      {{32 << 10, 1 << 20, 32 << 20}, {256, 1024, 4096}, {128 << 10, 4 << 20, 1024}}));
   const InTurn executor(a.pick({1, 2, 3, 7, 100}));
   Call call;
   try {

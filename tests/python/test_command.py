@@ -9,6 +9,7 @@ import pytest
 
 import onepass
 from onepass._cli import main
+from onepass.bench import _sweep
 from onepass.bench._case import Random, all_benchmarks
 from onepass.bench._peers import PEERS, Setting, as_arrays, to_torch
 from onepass.bench._runner import check_peer
@@ -44,6 +45,7 @@ def test_bench_writes_a_table_and_its_files(tmp_path, capsys):
         (["rms_norm", "--dtype", "int4"], "none of these operators runs in int4"),
         (["rms_norm", "--shape", "5"], "rms_norm takes a --shape like"),
         (["--json", "no/such/folder/out.json"], "is not a writable folder"),
+        (["--onednn", "no/such/program"], "--onednn takes a program"),
         (["--plot", "out.doc"], "--plot must end in"),
     ],
 )
@@ -58,7 +60,11 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
     assert "rms_norm 128x768 float32: y[0, 0] is 0.0" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("benchmark", list(all_benchmarks()), ids=lambda benchmark: benchmark.name)
+@pytest.mark.parametrize(
+    "benchmark",
+    [*all_benchmarks(), *all_benchmarks(sweep=True)],
+    ids=lambda benchmark: benchmark.name,
+)
 def test_every_peer_solves_every_benchmark_as_we_do(benchmark):
     for dtype in benchmark.targets:
         problem = benchmark.problem(Random(dtype), benchmark.shapes[0])
@@ -67,9 +73,41 @@ def test_every_peer_solves_every_benchmark_as_we_do(benchmark):
         ]
         outputs = as_arrays(problem.ours(*arguments))
         problem.check(*outputs)
-        setting = Setting(problem, arguments, outputs, 1)
+        wanted = as_arrays(problem.stand_in(*arguments)) if problem.stand_in else outputs
+        setting = Setting(problem, arguments, wanted, 1)
         for peer in ("numpy", "eager", "onnxruntime"):
             calls = list(PEERS[peer].forms(setting))
             assert calls
             for call in calls:
                 check_peer(peer, call, setting)
+
+
+def test_a_sweep_times_close_cases_again_and_draws_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(_sweep, "_is_close", lambda result: result.shape == (7, 35))
+    files = [
+        f"--{kind}={tmp_path / name}"
+        for kind, name in (("json", "a"), ("markdown", "b"), ("plot", "c.png"))
+    ]
+    assert main([*BENCH, "--sweep", "quant to *4", "--shape", "7x36", *files]) == 0
+    assert main([*BENCH, "--sweep", "rms_norm", "--shape=7x35", "--shape=1x16", *files]) == 0
+    results = json.loads((tmp_path / "a").read_text())["results"]
+    assert {tuple(r["shape"]): r["floor"] is not None for r in results} == {
+        (7, 35): True,
+        (1, 16): False,
+    }
+    assert "of 2 cases" in (tmp_path / "b").read_text()
+    assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_onednn_is_compared_with_our_time_in_cpp(tmp_path):
+    runs = [
+        {"name": "ours/real_time", "real_time": 1000},
+        {"name": "onednn/real_time", "real_time": 1},
+    ]
+    program = tmp_path / "stand-in"
+    program.write_text(f"#!/bin/sh\necho '{json.dumps({'benchmarks': runs})}'\n")
+    program.chmod(0o755)
+    options = ["--dtype=float32", f"--onednn={program}", f"--json={tmp_path / 'out'}"]
+    assert main([*BENCH, "layer_norm", *options]) == 0
+    (result,) = json.loads((tmp_path / "out").read_text())["results"]
+    assert (result["best_peer"], result["ratio"]) == ("onednn", pytest.approx(0.001))

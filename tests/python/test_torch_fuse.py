@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import gc
 import io
 import pickle
 from pathlib import Path
@@ -15,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from onepass.torch import fuse, unfuse
+from onepass.torch import _packing, fuse, unfuse
 from torch_helpers import kernel_calls, randomized
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -252,3 +253,29 @@ def test_bad_arguments():
         fuse({})
     with pytest.raises(ValueError, match="fuse: quantize must be None or 'int8', got 8"):
         fuse(nn.LSTM(2, 2), quantize=8)
+
+
+def test_rms_norm_takes_its_argument_by_name():
+    norm, x = torch.nn.RMSNorm(8), torch.randn(2, 8)
+    with torch.no_grad():
+        expected = norm(x=x)
+        fuse(norm)
+        torch.testing.assert_close(norm(x=x), expected)
+        torch.testing.assert_close(norm(input=x), expected)
+
+
+def test_unfuse_keeps_what_is_not_ours_and_frees_packed_weights():
+    model = torch.nn.Sequential(torch.nn.LayerNorm(8), torch.nn.LSTM(8, 8))
+    model[0].quantize = "theirs"
+    gc.collect()
+    before = len(_packing._cache)
+    for quantize in (None, "int8"):
+        fuse(model, quantize)
+        with torch.no_grad():
+            model(torch.randn(3, 2, 8))
+        gc.collect()
+        assert len(_packing._cache) == before + 1
+    unfuse(model)
+    assert len(_packing._cache) == before
+    assert model[0].quantize == "theirs"
+    assert not hasattr(model[1], "quantize")

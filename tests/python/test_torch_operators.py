@@ -215,3 +215,10 @@ def test_plain_calls_without_gradients_skip_the_dispatcher():
         onepass.layer_norm(r(3, 8))
     names = {event.name for event in profile.events()}
     assert {name for name in names if name.startswith("onepass")} == {"onepass::layer_norm"}
+
+
+def test_a_numpy_parameter_beside_a_tensor_that_needs_a_gradient():
+    x, gamma = torch.randn(3, 8, requires_grad=True), torch.randn(8)
+    (expected,) = torch.autograd.grad(onepass.rms_norm(x, gamma).sum(), x)
+    (actual,) = torch.autograd.grad(onepass.rms_norm(x, gamma.numpy()).sum(), x)
+    assert torch.equal(actual, expected)

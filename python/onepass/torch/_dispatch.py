@@ -6,24 +6,18 @@ these in its place. Each takes the arguments of its public function, all by posi
 
 from typing import Any
 
+import numpy as np
 import torch
 
-from onepass import _core
+from onepass import _core, _planning
 from onepass.torch import _layer_operators, _operators
 from onepass.torch._library import Function
-
-_NAMES = (
-    "layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "group_norm", "gated_activation",
-    "bias_gate_gelu", "add_rms_norm_dynamic_quant", "dynamic_quant", "dequantize", "to_layout",
-    "from_layout", "dynamic_rnn_v2",
-)  # fmt: skip
-_CANN_CODES = {2: "int8", 29: "int4", 34: "hifloat8", 35: "float8_e5m2", 36: "float8_e4m3fn"}
 
 
 def _name(kind: Any) -> Any:
     """The name of a type, however a caller gave it."""
-    if kind is None or isinstance(kind, int):
-        return _CANN_CODES.get(kind, str(kind)) if kind is not None else None
+    if kind is None:
+        return None
     return kind.__name__ if isinstance(kind, type) else str(kind).removeprefix("torch.")
 
 
@@ -35,7 +29,7 @@ def _call(registered: Function, out: Any, x: Any, *rest: Any) -> Any:
     if out is not None or not isinstance(x, torch.Tensor):
         # Only torch.compile gets here, and it then makes the plain call outside its graph.
         torch._dynamo.graph_break()
-    return registered(x, *rest)
+    return registered(x, *(torch.tensor(a) if isinstance(a, np.ndarray) else a for a in rest))
 
 
 def layer_norm(*arguments: Any) -> Any:
@@ -78,10 +72,9 @@ def add_rms_norm_dynamic_quant(*arguments: Any) -> Any:
     *first, mask, kind, min_scale, out = arguments
     mask = None if mask is None or len(mask) == 0 else [bool(on) for on in mask]
     registered = _operators.add_rms_norm_dynamic_quant
-    y1, y2, y3, y4, x, scale1, scale2 = _call(registered, out, *first, mask, _name(kind), min_scale)
-    on = mask or [True, first[4] is not None, True, True]
-    results = zip((y1, y2, y3, y4, x, scale1, scale2), (*on, True, on[0], on[1]), strict=True)
-    return tuple(result if is_on else None for result, is_on in results)
+    results = _call(registered, out, *first, mask, _name(kind), min_scale)
+    on = _operators.quantizer_results_on(mask, smooth_scale2=first[4])
+    return tuple(result if is_on else None for result, is_on in zip(results, on, strict=True))
 
 
 def dynamic_quant(x: Any, smooth_scale: Any, kind: Any, out: Any) -> Any:
@@ -107,6 +100,6 @@ def dynamic_rnn_v2(*arguments: Any) -> Any:
 
 
 def register() -> None:
-    for name in _NAMES:
+    for name in _planning.OPERATORS:
         original = getattr(_core, name)
         torch.compiler.substitute_in_graph(original, skip_signature_check=True)(globals()[name])

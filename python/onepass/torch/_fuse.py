@@ -8,7 +8,7 @@ from torch import nn
 
 from onepass._layers import check_quantize
 from onepass._report import Entry, Report
-from onepass.torch import _probe, _recurrent_mixins
+from onepass.torch import _packing, _probe, _recurrent_mixins
 from onepass.torch._mixin import Fused, UnfitError
 from onepass.torch._recipes import Recipe, recipes
 from onepass.torch._stored import fused_class, has_our_class
@@ -104,8 +104,9 @@ def fuse(model: nn.Module, quantize: str | None = None) -> Report:
         detail = type(module).does
         if hasattr(type(module), "cell"):
             _recurrent_mixins.allow_tracing()
-            if quantize:
+            if quantize and quantize != module.quantize:
                 module.quantize = quantize
+                _packing.forget(module.parameters())
             detail += " in int8" * bool(module.quantize)
         report.fused.append(Entry(name, type(module).__name__, detail))
     return report
@@ -116,6 +117,8 @@ def unfuse(model: nn.Module) -> None:
     _check_model("unfuse", model)
     for module in model.modules():
         if isinstance(module, Fused) and has_our_class(module):
+            if hasattr(type(module), "cell"):
+                vars(module).pop("quantize", None)
+                _packing.forget(module.parameters())
+            vars(module).pop("_onepass", None)
             module.__class__ = module.stock_class
-            for name in ("_onepass", "quantize"):
-                vars(module).pop(name, None)

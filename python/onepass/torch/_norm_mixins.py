@@ -28,14 +28,15 @@ class LayerNorm(Fused):
 class RMSNorm(Fused):
     kind = does = "rms_norm"
 
-    def forward(self: Any, input: Tensor) -> Any:
+    def forward(self: Any, x: Any = None, *, input: Any = None) -> Any:
+        x = input if x is None else x  # PyTorch says x here, and input in its other norms.
         weight = weight_of(self, "weight")
-        if usable(input, weight) and _covers(self, input):
+        if usable(x, weight) and _covers(self, x):
             # PyTorch's default is that of the type it computes in.
             epsilon = torch.finfo(torch.float32).eps if self.eps is None else self.eps
             axis = -len(self.normalized_shape)
-            return _core.rms_norm(input, weight, epsilon, axis, 0.0, None, None)
-        return super().forward(input)
+            return _core.rms_norm(x, weight, epsilon, axis, 0.0, None, None)
+        return super().forward(x)
 
 
 def takes_groups(norm: Any, x: Tensor) -> bool:

@@ -155,3 +155,9 @@ def to_layout(x: Tensor, layout: str) -> Tensor:
 @operator(fake=_fixed_shape)
 def from_layout(x: Tensor, layout: str, shape: Sequence[int]) -> Tensor:
     return _core.from_layout(x, layout, shape)
+
+
+def quantizer_results_on(mask: list[bool] | None, smooth_scale2: object) -> list[bool]:
+    """Which results of add_rms_norm_dynamic_quant are on, for tracers that cannot ask the core."""
+    on = mask or [True, smooth_scale2 is not None, True, True]
+    return [*on, True, on[0], on[1]]

@@ -1,5 +1,6 @@
 """Which mixin might fit a module, judged by what it holds. A probe then decides."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,7 +41,8 @@ def _stock_norm(module: Any) -> Recipe | None:
 
 
 def _recurrent(module: Any) -> Recipe | None:
-    dynamic = torch.ao.nn.quantized.dynamic
+    # It is deprecated, so a later PyTorch may lack it.
+    dynamic = sys.modules.get("torch.ao.nn.quantized.dynamic")
     for name, kind in (
         ("LSTM", "lstm"), ("GRU", "gru"), ("LSTMCell", "lstm_cell"), ("GRUCell", "gru_cell"),
     ):  # fmt: skip

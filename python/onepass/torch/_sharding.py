@@ -24,8 +24,7 @@ def _sharded_axes(name: str, given: dict[str, Any], rank: int) -> range:
 def _results_on(name: str, given: dict[str, Any], count: int) -> list[bool]:
     if name != "add_rms_norm_dynamic_quant":
         return [True] * count
-    on = given.get("output_mask") or [True, given.get("smooth_scale2") is not None, True, True]
-    return [*on, True, on[0], on[1]]
+    return _operators.quantizer_results_on(given.get("output_mask"), given.get("smooth_scale2"))
 
 
 def _strategies(name: str, *arguments: Any) -> Iterator[tuple[list[Any], list[Any]]]:

@@ -84,6 +84,14 @@ void test_variations(const Scenario& scenario, const std::vector<Arrays>& expect
     const auto layout = static_cast<Layout>(index);
     vary("five tasks in turn", {layout, layout, &serial, true});
   }
+  // Tiny caches make every call stream and slice; huge ones make every tile tall.
+  const CacheSizes real = cache_sizes();
+  for (const CacheSizes other :
+       {CacheSizes{1 << 10, 1 << 11, 1 << 12}, {1 << 19, 1 << 24, 1 << 28}}) {
+    assume_cache_sizes(other);
+    vary("caches from " + std::to_string(other.l1), {scenario.bases[0], scenario.bases[0]});
+  }
+  assume_cache_sizes(real);
   vary("dense outputs", {.inputs = Layout::kTransposed, .executor = &threads});
   for (const Layout base : scenario.bases) {
     vary("two threads", {base, base, &threads});
@@ -124,6 +132,29 @@ void test_everywhere(const Scenario& scenario) {
   for_each_target([&] { test_variations(scenario, run_bases(scenario)); });
 }
 
+void expect_rows_as_if_alone(const Scenario& scenario) {
+  const auto row_of = [](auto view, std::int64_t row) {
+    const std::int64_t offset = row * view.stride(0) * size_of(view.dtype);
+    view.data =
+        static_cast<std::byte*>(const_cast<void*>(static_cast<const void*>(view.data))) + offset;
+    view.shape = view.shape.with(0, 1);
+    return view;
+  };
+  for_each_target([&] {
+    Arrays alone(scenario.outputs.begin(), scenario.outputs.end());
+    for (std::int64_t row = 0; row < scenario.inputs[0].shape()[0]; ++row) {
+      Inputs in;
+      Outputs out;
+      for (const Array& array : scenario.inputs) {
+        in.push_back(array.shape().rank() == 2 ? row_of(array.view(), row) : array.view());
+      }
+      for (Array& array : alone) out.push_back(array ? row_of(array.view(), row) : Tensor());
+      scenario.run(in, out, {});
+    }
+    EXPECT_TRUE(alone == run_plainly(scenario));
+  });
+}
+
 Values awkward_rows(std::int64_t width) {
   const std::vector<std::function<double(std::int64_t)>> patterns{
       [](auto i) { return i < 32 ? 1e4 + static_cast<double>(i) / 7 : std::sin(i); },
@@ -141,6 +172,16 @@ Values awkward_rows(std::int64_t width) {
   Values values;
   for (const auto& pattern : patterns) {
     for (std::int64_t i = 0; i < width; ++i) values.push_back(pattern(i));
+  }
+  return values;
+}
+
+Values mixed_rows(Random& random, std::int64_t rows, std::int64_t width) {
+  const Values awkward = awkward_rows(width);
+  Values values = random.normal(DType::kFloat32, {rows, width}, 2).values();
+  for (std::int64_t row = 0; row < rows; row += 1 + random.below(24)) {
+    const std::int64_t pattern = random.below(std::ssize(awkward) / width);
+    std::copy_n(awkward.begin() + pattern * width, width, values.begin() + row * width);
   }
   return values;
 }

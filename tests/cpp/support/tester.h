@@ -38,8 +38,11 @@ Arrays run_plainly(const Scenario& scenario);
 void test_targets(const Scenario& scenario);
 
 /// test_targets, and on each target the same bits in every layout, in place, and at several thread
-/// counts, with inputs and the bytes around outputs untouched.
+/// counts and cache sizes, with inputs and the bytes around outputs untouched.
 void test_everywhere(const Scenario& scenario);
+
+/// On every target, each row of the matrices must give the same bits when it is the only one.
+void expect_rows_as_if_alone(const Scenario& scenario);
 
 /// Calls `body` with each of this machine's targets active.
 void for_each_target(const std::function<void()>& body);
@@ -49,6 +52,9 @@ std::vector<std::int64_t> tail_lengths();
 
 /// Rows of this width, one after another, each made to defeat a careless mean or variance.
 Values awkward_rows(std::int64_t width);
+
+/// So many ordinary rows, with an awkward one now and then: they fill several tiles.
+Values mixed_rows(Random& random, std::int64_t rows, std::int64_t width);
 
 /// Fails at the first element that is further from `exact` than one unit in the last place plus
 /// its slack. Infinities and NaNs must match.
