@@ -8,6 +8,8 @@
 #define ONEPASS_CPU_TOTALS_INL_H_
 #endif
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include "core/arithmetic.h"
@@ -65,15 +67,19 @@ class RowTotals {
   }
 
   /// Once folded: one row's total, and those of a vector of rows from a multiple of lanes() on.
-  HWY_INLINE float operator[](std::int64_t row) const { return data_[row]; }
-  HWY_INLINE Vector from(std::int64_t row) const { return hn::Load(F32(), data_ + row); }
-  HWY_INLINE void set(std::int64_t row, Vector totals) { hn::Store(totals, F32(), data_ + row); }
+  HWY_INLINE float operator[](std::int64_t row) const {
+    return data_[static_cast<std::size_t>(row)];
+  }
+  HWY_INLINE Vector from(std::int64_t row) const { return hn::Load(F32(), data_.data() + row); }
+  HWY_INLINE void set(std::int64_t row, Vector totals) {
+    hn::Store(totals, F32(), data_.data() + row);
+  }
 
  private:
-  HWY_INLINE float* of(std::int64_t row) { return data_ + row * lanes(); }
+  HWY_INLINE float* of(std::int64_t row) { return data_.data() + row * lanes(); }
 
-  HWY_ALIGN float data_[kMaxTileRows * HWY_MIN(kMaxStep, std::size_t{kLongestStep}) /
-                        4];  // NOLINT(modernize-avoid-c-arrays)
+  HWY_ALIGN std::array<float, kMaxTileRows * std::min<std::size_t>(kMaxStep, kLongestStep) / 4>
+      data_;
 };
 
 /// The four parts as one vector. A Short has only the first.
