@@ -92,6 +92,7 @@ clean: ## remove the builds and the environment
 	rm -rf build $(VENV)
 
 include ascend/ascend.mk
+include tests/mindspore/mindspore.mk
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
