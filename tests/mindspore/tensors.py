@@ -22,8 +22,9 @@ def array(tensor):
 
 def assert_same_results(tensors, arrays):
     for tensor, expected in zip(tensors, arrays, strict=True):
-        assert (tensor is None) == (expected is None)
-        if expected is not None:
+        if expected is None:
+            assert tensor is None or tensor.shape == (0,)
+        else:
             actual = array(tensor)
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
             assert actual.tobytes() == expected.tobytes()

@@ -38,7 +38,7 @@ def test_against_float64(in_mode, dtype):
     reference.check(y3, y)
     reference.check(y4, y)
     reference.check_codes(y1, scale1, y.value, "int8", beta=beta)
-    assert (y2, scale2) == (None, None)
+    assert_same_results((y2, scale2), (None, None))
 
 
 def test_against_mindspore():

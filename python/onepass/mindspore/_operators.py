@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from mindspore import Tensor, ops
 
 from onepass._quantizers import AddRmsNormDynamicQuantResult
@@ -28,6 +29,7 @@ class _InGraph(ops.PrimitiveWithInfer):  # type: ignore[misc]
 
 
 _in_graph = _InGraph()
+_OFF = Tensor(np.empty(0, np.float32))
 
 
 def _run(operator: str, inputs: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
@@ -108,14 +110,17 @@ def add_rms_norm_dynamic_quant(
 ) -> Any:
     """`onepass.add_rms_norm_dynamic_quant` on MindSpore tensors.
 
-    Returns `(y1, y2, y3, y4, x, scale1, scale2)`, with None for outputs that are off. It is a named
-    tuple in PyNative mode, and a plain one in a graph.
+    Returns `(y1, y2, y3, y4, x, scale1, scale2)`. In PyNative mode that is a named tuple, with
+    None for outputs that are off. In a graph it is a plain tuple, with empty tensors for them.
     """
     inputs = (x1, x2, gamma, smooth_scale1, smooth_scale2, beta)
     options = (epsilon, gamma_offset, output_mask, dst_type, min_scale)
     results = _run("add_rms_norm_dynamic_quant", inputs, options)
-    # A graph would hand a named tuple to the Python interpreter, and lose the types that the custom
-    # operators after it need.
+    # A graph hands a named tuple, or a None that it returns, to the Python interpreter. MindSpore
+    # then fails on the graph's custom operators.
     if _in_graph():
-        return results
+        tensors: tuple[Any, ...] = ()
+        for result in results:
+            tensors += (_OFF if result is None else result,)
+        return tensors
     return AddRmsNormDynamicQuantResult(*results)
