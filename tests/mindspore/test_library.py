@@ -67,6 +67,7 @@ assert "libonepass_mindspore" in open("/proc/self/maps").read()
 
 
 def test_the_manuals_example():
+    """It is marked "py", since tests/python runs those marked "python" without MindSpore."""
     page = Path(__file__).parents[2] / "docs" / "mindspore.md"
-    (sample,) = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    (sample,) = re.findall(r"```py\n(.*?)```", page.read_text(), re.DOTALL)
     exec(compile(sample, str(page), "exec"), {})
