@@ -86,7 +86,8 @@ test-emulated-short: build/release/.tests ## some of those, from a quicker build
 
 test-clang: $(VENV)/.group-build ## everything built by Clang without a warning, and the C++ tests
 	$(call build,clang,-DCMAKE_CXX_COMPILER=$(CLANG) -DONEPASS_WERROR=ON -DONEPASS_BUILD_TESTS=ON \
-	  -DONEPASS_BUILD_PYTHON=ON -DONEPASS_BUILD_ONNXRUNTIME=ON -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python)
+	  -DONEPASS_BUILD_PYTHON=ON -DONEPASS_BUILD_ONNXRUNTIME=ON -DONEPASS_BUILD_MINDSPORE=ON \
+	  -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python)
 	$(CTEST) build/clang
 
 test-install: $(VENV)/.group-build ## the C++ example, with find_package and with add_subdirectory
