@@ -22,8 +22,9 @@ namespace onepass::cpu::HWY_NAMESPACE {
 /// A float32 accumulator takes at most this many terms. A slice has at most as many blocks.
 inline constexpr std::int64_t kStepsPerBlock = 32;
 
-HWY_INLINE bool start_row(Wholes positions) { return positions.first == 0; }
-HWY_INLINE bool start_row(Short position) { return position.index == 0; }
+// Not ==, on which GCC 12 crashes for SVE.
+HWY_INLINE bool start_row(Wholes positions) { return positions.first <= 0; }
+HWY_INLINE bool start_row(Short position) { return position.index <= 0; }
 
 struct Sum {
   static HWY_INLINE Vector combine(Vector a, Vector b) { return hn::Add(a, b); }
