@@ -71,7 +71,14 @@ HWY_INLINE Vector part(float value) {
 
 /// Elements in one vector, and in one Floats.
 HWY_INLINE std::int64_t lanes() { return static_cast<std::int64_t>(hn::Lanes(F32())); }
-HWY_INLINE std::int64_t step() { return 4 * lanes(); }
+HWY_INLINE std::int64_t step() {
+  std::int64_t elements = 4 * lanes();
+#if HWY_TARGET_IS_SVE
+  // GCC 12 crashes on some comparisons with a multiple of the vector length that it can see.
+  asm("" : "+r"(elements));
+#endif
+  return elements;
+}
 inline constexpr std::size_t kMaxStep = 4 * hn::MaxLanes(F32());
 
 HWY_INLINE Floats splat(float value) {
