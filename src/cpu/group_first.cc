@@ -7,9 +7,10 @@
 #include <hwy/foreach_target.h>
 
 #include <algorithm>
+#include <array>
 
 #include "cpu/activations-inl.h"
-#include "cpu/group_kernels.h"
+#include "cpu/group_terms-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
@@ -48,11 +49,11 @@ bool gammas_fold(const GroupParameters& parameters, ChannelCursor cursor, std::i
 /// One sweep covers all channels of a row, so that short channels do not each end in a tail.
 template <class Format, Activation kActivation>
 HWY_NOINLINE void normalize_rows(const GroupParameters& parameters, const GroupTile& tile,
-                                 RowStates states) {
+                                 RowStates states, std::int64_t first, std::int64_t rows) {
   const bool biased = parameters.bias.present();
   const bool stream = can_stream(tile.y);
   const std::int64_t columns = tile.extent.columns;
-  for (std::int64_t row = 0; row < tile.extent.rows; ++row) {
+  for (std::int64_t row = first; row < first + rows; ++row) {
     const Operand x = tile.x.row(row);
     const Operand y = tile.y.row(row);
     const Normalizer norm = states.norm(row);
@@ -108,11 +109,76 @@ HWY_NOINLINE void normalize_rows(const GroupParameters& parameters, const GroupT
   }
 }
 
+/// The folded weights and offsets of some groups of one sample.
+struct FoldedChannels {
+  HWY_ALIGN std::array<float, kMostTabled + kLongestStep> weights;
+  HWY_ALIGN std::array<float, kMostTabled + kLongestStep> offsets;
+};
+
+/// Writes rows that follow each other in memory as one, looking up each element's channel.
+template <class Format, Activation kActivation>
+HWY_NOINLINE void normalize_folded(const GroupTile& tile, std::int64_t first, std::int64_t rows,
+                                   const Repeats channels, const FoldedChannels& folded) {
+  const Operand x = tile.x.row(first);
+  const Operand y = tile.y.row(first);
+  const bool stream = can_stream(y);
+  const std::int64_t fetched = (tile.extent.rows - first) * (tile.extent.columns / 2);
+  sweep(0, rows * tile.extent.columns, [&](auto at) ONEPASS_LAMBDA {
+    prefetch_ahead<Format, 2>(at, x, fetched);
+    const Floats values =
+        mul_add(load<Format>(at, x), channels.step_of(folded.weights.data(), at.index),
+                channels.step_of(folded.offsets.data(), at.index));
+    store<Format>(at, y, activate<kActivation, kDegreeFor<Format>>(values), stream);
+  });
+}
+
+/// Folds `count` groups from a row of the tensor on, or says that some group does not fold.
+bool fold_rows(const GroupParameters& parameters, std::int64_t row, std::int64_t count,
+               RowStates states, FoldedChannels& folded) {
+  if (!groups_fold(states, count)) return false;
+  const std::int64_t sample = row / parameters.groups;
+  const std::int64_t first = row % parameters.groups * parameters.group_channels;
+  const std::int64_t channels = count * parameters.group_channels;
+  float* const weights = folded.weights.data();
+  float* const offsets = folded.offsets.data();
+  parameters.gamma.read(sample, first, channels, weights);
+  parameters.beta.read(sample, first, channels, offsets);
+  for (std::int64_t i = 0; i < channels; i += lanes()) {
+    hn::Store(hn::Add(hn::Load(F32(), weights + i), hn::Set(F32(), parameters.gamma_offset)), F32(),
+              weights + i);
+  }
+  if (!factors_fold(weights, channels)) return false;
+  fold_channels(states, {count, parameters.group_channels}, weights, offsets, weights, offsets);
+  return true;
+}
+
+/// Short channels go through tables, some rows at a time. Both ways give the same bits.
 void normalize_groups(const GroupParameters& parameters, const GroupTile& tile, RowStates states) {
-  with_norm_activation(tile.x.dtype, parameters.activation,
-                       [&]<class Format>(Format, auto activation) ONEPASS_LAMBDA {
-                         normalize_rows<Format, activation()>(parameters, tile, states);
-                       });
+  const auto [rows, columns] = tile.extent;
+  const bool tabled = parameters.pixels < 2 * step() && parameters.group_channels <= kMostTabled &&
+                      columns == parameters.group_channels * parameters.pixels &&
+                      !parameters.bias.present();
+  const std::int64_t row_bytes = columns * size_in<Mixed>(tile.x.dtype);
+  const bool dense = tile.x.stride == row_bytes && tile.y.stride == row_bytes;
+  FoldedChannels folded;
+  for (std::int64_t first = 0, count = rows; first < rows; first += count) {
+    const std::int64_t row = tile.row + first;
+    if (tabled) {
+      count = std::min({dense ? rows - first : 1, parameters.groups - row % parameters.groups,
+                        kMostTabled / parameters.group_channels, kSliceColumns / columns});
+    }
+    const bool folds = tabled && fold_rows(parameters, row, count, states.from(first), folded);
+    with_norm_activation(tile.x.dtype, parameters.activation,
+                         [&]<class Format>(Format, auto activation) ONEPASS_LAMBDA {
+                           if (folds) {
+                             normalize_folded<Format, activation()>(
+                                 tile, first, count, Repeats(parameters.pixels), folded);
+                           } else {
+                             normalize_rows<Format, activation()>(parameters, tile, states, first,
+                                                                  count);
+                           }
+                         });
+  }
 }
 
 }  // namespace

@@ -2,11 +2,13 @@
 
 // The kernels of group_norm, for both layouts. They run under FloatMode.
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 
 #include "core/scalar.h"
+#include "cpu/convert.h"
 #include "cpu/operand.h"
 #include "cpu/row_kernels.h"
 
@@ -25,6 +27,17 @@ struct ChannelValues {
     return present() ? load_float(data + sample * sample_stride + channel * channel_stride, dtype)
                      : otherwise;
   }
+
+  /// Copies the values of `count` channels from `first` on.
+  void read(std::int64_t sample, std::int64_t first, std::int64_t count, float* to) const {
+    if (!present()) {
+      std::fill_n(to, count, otherwise);
+    } else if (channel_stride == size_of(dtype)) {
+      widen(data + sample * sample_stride + first * channel_stride, dtype, count, to);
+    } else {
+      for (std::int64_t i = 0; i < count; ++i) to[i] = at(sample, first + i);
+    }
+  }
 };
 
 struct GroupParameters {
@@ -42,6 +55,10 @@ struct GroupParameters {
 // keeps the error bound if the mean is small beside the spread and no factor is extreme.
 
 inline constexpr float kLargestFolded = 0x1p50F;
+/// The squared mean, over the variance.
+inline constexpr float kFarthestFolded = 16;
+/// The most channels that the kernels for small images fold at once.
+inline constexpr std::int64_t kMostTabled = 2048;
 
 inline bool folds(float factor) {
   return factor == 0 ||
@@ -49,7 +66,7 @@ inline bool folds(float factor) {
 }
 
 inline bool folds(const Normalizer& norm, float mean, float variance) {
-  return norm.prescale == 1 && folds(norm.gain) && mean * mean <= 16 * variance;
+  return norm.prescale == 1 && folds(norm.gain) && mean * mean <= kFarthestFolded * variance;
 }
 
 struct Affine {
@@ -93,6 +110,23 @@ bool all_fold(const float* factors, std::int64_t count);
 /// `fold` for every channel. The extent is the groups, and the channels of each.
 void fold_groups(const Normalizer* norms, Extent extent, const float* gamma, const float* beta,
                  float* weight, float* offset);
+
+/// A sample of up to kFewPixels pixels, kMaxTileRows groups and kMostTabled channels, without bias.
+struct SmallSample {
+  Operand x;  ///< a row is a pixel
+  std::int64_t pixels;
+  Extent groups;  ///< the groups, and the channels of each
+  const float* gamma;
+  const float* beta;
+  float* weight;
+  float* offset;
+};
+
+inline constexpr std::int64_t kFewPixels = 64;
+
+/// Fills in the groups' states, and the weights and offsets that they fold into. Returns false,
+/// with nothing of use written, if a group is extreme or does not fold.
+bool fold_sample(const SmallSample& sample, double epsilon, RowStates states);
 
 /// y = x * weight + offset if the sample folds, and otherwise the same of
 /// ((x + bias) * prescale - mean) * gain. Each table has an entry for each channel, and its padding

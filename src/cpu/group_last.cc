@@ -12,8 +12,7 @@
 #include <cmath>
 
 #include "cpu/activations-inl.h"
-#include "cpu/group_kernels.h"
-#include "cpu/totals-inl.h"
+#include "cpu/group_terms-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
@@ -223,15 +222,7 @@ HWY_NOINLINE void normalize_run(const Operand x, const Operand y, std::int64_t c
   });
 }
 
-bool all_fold(const float* factors, std::int64_t count) {
-  for (std::int64_t index = 0; index < count; index += lanes()) {
-    const Vector size = hn::Abs(hn::LoadU(F32(), factors + index));
-    const auto good =
-        hn::Or(hn::Eq(size, hn::Zero(F32())), between(1 / kLargestFolded, size, kLargestFolded));
-    if (!hn::AllFalse(F32(), hn::AndNot(good, rows_from(index, count)))) return false;
-  }
-  return true;
-}
+bool all_fold(const float* factors, std::int64_t count) { return factors_fold(factors, count); }
 
 /// A group's last vector runs into the next group, which then writes over it.
 void fold_groups(const Normalizer* norms, Extent extent, const float* gamma, const float* beta,

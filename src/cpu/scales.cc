@@ -136,7 +136,7 @@ bool settle_scales(const QuantOperands& operands, const QuantLimits& limits, Ext
       ordinary = hn::And(ordinary, set_scales(states, 1, row, tile.second.from(row), gain, limits));
     }
     set_complete(states, row, ordinary);
-    complete &= hn::AllFalse(F32(), hn::AndNot(ordinary, rows_from(row, extent.rows)));
+    complete &= all_rows(ordinary, row, extent.rows);
   }
   return complete;
 }

@@ -12,20 +12,13 @@
 #include <limits>
 
 #include "cpu/row_terms-inl.h"
-#include "cpu/totals-inl.h"
+#include "cpu/tile_sums-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr Options kCentered = kFirstFreeOption;
-
-/// Of each row: the sums of d and d^2, where d = x - pivot. Uncentered rows have only `squares`.
-struct TileSums {
-  RowTotals<Sum> pivots;
-  RowTotals<Sum> sums;
-  RowTotals<Sum> squares;
-};
 
 /// A row's pivot is the mean of its first step.
 template <class Form>
@@ -40,27 +33,7 @@ HWY_INLINE void choose_pivots(Form form, const SumOperands& x, Extent extent,
     });
   });
   pivots.fold(extent.rows);
-  for (std::int64_t row = 0; row < extent.rows; row += lanes()) {
-    pivots.set(row,
-               hn::Mul(pivots.from(row), hn::Set(F32(), 1 / static_cast<float>(head.columns))));
-  }
-}
-
-/// Moves the pivots that lie over a standard deviation from their mean, and says if there were any.
-HWY_NOINLINE bool move_far_pivots(Extent extent, TileSums& tile) {
-  const Vector share = hn::Set(F32(), 1 / static_cast<float>(extent.columns));
-  bool moved = false;
-  for (std::int64_t row = 0; row < extent.rows; row += lanes()) {
-    const Vector distance = hn::Mul(tile.sums.from(row), share);
-    const Vector cancelled = hn::Mul(tile.sums.from(row), distance);
-    const auto far = hn::And(hn::Gt(hn::Add(cancelled, cancelled), tile.squares.from(row)),
-                             rows_from(row, extent.rows));
-    if (hn::AllFalse(F32(), far)) continue;
-    const Vector pivots = tile.pivots.from(row);
-    tile.pivots.set(row, hn::IfThenElse(far, hn::Add(pivots, distance), pivots));
-    moved = true;
-  }
-  return moved;
+  divide_pivots(head, pivots);
 }
 
 template <class Form>
@@ -158,31 +131,14 @@ void measure_moments(const SumOperands& x, bool centered, Extent extent, RowPart
   }
 }
 
-/// norm_state for a vector of rows at a time, in float32. Extreme rows take the careful way.
+/// Extreme rows take the careful way.
 void settle_norms(const SumOperands& x, bool centered, double epsilon, Extent extent,
                   RowStates states) {
   TileSums tile;
   sum_tile(x, centered, extent, tile);
-  const Vector share = hn::Set(F32(), 1 / static_cast<float>(extent.columns));
   for (std::int64_t first = 0; first < extent.rows; first += lanes()) {
-    const Vector pivot = centered ? tile.pivots.from(first) : hn::Zero(F32());
-    const Vector sum = centered ? tile.sums.from(first) : hn::Zero(F32());
-    const Vector squares = tile.squares.from(first);
-    const Vector distance = hn::Mul(sum, share);
-    const Vector cancelled = hn::Mul(sum, distance);
-    const Vector variance = hn::Mul(hn::Sub(squares, cancelled), share);
-    const Vector mean = hn::Add(pivot, distance);
-    const Vector gain = gains_for(variance, epsilon);
-    // Where nothing is left of the mean this is -0, which changes no sum.
-    const Vector shift = hn::Mul(hn::Sub(distance, hn::Sub(mean, pivot)), hn::Neg(gain));
-    set_norms(states, first, mean, gain, shift);
-    set_field(states, RowStates::kScalar, first, mean);
-    set_field(states, RowStates::kSecondScalar, first, variance);
-    const auto ordinary =
-        hn::And(is_ordinary(squares, epsilon),
-                hn::Le(cancelled, hn::Mul(squares, hn::Set(F32(), kMostCancelled))));
-    if (HWY_LIKELY(hn::AllFalse(F32(), hn::AndNot(ordinary, rows_from(first, extent.rows)))))
-      continue;
+    const auto ordinary = settle_rows(tile, centered, epsilon, extent.columns, first, states);
+    if (HWY_LIKELY(all_rows(ordinary, first, extent.rows))) continue;
     set_complete(states, first, ordinary);
     for (std::int64_t row = first; row < std::min(first + lanes(), extent.rows); ++row) {
       if (states.complete(row)) continue;

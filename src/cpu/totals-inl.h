@@ -67,10 +67,12 @@ class RowTotals {
     hn::Store(rest, F32(), of(0));
   }
 
-  /// Once folded: one row's total, and those of a vector of rows from a multiple of lanes() on.
+  /// Once folded: one row's total, all, and those of a vector of rows from a multiple of lanes()
+  /// on.
   HWY_INLINE float operator[](std::int64_t row) const {
     return data_[static_cast<std::size_t>(row)];
   }
+  HWY_INLINE const float* totals() const { return data_.data(); }
   HWY_INLINE Vector from(std::int64_t row) const { return hn::Load(F32(), data_.data() + row); }
   HWY_INLINE void set(std::int64_t row, Vector totals) {
     hn::Store(totals, F32(), data_.data() + row);
@@ -113,6 +115,11 @@ HWY_INLINE Vector gains_for(Vector variance, double epsilon) {
 /// Which lanes are rows of the tile, in a vector of rows from `row` on.
 HWY_INLINE hn::Mask<F32> rows_from(std::int64_t row, std::int64_t rows) {
   return hn::FirstN(F32(), static_cast<std::size_t>(std::min(rows - row, lanes())));
+}
+
+/// Whether a mask holds for all of those.
+HWY_INLINE bool all_rows(hn::Mask<F32> mask, std::int64_t row, std::int64_t rows) {
+  return hn::AllFalse(F32(), hn::AndNot(mask, rows_from(row, rows)));
 }
 
 /// Sets one field of a vector of rows.

@@ -8,7 +8,6 @@
 #include "core/buffer.h"
 #include "core/launch.h"
 #include "core/parallel.h"
-#include "cpu/convert.h"
 #include "ops/group_norm.h"
 #include "ops/row_plan.h"
 
@@ -19,6 +18,7 @@ using cpu::Moments;
 
 /// Pixels with fewer channels than this are measured several to a row, to fill the vectors.
 constexpr std::int64_t kNarrow = 64;
+static_assert(cpu::kFewPixels <= 64, "a small sample must be one slab");
 /// How far ahead of the element being normalized the kernel prefetches, in bytes.
 constexpr std::int64_t kPrefetchDistance = 2048;
 
@@ -138,6 +138,7 @@ class ChannelsLast {
   void run_samples(std::byte* scratch, Moments* moments) const {
     share_out(0, grid_.rows(), 1, scratch,
               [&](Workspace& space, int task, std::int64_t sample, bool /*new_sample*/) {
+                if (run_small(space, sample)) return;
                 Moments* partials = moments + task * partials_stride();
                 for (std::int64_t slab = 0; slab < slabs_; ++slab)
                   measure(space, sample, slab, partials);
@@ -145,6 +146,38 @@ class ChannelsLast {
                 // Backwards, since the slabs read last are the likeliest to be in the cache.
                 for (std::int64_t slab = slabs_ - 1; slab >= 0; --slab) write(space, sample, slab);
               });
+  }
+
+  /// Does a whole sample the short way, if it is small and ordinary.
+  bool run_small(const Workspace& space, std::int64_t sample) const {
+    if (parameters_.pixels > cpu::kFewPixels || parameters_.groups > cpu::kMaxTileRows ||
+        channels_ > cpu::kMostTabled || parameters_.bias.present()) {
+      return false;
+    }
+    Tile tile;
+    open(tile, space, sample, 0);
+    cpu::Operand x = tile[x_];
+    x.stride = channels_ * size_of(x.dtype);
+    cpu::RowStates::Storage storage;
+    const cpu::RowStates states(storage);
+    if (!cpu::fold_sample({x,
+                           parameters_.pixels,
+                           {parameters_.groups, parameters_.group_channels},
+                           space.gamma,
+                           space.beta,
+                           space.weight,
+                           space.offset},
+                          call_.epsilon, states)) {
+      return false;
+    }
+    for (std::int64_t group = 0; call_.out.mean && group < parameters_.groups; ++group) {
+      report(sample, group, states[group]);
+    }
+    for (float* table : {space.weight, space.offset}) wrap(table);
+    cpu::normalize_pixels(tile[x_], tile[y_], tile.extent.columns, tables_of(space, true),
+                          parameters_.activation);
+    grid_.close(tile);
+    return true;
   }
 
   void run_slabs(std::int64_t first, std::int64_t samples, std::byte* scratch,
@@ -174,11 +207,7 @@ class ChannelsLast {
   void read_parameters(const Workspace& space, std::int64_t sample, bool all) const {
     const auto read = [&](const cpu::ChannelValues values, float offset, float* table) {
       if (!all && values.sample_stride == 0) return;
-      if (values.present() && values.channel_stride == size_of(values.dtype)) {
-        cpu::widen(values.data + sample * values.sample_stride, values.dtype, channels_, table);
-      } else {
-        for (std::int64_t i = 0; i < channels_; ++i) table[i] = values.at(sample, i);
-      }
+      values.read(sample, 0, channels_, table);
       if (offset != 0) std::for_each_n(table, channels_, [&](float& value) { value += offset; });
     };
     read(parameters_.gamma, parameters_.gamma_offset, space.gamma);
@@ -245,10 +274,7 @@ class ChannelsLast {
       for (std::int64_t slab = 0; slab < slabs_; ++slab)
         total.merge(partials[slab * parameters_.groups + group]);
       const cpu::RowState state = cpu::norm_state(total, call_.epsilon);
-      if (reports) {
-        store_statistic(call_.out.mean, sample, group, state.scalars[0]);
-        store_statistic(call_.out.variance, sample, group, state.scalars[1]);
-      }
+      if (reports) report(sample, group, state);
       folded &= cpu::folds(state.norm, state.scalars[0], state.scalars[1]);
       space.norms[group] = state.norm;
     }
@@ -270,9 +296,18 @@ class ChannelsLast {
     if (!folded) {
       for (float* table : {space.prescale, space.mean, space.gain}) wrap(table);
     }
-    space.tables = {channels_,      folded,      parameters_.bias.present() ? space.bias : nullptr,
-                    space.prescale, space.mean,  space.gain,
-                    space.weight,   space.offset};
+    space.tables = tables_of(space, folded);
+  }
+
+  void report(std::int64_t sample, std::int64_t group, const cpu::RowState& state) const {
+    store_statistic(call_.out.mean, sample, group, state.scalars[0]);
+    store_statistic(call_.out.variance, sample, group, state.scalars[1]);
+  }
+
+  cpu::ChannelTables tables_of(const Workspace& space, bool folded) const {
+    return {channels_,      folded,      parameters_.bias.present() ? space.bias : nullptr,
+            space.prescale, space.mean,  space.gain,
+            space.weight,   space.offset};
   }
 
   void write(const Workspace& space, std::int64_t sample, std::int64_t slab) const {

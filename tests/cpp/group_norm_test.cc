@@ -104,6 +104,36 @@ TEST(GroupNorm, EveryPlan) {
   }
 }
 
+TEST(GroupNorm, SmallImagesAroundEveryLimit) {
+  Random random(5);
+  for (const auto& [shape, groups] :
+       std::vector<std::pair<Shape, std::int64_t>>{{{5, 32, 2}, 32},
+                                                   {{3, 96, 7, 7}, 32},
+                                                   {{2, 128, 8, 8}, 128},
+                                                   {{2, 129, 33}, 129},
+                                                   {{2, 35, 65}, 5},
+                                                   {{2, 35, 127}, 7},
+                                                   {{1, 2048, 3}, 1},
+                                                   {{1, 2049, 3}, 1},
+                                                   {{1, 4100, 2}, 100},
+                                                   {{1, 300, 127}, 2}}) {
+    SCOPED_TRACE(to_string(shape));
+    Grouped call = any_call(random, shape, groups);
+    call.bias = {};
+    call.x = random.normal(call.x.dtype(), shape);
+    test_everywhere(scenario(call));
+  }
+}
+
+TEST(GroupNorm, SmallGroupsThatDefeatAPivot) {
+  // A pivot is taken from every eighth pixel, and those stand apart.
+  constexpr std::int64_t kPixels = 64;
+  Values values = Random(6).normal(kFloat32, {1, 6, kPixels}).values();
+  for (std::size_t index = 0; index < values.size(); index += 8) values[index] = 1000;
+  test_targets(scenario(
+      {{kFloat32, {1, 6, kPixels}, values}, {}, {}, {}, {.num_groups = 3, .return_stats = true}}));
+}
+
 TEST(GroupNorm, AnyMeanMagnitudeAndGamma) {
   Random random(3);
   for (const double mean : {0.0, 1e4}) {
@@ -111,11 +141,13 @@ TEST(GroupNorm, AnyMeanMagnitudeAndGamma) {
       for (const double gamma : {1e-30, 1.0, 1e30}) {
         SCOPED_TRACE(::testing::Message()
                      << "mean " << mean << " scale " << scale << " gamma " << gamma);
-        test_targets(scenario({random.normal(kFloat32, {2, 40, 150}, mean * scale, scale),
-                               random.normal(kFloat32, {40}, 0, gamma),
-                               random.normal(kFloat32, {40}, 0, gamma),
-                               {},
-                               {.num_groups = 8, .epsilon = 0, .return_stats = true}}));
+        for (const std::int64_t pixels : {9, 150}) {
+          test_targets(scenario({random.normal(kFloat32, {2, 40, pixels}, mean * scale, scale),
+                                 random.normal(kFloat32, {40}, 0, gamma),
+                                 random.normal(kFloat32, {40}, 0, gamma),
+                                 {},
+                                 {.num_groups = 8, .epsilon = 0, .return_stats = true}}));
+        }
       }
     }
   }
