@@ -132,10 +132,9 @@ HWY_NOINLINE void normalize_folded(const GroupTile& tile, std::int64_t first, st
   });
 }
 
-/// Folds `count` groups from a row of the tensor on, or says that some group does not fold.
+/// Folds `count` groups from a row of the tensor on, or says that some gamma does not fold.
 bool fold_rows(const GroupParameters& parameters, std::int64_t row, std::int64_t count,
                RowStates states, FoldedChannels& folded) {
-  if (!groups_fold(states, count)) return false;
   const std::int64_t sample = row / parameters.groups;
   const std::int64_t first = row % parameters.groups * parameters.group_channels;
   const std::int64_t channels = count * parameters.group_channels;
@@ -163,11 +162,14 @@ void normalize_groups(const GroupParameters& parameters, const GroupTile& tile, 
   FoldedChannels folded;
   for (std::int64_t first = 0, count = rows; first < rows; first += count) {
     const std::int64_t row = tile.row + first;
+    bool folds = false;
     if (tabled) {
       count = std::min({dense ? rows - first : 1, parameters.groups - row % parameters.groups,
                         kMostTabled / parameters.group_channels, kSliceColumns / columns});
+      count = groups_that_fold(states.from(first), count);
+      folds = count > 0 && fold_rows(parameters, row, count, states.from(first), folded);
+      count = std::max<std::int64_t>(count, 1);
     }
-    const bool folds = tabled && fold_rows(parameters, row, count, states.from(first), folded);
     with_norm_activation(tile.x.dtype, parameters.activation,
                          [&]<class Format>(Format, auto activation) ONEPASS_LAMBDA {
                            if (folds) {

@@ -94,7 +94,7 @@ bool fold_sample(const SmallSample& sample, double epsilon, RowStates states) {
         settle_rows(tile, true, epsilon, sample.pixels * groups.columns, first, states);
     if (!all_rows(ordinary, first, groups.rows)) return false;
   }
-  if (!groups_fold(states, groups.rows) ||
+  if (groups_that_fold(states, groups.rows) < groups.rows ||
       !factors_fold(sample.gamma, groups.rows * groups.columns)) {
     return false;
   }

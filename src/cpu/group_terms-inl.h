@@ -58,8 +58,8 @@ HWY_INLINE bool factors_fold(const float* factors, std::int64_t count) {
   return true;
 }
 
-/// Whether the normalization of each of these groups folds.
-HWY_INLINE bool groups_fold(RowStates states, std::int64_t groups) {
+/// How many of these groups come before the first whose normalization does not fold.
+HWY_INLINE std::int64_t groups_that_fold(RowStates states, std::int64_t groups) {
   for (std::int64_t first = 0; first < groups; first += lanes()) {
     const auto field = [&](int index)
                            ONEPASS_LAMBDA { return hn::LoadU(F32(), &states.at(index, first)); };
@@ -68,9 +68,11 @@ HWY_INLINE bool groups_fold(RowStates states, std::int64_t groups) {
                                                           field(RowStates::kSecondScalar)));
     const auto plain = hn::And(hn::Eq(field(RowStates::kPrescale), hn::Set(F32(), 1)),
                                lanes_fold(field(RowStates::kGain)));
-    if (!all_rows(hn::And(near, plain), first, groups)) return false;
+    const std::intptr_t lane =
+        hn::FindFirstTrue(F32(), hn::AndNot(hn::And(near, plain), rows_from(first, groups)));
+    if (lane >= 0) return first + lane;
   }
-  return true;
+  return groups;
 }
 
 /// `fold` for every channel, to the bit. The extent is the groups, and the channels of each, with
