@@ -12,8 +12,8 @@
 #include <type_traits>
 
 #include "core/arithmetic.h"
-#include "cpu/formats-inl.h"
 #include "cpu/operand.h"
+#include "cpu/partial-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
@@ -53,52 +53,6 @@ HWY_INLINE void write(Floats all, std::byte* to, DType dtype, bool stream) {
   }
 }
 
-// Up to one vector of elements: 0 <= count <= lanes(). This is inline where loads and stores take a
-// mask. Only single vectors cross a call: GCC 12 can leave the stack misaligned for a Floats.
-
-template <class Format>
-HWY_INLINE Vector read_some(const std::byte* from, std::int64_t count) {
-  HWY_ALIGN std::byte buffer[kMaxStep];  // NOLINT(modernize-avoid-c-arrays)
-  const auto elements = static_cast<std::size_t>(count);
-  if constexpr (!ONEPASS_AVX512) {
-    hn::Store(load_bytes(from, count * Format::kSize), U8(), as<std::uint8_t>(buffer));
-  } else if constexpr (Format::kSize == 4) {
-    return hn::MaskedLoad(hn::FirstN(F32(), elements), F32(), as<float>(from));
-  } else {
-    hn::Store(hn::MaskedLoad(hn::FirstN(HalfU16(), elements), HalfU16(), as<std::uint16_t>(from)),
-              HalfU16(), as<std::uint16_t>(buffer));
-  }
-  return Format::widen(buffer);
-}
-
-template <class Format>
-HWY_INLINE void write_some(Vector values, std::byte* to, std::int64_t count) {
-  const auto elements = static_cast<std::size_t>(count);
-  if constexpr (Format::kSize == 4 && ONEPASS_AVX512) {
-    hn::BlendedStore(values, hn::FirstN(F32(), elements), F32(), as<float>(to));
-  } else if constexpr (Format::kSize == 4) {
-    store_bytes(hn::BitCast(U8(), values), to, 4 * count);
-  } else if constexpr (ONEPASS_AVX512) {
-    hn::BlendedStore(hn::LowerHalf(HalfU16(), hn::BitCast(U16(), Format::narrow(values, values))),
-                     hn::FirstN(HalfU16(), elements), HalfU16(), as<std::uint16_t>(to));
-  } else {
-    store_bytes(hn::BitCast(U8(), Format::narrow(values, values)), to, 2 * count);
-  }
-}
-
-inline HWY_NOINLINE Vector read_some_of(DType dtype, const std::byte* from, std::int64_t count) {
-  if (dtype == DType::kFloat32) return read_some<Float32>(from, count);
-  return dtype == DType::kFloat16 ? read_some<Float16>(from, count)
-                                  : read_some<BFloat16>(from, count);
-}
-
-inline HWY_NOINLINE void write_some_of(DType dtype, Vector values, std::byte* to,
-                                       std::int64_t count) {
-  if (dtype == DType::kFloat32) return write_some<Float32>(values, to, count);
-  if (dtype == DType::kFloat16) return write_some<Float16>(values, to, count);
-  write_some<BFloat16>(values, to, count);
-}
-
 /// The vector of a Tail that starts so many vectors in. It may be empty.
 HWY_INLINE Short vector_of(Tail at, std::int64_t index) {
   const std::int64_t skipped = std::min(at.count, index * lanes());
@@ -109,7 +63,7 @@ template <class Format>
 HWY_INLINE Vector load_vector(Short at, const Operand& operand) {
   const std::byte* from = operand.data + at.index * size_in<Format>(operand.dtype);
   if constexpr (!std::is_same_v<Format, Mixed>) {
-    if constexpr (ONEPASS_AVX512) return read_some<Format>(from, at.count);
+    if constexpr (kHasMasks) return read_some<Format>(from, at.count);
     if (at.count == lanes()) return Format::widen(from);
   }
   return read_some_of(operand.dtype, from, at.count);
@@ -119,7 +73,7 @@ template <class Format>
 HWY_INLINE void store_vector(Short at, const Operand& operand, Vector values) {
   std::byte* to = operand.data + at.index * size_in<Format>(operand.dtype);
   if constexpr (!std::is_same_v<Format, Mixed>) {
-    if constexpr (ONEPASS_AVX512) return write_some<Format>(values, to, at.count);
+    if constexpr (kHasMasks) return write_some<Format>(values, to, at.count);
     if (Format::kSize == 4 && at.count == lanes()) return put(values, to, false);
   }
   write_some_of(operand.dtype, values, to, at.count);
@@ -220,18 +174,16 @@ HWY_INLINE void sweep_output(Extent extent, const Operand& y, const Body& body) 
 
 /// Starts to fetch what the next call will need at this position. A kernel with kSweeps sweeps
 /// fetches a part of the row in each, from element `first` on, so that memory never idles.
-template <class Format, int kSweeps = 1>
-HWY_INLINE void prefetch_ahead(Whole at, const Operand& operand, std::int64_t first = 0) {
+template <class Format, int kSweeps = 1, class At>
+HWY_INLINE void prefetch_ahead(At at, const Operand& operand, std::int64_t first = 0) {
   const std::int64_t size = size_in<Format>(operand.dtype);
-  for (std::int64_t line = 0; line < step() * size / kSweeps; line += kCacheLine) {
+  const std::int64_t bytes = std::is_same_v<At, Whole> ? step() * size / kSweeps : 1;
+  for (std::int64_t line = 0; line < bytes; line += kCacheLine) {
     // To the second level: the first is too small to hold a tile beside the next.
     __builtin_prefetch(
         operand.data + operand.ahead + first * size + at.index * (size / kSweeps) + line, 0, 2);
   }
 }
-template <class Format, int kSweeps = 1, class Partial>
-HWY_INLINE void prefetch_ahead(Partial /*at*/, const Operand& /*operand*/,
-                               std::int64_t /*first*/ = 0) {}
 
 }  // namespace onepass::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
