@@ -65,7 +65,8 @@ Call their_call(const Layer& layer, bool int8) {
   std::vector<Call> calls;
   if (int8) {
     attributes.set_rnn_data_qparams(kScale, kShift);
-    attributes.set_rnn_weights_qparams(0, {127 / layer.weight_limit});
+    // 7 bits cost the same as 8, whose sums saturate without VNNI.
+    attributes.set_rnn_weights_qparams(0, {63 / layer.weight_limit});
     x = empty(layer.x.get_desc().get_dims(), DType::kUInt8, Tag::tnc);
     calls.push_back(copying(layer.x, x, attributes));
   }

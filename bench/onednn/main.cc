@@ -10,6 +10,7 @@
 #include <limits>
 #include <sstream>
 #include <stdexcept>
+#include <utility>
 
 #include "contest.h"
 
@@ -62,8 +63,8 @@ double least_seconds(const Call& call, double duration) {
   return least;
 }
 
-/// Throws if a form computes something else than we do.
-const Form& fastest_form(const Contest& contest, double duration) {
+/// Returns the form and its time. Throws if a form computes something else than we do.
+std::pair<const Form&, double> fastest_form(const Contest& contest, double duration) {
   contest.ours();
   const std::vector<float> expected = floats(contest.output);
   const double bound = contest.tolerance * std::ranges::max(expected);
@@ -80,7 +81,7 @@ const Form& fastest_form(const Contest& contest, double duration) {
     if (time < best_time) std::tie(best, best_time) = std::pair(&form, time);
   }
   if (best == nullptr) throw std::runtime_error("oneDNN has no kernel for this case");
-  return *best;
+  return {*best, best_time};
 }
 
 void add_round(const char* name, const Call& call, double duration) {
@@ -95,13 +96,15 @@ void add_round(const char* name, const Call& call, double duration) {
 
 void run(const std::vector<std::string>& arguments) {
   const int threads = std::stoi(arguments[3]);
-  const int rounds = std::stoi(arguments[4]);
   const double duration = std::stod(arguments[5]);
   set_num_threads(threads);
   omp_set_num_threads(threads);
   const Contest contest =
       contest_named(arguments[0], parse_shape(arguments[1]), dtype_named(arguments[2]));
-  const Form& form = fastest_form(contest, duration);
+  const auto [form, time] = fastest_form(contest, duration);
+  // For a type that the processor lacks, oneDNN has only a plain loop, which takes seconds.
+  const bool far_behind = time > 20 * least_seconds(contest.ours, duration);
+  const int rounds = far_behind ? 1 : std::stoi(arguments[4]);
   const dnnl::version_t& version = *dnnl::version();
   benchmark::AddCustomContext("onednn", std::to_string(version.major) + "." +
                                             std::to_string(version.minor) + ", " + form.name);

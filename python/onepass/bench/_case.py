@@ -104,6 +104,15 @@ def float_targets(float32: float, half: float) -> dict[str, float]:
     return {"float32": float32, "float16": half, "bfloat16": half}
 
 
+def per_channel_codes(weights: Values, axis: int) -> tuple[Values, Values]:
+    """Symmetric codes, and a scale for each line along `axis`.
+
+    They have 7 bits, which cost the same as 8: without VNNI, ONNX Runtime's sums of those saturate.
+    """
+    scale = np.abs(weights).max(axis, keepdims=True) / np.float32(63)
+    return np.rint(weights / scale).astype(np.int8), scale.squeeze(axis)
+
+
 def swept(*dtypes: str) -> dict[str, float]:
     """The target of every swept case."""
     return dict.fromkeys(dtypes, 0.95)

@@ -10,7 +10,7 @@ import numpy as np
 import onepass
 from onepass import _reference_recurrent as loops
 from onepass._reference import Values
-from onepass.bench._case import Random
+from onepass.bench._case import Random, per_channel_codes
 
 _NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
@@ -22,12 +22,6 @@ def quantize_dynamic(module: Any) -> Any:
         warnings.simplefilter("ignore")  # It is deprecated.
         wrapped = torch.nn.Sequential(module)
         return torch.ao.quantization.quantize_dynamic(wrapped, {type(module)}, torch.qint8)[0]
-
-
-def per_channel_codes(weights: Values, axis: int) -> tuple[Values, Values]:
-    """Symmetric int8 codes, and a scale for each line along `axis`."""
-    scale = np.abs(weights).max(axis, keepdims=True) / np.float32(127)
-    return np.rint(weights / scale).astype(np.int8), scale.squeeze(axis)
 
 
 class Layer:

@@ -8,10 +8,18 @@ import numpy as np
 import onepass
 from onepass import _reference as reference
 from onepass._reference import Values
-from onepass.bench._case import Benchmark, Function, Problem, Products, Random, Shape, swept
+from onepass.bench._case import (
+    Benchmark,
+    Function,
+    Problem,
+    Products,
+    Random,
+    Shape,
+    per_channel_codes,
+    swept,
+)
 
-# ONNX Runtime's fastest kernels want unsigned codes. The second graph gives it those, although on
-# AVX2 they saturate at 16 bits.
+# ONNX Runtime's fastest kernels want unsigned codes. The second graph gives it those.
 _SCALE = """last = Constant<value_ints=[1]>() column = Unsqueeze(scale, last)
     out0 = Mul(product, column)"""
 _ONE = "one = Constant<value_float=1.0>()"
@@ -29,6 +37,7 @@ def _problem(random: Random, shape: Shape) -> Problem:
     weight = random.normal(columns, depth, deviation=depth**-0.5)
     codes, weight_scale = onepass.dynamic_quant(weight)
     restored = (codes * weight_scale[:, None]).T
+    onnx_codes, onnx_scale = per_channel_codes(weight.T, 0)
 
     def check(result: Values) -> None:
         exact = reference.wide(y) @ reference.wide(codes).T * weight_scale * scale[:, None]
@@ -59,7 +68,7 @@ def _problem(random: Random, shape: Shape) -> Problem:
         numpy=lambda y, scale: (y * scale[:, None]) @ restored,
         torch=torch_forms,
         onnx=_ONNX,
-        onnx_weights={"W": codes.T, "W_scale": weight_scale},
+        onnx_weights={"W": onnx_codes, "W_scale": onnx_scale},
         compiled=integer_form,
         products=Products(rows * columns * depth, True, columns * depth, 1),
     )
