@@ -60,6 +60,18 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
     assert "rms_norm 128x768 float32: y[0, 0] is 0.0" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("mode", [[], ["--sweep"]])
+def test_a_failed_check_does_not_lose_the_other_cases(mode, monkeypatch, tmp_path, capsys):
+    right = onepass.rms_norm
+    monkeypatch.setattr(onepass, "rms_norm", lambda x, gamma: right(x, gamma) if len(x) != 5 else x)
+    shapes = ["--shape=9x40", "--shape=5x40", "--shape=2x40", "--dtype=bfloat16"]
+    assert main([*BENCH, *mode, "rms_norm", *shapes, f"--json={tmp_path / 'out'}"]) == 1
+    assert "rms_norm 5x40 bfloat16" in capsys.readouterr().err
+    document = json.loads((tmp_path / "out").read_text())
+    assert sorted(result["shape"] for result in document["results"]) == [[2, 40], [9, 40]]
+    assert len(document["failures"]) == 1
+
+
 @pytest.mark.parametrize(
     "benchmark",
     [*all_benchmarks(), *all_benchmarks(sweep=True)],

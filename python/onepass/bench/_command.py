@@ -120,36 +120,64 @@ def _check_outputs(options: argparse.Namespace) -> None:
         raise ValueError("--plot needs matplotlib: pip install 'onepass[plot]'")
 
 
-def _swept(cases: Sequence[Case], method: Method) -> Iterator[list[Result]]:
+def _swept(cases: Sequence[Case], method: Method, run: _sweep.Run) -> Iterator[list[Result]]:
     panels: dict[tuple[str, str], list[Case]] = {}
     for case in cases:
         panels.setdefault((case[0].name, case[2]), []).append(case)
     for panel in panels.values():
-        yield from _sweep.run_panel(panel, method)
+        yield from _sweep.run_panel(panel, method, run)
 
 
-def _measure(cases: Sequence[Case], method: Method, *, sweep: bool) -> list[Result]:
-    runs = _swept(cases, method) if sweep else (run_case(case, method) for case in cases)
+def _measure(
+    cases: Sequence[Case], method: Method, *, sweep: bool
+) -> tuple[list[Result], list[str]]:
+    """The results, and why the other cases have none."""
     console = Console(stderr=True)
+    failures: list[str] = []
+
+    def run(case: Case, method: Method) -> list[Result]:
+        progress.update(task, description=case[0].name, refresh=True)
+        try:
+            return run_case(case, method)
+        except AssertionError as error:
+            failures.append(str(error))
+            return []
+
+    runs = _swept(cases, method, run) if sweep else (run(case, method) for case in cases)
     results: list[Result] = []
     # Redrawn only between cases, so that no thread of its own runs during the timing.
     with Progress(console=console, auto_refresh=False, transient=True) as progress:
         task = progress.add_task(cases[0][0].name, total=len(cases))
-        progress.refresh()
-        for run in runs:
-            results += run
-            progress.update(task, description=run[0].benchmark, advance=1, refresh=True)
-    return results
+        for more in runs:
+            results += more
+            progress.advance(task)
+    return results, failures
 
 
 def _run(options: argparse.Namespace) -> None:
-    cases, method, machine = _cases(options), _method(options), _machine.describe()
+    cases, method = _cases(options), _method(options)
     _check_outputs(options)
     if not options.stock_allocator:
         _timing.keep_freed_memory()
-    results = _measure(cases, method, sweep=options.sweep)
+    results, failures = _measure(cases, method, sweep=options.sweep)
+    if results:
+        _publish(options, cases, method, results, failures)
+    if failures:
+        raise AssertionError("\n".join(failures))
+
+
+def _publish(
+    options: argparse.Namespace,
+    cases: Sequence[Case],
+    method: Method,
+    results: Sequence[Result],
+    failures: Sequence[str],
+) -> None:
+    machine = _machine.describe()
     peers = [*method.peers, *["onednn"] * bool(method.onednn)]
     title = f"{machine['processor']}, {machine['target']}; peers: {', '.join(peers)}"
+    if failures:
+        title += f"; left out for a failed check: {len(failures)}"
     console = Console()
     if not console.is_terminal:
         console.width = 120
@@ -160,6 +188,7 @@ def _run(options: argparse.Namespace) -> None:
             "machine": machine,
             "method": dataclasses.asdict(method) | {"stock_allocator": options.stock_allocator},
             "results": [dataclasses.asdict(result) for result in results],
+            "failures": failures,
         }
         with _files.replacing(options.json) as path:
             path.write_text(json.dumps(document, indent=1, default=str) + "\n")

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from onepass.bench import _peers
 from onepass.bench._case import Case
-from onepass.bench._runner import Method, Result, run_case
+from onepass.bench._runner import Method, Result
+
+Run = Callable[[Case, Method], list[Result]]
 
 
 def _is_close(result: Result) -> bool:
@@ -20,7 +22,7 @@ def _rivals(result: Result) -> list[str]:
     return [name for name, time in times.items() if time < 2 * min(times.values())]
 
 
-def run_panel(cases: Sequence[Case], method: Method) -> Iterator[list[Result]]:
+def run_panel(cases: Sequence[Case], method: Method, run_case: Run) -> Iterator[list[Result]]:
     """Yields each case's results. The cases are the shapes of one benchmark in one type."""
     brief = dataclasses.replace(method, rounds=3, duration=method.duration / 4, any_shape=True)
     if "compile" in method.peers:
