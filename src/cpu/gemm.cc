@@ -50,6 +50,7 @@ struct Tile {
   /// Between them, the tiles of one strip prefetch the next strip: so many bytes for each k.
   const std::byte* ahead;
   std::int64_t ahead_step;
+  std::int64_t ahead_period;  ///< so many k come to about one line
 };
 
 /// Maps the index of a tile's sum to its row and its vector. The longer side changes more slowly,
@@ -68,13 +69,24 @@ struct Grid {
     return tile.weights + column(index) / kPanel * tile.panel_stride +
            column(index) % kPanel * Format::kSize + k * kLine;
   }
-  static HWY_INLINE void prefetch(const Tile& tile, std::int64_t k) {
-    if constexpr (kRows > 2) {
+
+  /// Called for each k in turn. With one panel a tile, a prefetch costs less than a branch. With
+  /// several, asking for a line again and again takes the fill buffers that the weights need.
+  struct Prefetcher {
+    HWY_INLINE void operator()(const Tile& tile, std::int64_t k) {
+      if constexpr (kRows <= 2) return;
+      if constexpr (HWY_MAX_BYTES > 32) {
+        if (HWY_LIKELY(k != due)) return;
+        due += tile.ahead_period;
+      }
+#pragma GCC unroll 4
       for (std::int64_t panel = 0; panel * kPanel < kVectors * lanes(); ++panel) {
         __builtin_prefetch(tile.ahead + panel * tile.panel_stride + k * tile.ahead_step, 0, 2);
       }
     }
-  }
+
+    std::int64_t due = 0;
+  };
 };
 
 // The sums are a pack of parameters, because SVE vectors cannot form an array.
@@ -82,9 +94,10 @@ struct Grid {
 template <class G, class Format, int... kIndex, class... Sums>
 HWY_INLINE void sum_floats(const Tile& tile, std::integer_sequence<int, kIndex...> /*indices*/,
                            Sums... sums) {
+  typename G::Prefetcher prefetch;
 #pragma GCC unroll 2
   for (std::int64_t k = 0; k < tile.count; ++k) {
-    G::prefetch(tile, k);
+    prefetch(tile, k);
     ((sums = hn::MulAdd(hn::Set(F32(), as<float>(tile.left + G::row(kIndex) * tile.left_stride)[k]),
                         Format::widen(G::weights(tile, kIndex, k)), sums)),
      ...);
@@ -106,9 +119,10 @@ HWY_INLINE void sum_codes(const Tile& tile, std::integer_sequence<int, kIndex...
     return tile.left + row * tile.left_stride + sizeof(CodeRow);
   };
   ((sums = ints(header(G::row(kIndex))->offset)), ...);
+  typename G::Prefetcher prefetch;
 #pragma GCC unroll 2
   for (std::int64_t k = 0; k < tile.count; ++k) {
-    G::prefetch(tile, k);
+    prefetch(tile, k);
     ((sums = settled(dot(sums, G::weights(tile, kIndex, k), codes(G::row(kIndex)) + 4 * k))), ...);
   }
   if constexpr (kSpills) {
@@ -171,6 +185,7 @@ HWY_INLINE std::int64_t multiply_strips(const Rows& rows, const Panels& panels,
   tile.panel_stride = panels.stride;
   tile.out_stride = product.stride;
   tile.ahead_step = ceil_div(kLine, tiles);
+  tile.ahead_period = kCacheLine / tile.ahead_step;
   for (; column + width <= product.last; column += width) {
     tile.scales = kCodes ? panels.scales + column : nullptr;
     for (std::int64_t k = 0; k < depth; k += run) {
