@@ -79,8 +79,9 @@ struct Grid {
         if (HWY_LIKELY(k != due)) return;
         due += tile.ahead_period;
       }
+      const std::int64_t width = kVectors * lanes();
 #pragma GCC unroll 4
-      for (std::int64_t panel = 0; panel * kPanel < kVectors * lanes(); ++panel) {
+      for (std::int64_t panel = 0; panel * kPanel < width; ++panel) {
         __builtin_prefetch(tile.ahead + panel * tile.panel_stride + k * tile.ahead_step, 0, 2);
       }
     }
