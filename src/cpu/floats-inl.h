@@ -81,6 +81,11 @@ HWY_INLINE std::int64_t step() {
 }
 inline constexpr std::size_t kMaxStep = 4 * hn::MaxLanes(F32());
 
+template <class D>
+HWY_INLINE hn::Mask<D> first_lanes(D d, std::int64_t count) {
+  return hn::FirstN(d, static_cast<std::size_t>(count));
+}
+
 HWY_INLINE Floats splat(float value) {
   const Vector vector = hn::Set(F32(), value);
   return floats(vector, vector, vector, vector);

@@ -22,11 +22,6 @@ inline constexpr bool kHasMasks = ONEPASS_AVX512 || HWY_TARGET == HWY_AVX2;
 
 using Halves = hn::Vec<HalfU16>;
 
-template <class D>
-HWY_INLINE hn::Mask<D> first_lanes(D d, std::int64_t count) {
-  return hn::FirstN(d, static_cast<std::size_t>(count));
-}
-
 #if ONEPASS_AVX512
 
 HWY_INLINE Vector load_floats(const std::byte* from, std::int64_t count) {

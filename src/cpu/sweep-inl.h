@@ -105,8 +105,7 @@ HWY_INLINE Floats inside(Whole /*at*/, Floats all) { return all; }
 HWY_INLINE Floats inside(Tail at, Floats all) { return splice(at.count, all, 0.0F); }
 HWY_INLINE Floats inside(Short at, Floats all) {
   const Vector zero = hn::Zero(F32());
-  const auto within = hn::FirstN(F32(), static_cast<std::size_t>(at.count));
-  return floats(hn::IfThenElseZero(within, part<0>(all)), zero, zero, zero);
+  return floats(hn::IfThenElseZero(first_lanes(F32(), at.count), part<0>(all)), zero, zero, zero);
 }
 
 template <class T>

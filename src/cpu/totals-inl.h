@@ -114,7 +114,7 @@ HWY_INLINE Vector gains_for(Vector variance, double epsilon) {
 
 /// Which lanes are rows of the tile, in a vector of rows from `row` on.
 HWY_INLINE hn::Mask<F32> rows_from(std::int64_t row, std::int64_t rows) {
-  return hn::FirstN(F32(), static_cast<std::size_t>(std::min(rows - row, lanes())));
+  return first_lanes(F32(), std::min(rows - row, lanes()));
 }
 
 /// Whether a mask holds for all of those.
