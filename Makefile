@@ -9,6 +9,8 @@ FUZZ_SECONDS ?= 1800
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# Packages are installed without bytecode, which their first import has to leave behind.
+unexport PYTHONDONTWRITEBYTECODE
 
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 OPTIONS := -DONEPASS_DEPS_DIR=$(CURDIR)/build/deps $(CMAKE_OPTIONS)
@@ -17,8 +19,9 @@ UNBUILT := examples/cpp/example.cc tests/fuzz/api_fuzzer.cc
 TIDIED := $(shell find src tests/cpp -name '*.cc')
 PACKAGE_FILES := CMakeLists.txt $(shell find cmake include src python -type f -not -name '*.pyc')
 
-.PHONY: help demo bench sweep test test-cpp test-python test-sanitize test-threads test-emulated \
-  test-emulated-short test-clang test-install test-package fuzz lint format clean
+.PHONY: help demo bench sweep test test-cpp test-python test-sanitize test-sanitize-short \
+  test-threads test-emulated test-emulated-short test-arm test-arm-short test-nehalem \
+  test-nehalem-short test-clang test-install test-package fuzz lint format clean
 
 help: ## this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-20s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -58,31 +61,42 @@ SANITIZED := -DCMAKE_BUILD_TYPE=Sanitize -DONEPASS_TARGETS='$(SANITIZED_TARGETS)
   -DCMAKE_CXX_FLAGS_SANITIZE='-O1 -g1 -U__OPTIMIZE__ -fno-sanitize-address-use-after-scope'
 ASAN := $(SANITIZED) -DONEPASS_SANITIZE=address,undefined
 
+# $(call quickly,target) gives the options of a build that is made to finish soon.
+quickly = -DCMAKE_BUILD_TYPE=Quick -DCMAKE_CXX_FLAGS_QUICK='-Og -U__OPTIMIZE__' -DONEPASS_TARGETS=$(1)
+
 test-sanitize: $(VENV)/.group-build ## the C++ tests under ASan and UBSan
 	$(call build,sanitize,$(ASAN) -DONEPASS_BUILD_TESTS=ON)
 	$(CTEST) build/sanitize
+
+LONGEST := OutputsTooLarge|SlicesOfEveryKind|/(hi)?float8
+
+test-sanitize-short: $(VENV)/.group-build ## most of those, on the baseline target alone
+	$(call build,sanitize-short,$(ASAN) $(call quickly,HWY_SSE2) -DONEPASS_BUILD_TESTS=ON)
+	ASAN_OPTIONS=quarantine_size_mb=16 $(CTEST) build/sanitize-short -E '$(LONGEST)'
 
 test-threads: $(VENV)/.group-build ## concurrent calls under ThreadSanitizer
 	$(call build,threads,$(SANITIZED) -DONEPASS_SANITIZE=thread -DONEPASS_BUILD_TESTS=ON)
 	$(CTEST) build/threads -R Concurrent
 
-# $(call emulate,name,options,filter) runs tests for Arm, with SVE at 512 bits, and for x86 without AVX.
-define emulate
+test-emulated: test-arm test-nehalem ## the C++ tests for Arm, and for x86 without AVX, under qemu
+
+test-emulated-short: test-arm-short test-nehalem-short ## some of those, from a quicker build
+
+SHORT := Conversion|RowsThatDefeatAPivot|NonFiniteRows/int8|NarrowRows|GroupNorm.NaN|Float32Sweep|QuantizedLinear.EveryTail|IsTheLstm
+FILTER := .
+test-arm-short test-nehalem-short: FILTER := $(SHORT)
+test-arm-short: ARM_OPTIONS := $(call quickly,HWY_SVE)
+
+# SVE runs at 512 bits.
+test-arm test-arm-short: $(VENV)/.group-build
+	$(call build,$(@:test-%=%),--toolchain cmake/aarch64.cmake -DONEPASS_BUILD_TESTS=ON \
+	  -Dgtest_ROOT=/usr/src/googletest $(ARM_OPTIONS))
+	QEMU_CPU=max,sve-default-vector-length=64 $(CTEST) build/$(@:test-%=%) -R '$(FILTER)'
+
+test-nehalem test-nehalem-short: build/release/.tests
 	$(VENV)/bin/cmake --build build/release --target onepass_tests
-	$(call build,$(1),--toolchain cmake/aarch64.cmake -DONEPASS_BUILD_TESTS=ON -Dgtest_ROOT=/usr/src/googletest $(2))
-	QEMU_CPU=max,sve-default-vector-length=64 $(CTEST) build/$(1) -R '$(3)'
 	qemu-x86_64 -cpu Nehalem build/release/tests/cpp/onepass_tests --gtest_brief=1 \
-	  --gtest_filter='*$(subst |,*:*,$(3))*'
-endef
-
-test-emulated: build/release/.tests ## the C++ tests for Arm, and for x86 without AVX, under qemu
-	$(call emulate,aarch64,,.)
-
-SHORT := Conversion|RowsThatDefeatAPivot|ExtremeAndNonFiniteRows|NarrowRows|GroupNorm.NaN|Float32Sweep|QuantizedLinear.EveryTail|IsTheLstm
-QUICKLY := -DCMAKE_BUILD_TYPE=Quick -DCMAKE_CXX_FLAGS_QUICK='-O1 -U__OPTIMIZE__' -DONEPASS_TARGETS=HWY_SVE
-
-test-emulated-short: build/release/.tests ## some of those, from a quicker build
-	$(call emulate,aarch64-short,$(QUICKLY),$(SHORT))
+	  --gtest_filter='*$(subst |,*:*,$(FILTER))*'
 
 test-clang: $(VENV)/.group-build ## everything built by Clang without a warning, and the C++ tests
 	$(call build,clang,-DCMAKE_CXX_COMPILER=$(CLANG) -DONEPASS_WERROR=ON -DONEPASS_BUILD_TESTS=ON \

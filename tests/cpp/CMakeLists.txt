@@ -29,5 +29,18 @@ target_link_libraries(onepass_tests PRIVATE onepass_test_support)
 
 target_link_options(onepass_tests PRIVATE "LINKER:--wrap=aligned_alloc")
 
+# The build of the short checks: common headers are parsed once, and only the library is sanitized.
+if(CMAKE_BUILD_TYPE STREQUAL "Quick")
+  set(common <algorithm> <array> <cmath> <functional> <memory> <span> <sstream> <string> <vector>)
+  target_precompile_headers(onepass PRIVATE ${common})
+  target_precompile_headers(onepass_test_support PUBLIC ${common} <random> <gtest/gtest.h>)
+  target_compile_options(onepass_test_support PUBLIC -fno-sanitize=all)
+  if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+    # GCC 12 crashes on arm_sve.h after a precompiled header.
+    file(GLOB kernels "${PROJECT_SOURCE_DIR}/src/cpu/*.cc")
+    set_source_files_properties(${kernels} TARGET_DIRECTORY onepass PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+  endif()
+endif()
+
 include(GoogleTest)
 gtest_discover_tests(onepass_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)
