@@ -68,10 +68,11 @@ test-sanitize: $(VENV)/.group-build ## the C++ tests under ASan and UBSan
 	$(call build,sanitize,$(ASAN) -DONEPASS_BUILD_TESTS=ON)
 	$(CTEST) build/sanitize
 
-LONGEST := OutputsTooLarge|SlicesOfEveryKind|/(hi)?float8
+LONGEST := OutputsTooLarge|SlicesOfEveryKind|MoreThreads|AHundredSteps|/(hi)?float8
 
 test-sanitize-short: $(VENV)/.group-build ## most of those, on the baseline target alone
-	$(call build,sanitize-short,$(ASAN) $(call quickly,HWY_SSE2) -DONEPASS_BUILD_TESTS=ON)
+	$(call build,sanitize-short,$(call quickly,HWY_SSE2) -DONEPASS_SANITIZE=address,undefined \
+	  -DONEPASS_BUILD_TESTS=ON)
 	ASAN_OPTIONS=quarantine_size_mb=16 $(CTEST) build/sanitize-short -E '$(LONGEST)'
 
 test-threads: $(VENV)/.group-build ## concurrent calls under ThreadSanitizer
@@ -82,7 +83,7 @@ test-emulated: test-arm test-nehalem ## the C++ tests for Arm, and for x86 witho
 
 test-emulated-short: test-arm-short test-nehalem-short ## some of those, from a quicker build
 
-SHORT := Conversion|RowsThatDefeatAPivot|NonFiniteRows/int8|NarrowRows|GroupNorm.NaN|Float32Sweep|QuantizedLinear.EveryTail|IsTheLstm
+SHORT := Conversion|RowsThatDefeatAPivot|NonFiniteRows/int8|NarrowRows|GroupNorm.NaN|Float32Sweep/gelu|QuantizedLinear.EveryTail|IsTheLstm
 FILTER := .
 test-arm-short test-nehalem-short: FILTER := $(SHORT)
 test-arm-short: ARM_OPTIONS := $(call quickly,HWY_SVE)
