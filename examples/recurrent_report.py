@@ -16,7 +16,7 @@ import torch
 
 import onepass
 from onepass.bench import _timing
-from onepass.bench._case import Random
+from onepass.bench._case import Random, peer_weight_bits
 from onepass.bench._operators.recurrent import BENCHMARKS
 from onepass.bench._peers import PEERS, Setting, as_arrays, to_torch
 from onepass.bench._recurrent import Layer
@@ -72,6 +72,7 @@ def scaling(shape: Sequence[int]) -> list[str]:
 def main() -> None:
     _timing.keep_freed_memory()
     print("int8 error in y (root mean square, largest)")
+    print(f"ONNX Runtime's weights have {peer_weight_bits()} bits on this CPU")
     print("| Layer | TxBxIxHxD | First sequence | onepass | PyTorch | ONNX Runtime |")
     for kind in ("LSTM", "GRU"):
         for loudness in (1, 100):

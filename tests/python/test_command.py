@@ -10,7 +10,7 @@ import pytest
 import onepass
 from onepass._cli import main
 from onepass.bench import _sweep
-from onepass.bench._case import Random, all_benchmarks
+from onepass.bench._case import Random, all_benchmarks, per_channel_codes
 from onepass.bench._peers import PEERS, Setting, as_arrays, to_torch
 from onepass.bench._runner import check_peer
 
@@ -52,6 +52,15 @@ def test_bench_writes_a_table_and_its_files(tmp_path, capsys):
 def test_bench_refuses_before_it_starts(arguments, text, capsys):
     assert main([*BENCH, *arguments]) == 1
     assert text in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("targets", "largest"), [(["avx2", "avx512"], 63), (["avx512_vnni"], 127), (["neon"], 127)]
+)
+def test_peer_weights_lose_a_bit_only_where_sums_saturate(targets, largest, monkeypatch):
+    monkeypatch.setattr(onepass._core, "supported_targets", lambda: targets)
+    codes, _ = per_channel_codes(np.array([[2.0, -2.0]], np.float32), 1)
+    assert codes.tolist() == [[largest, -largest]]
 
 
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onepass import _core
 from onepass._reference import Values
 
 Shape = tuple[int, ...]
@@ -104,12 +105,14 @@ def float_targets(float32: float, half: float) -> dict[str, float]:
     return {"float32": float32, "float16": half, "bfloat16": half}
 
 
-def per_channel_codes(weights: Values, axis: int) -> tuple[Values, Values]:
-    """Symmetric codes, and a scale for each line along `axis`.
+def peer_weight_bits() -> int:
+    """8, or 7 on x86 without VNNI, where ONNX Runtime's sums of 8 saturate. Both cost the same."""
+    return 8 if {"avx512_vnni", "neon"} & {*_core.supported_targets()} else 7
 
-    They have 7 bits, which cost the same as 8: without VNNI, ONNX Runtime's sums of those saturate.
-    """
-    scale = np.abs(weights).max(axis, keepdims=True) / np.float32(63)
+
+def per_channel_codes(weights: Values, axis: int) -> tuple[Values, Values]:
+    """Symmetric codes for ONNX Runtime, and a scale for each line along `axis`."""
+    scale = np.abs(weights).max(axis, keepdims=True) / np.float32(2 ** (peer_weight_bits() - 1) - 1)
     return np.rint(weights / scale).astype(np.int8), scale.squeeze(axis)
 
 
