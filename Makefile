@@ -59,20 +59,19 @@ CTEST = $(VENV)/bin/ctest --parallel $(JOBS) --output-on-failure --no-tests=erro
 SANITIZED_TARGETS ?= HWY_AVX2
 SANITIZED := -DCMAKE_BUILD_TYPE=Sanitize -DONEPASS_TARGETS='$(SANITIZED_TARGETS)' \
   -DCMAKE_CXX_FLAGS_SANITIZE='-O1 -g1 -U__OPTIMIZE__ -fno-sanitize-address-use-after-scope'
-ASAN := $(SANITIZED) -DONEPASS_SANITIZE=address,undefined
+ASAN := -DONEPASS_SANITIZE=address,undefined
 
 # $(call quickly,target) gives the options of a build that is made to finish soon.
 quickly = -DCMAKE_BUILD_TYPE=Quick -DCMAKE_CXX_FLAGS_QUICK='-Og -U__OPTIMIZE__' -DONEPASS_TARGETS=$(1)
 
 test-sanitize: $(VENV)/.group-build ## the C++ tests under ASan and UBSan
-	$(call build,sanitize,$(ASAN) -DONEPASS_BUILD_TESTS=ON)
+	$(call build,sanitize,$(SANITIZED) $(ASAN) -DONEPASS_BUILD_TESTS=ON)
 	$(CTEST) build/sanitize
 
 LONGEST := OutputsTooLarge|SlicesOfEveryKind|MoreThreads|AHundredSteps|/(hi)?float8
 
 test-sanitize-short: $(VENV)/.group-build ## most of those, on the baseline target alone
-	$(call build,sanitize-short,$(call quickly,HWY_SSE2) -DONEPASS_SANITIZE=address,undefined \
-	  -DONEPASS_BUILD_TESTS=ON)
+	$(call build,sanitize-short,$(call quickly,HWY_SSE2) $(ASAN) -DONEPASS_BUILD_TESTS=ON)
 	ASAN_OPTIONS=quarantine_size_mb=16 $(CTEST) build/sanitize-short -E '$(LONGEST)'
 
 test-threads: $(VENV)/.group-build ## concurrent calls under ThreadSanitizer
@@ -121,7 +120,7 @@ test-package: dist/.wheel $(VENV)/.group-test ## the wheel, the sdist and a git 
 	CMAKE_ARGS='$(OPTIONS)' $(VENV)/bin/python -m pytest --quiet tests/package
 
 fuzz: $(VENV)/.group-build ## the C++ API under libFuzzer, ASan and UBSan, for FUZZ_SECONDS
-	$(call build,fuzz,$(ASAN) -DONEPASS_BUILD_FUZZER=ON -DCMAKE_CXX_COMPILER=$(CLANG))
+	$(call build,fuzz,$(SANITIZED) $(ASAN) -DONEPASS_BUILD_FUZZER=ON -DCMAKE_CXX_COMPILER=$(CLANG))
 	mkdir -p build/fuzz/corpus
 	build/fuzz/tests/fuzz/onepass_fuzzer build/fuzz/corpus -max_total_time=$(FUZZ_SECONDS) \
 	  -max_len=512 -timeout=60 -artifact_prefix=build/fuzz/
