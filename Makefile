@@ -62,7 +62,8 @@ SANITIZED := -DCMAKE_BUILD_TYPE=Sanitize -DONEPASS_TARGETS='$(SANITIZED_TARGETS)
 ASAN := -DONEPASS_SANITIZE=address,undefined
 
 # $(call quickly,target) gives the options of a build that is made to finish soon.
-quickly = -DCMAKE_BUILD_TYPE=Quick -DCMAKE_CXX_FLAGS_QUICK='-Og -U__OPTIMIZE__' -DONEPASS_TARGETS=$(1)
+quickly = -DCMAKE_BUILD_TYPE=Quick -DCMAKE_CXX_FLAGS_QUICK='-Og -U__OPTIMIZE__ -fno-sanitize-address-use-after-scope' \
+  -DONEPASS_TARGETS=$(1)
 
 test-sanitize: $(VENV)/.group-build ## the C++ tests under ASan and UBSan
 	$(call build,sanitize,$(SANITIZED) $(ASAN) -DONEPASS_BUILD_TESTS=ON)
@@ -119,11 +120,12 @@ test-package: dist/.wheel $(VENV)/.group-test ## the wheel, the sdist and a git 
 	$(VENV)/bin/python -c 'from scikit_build_core.build import build_sdist; build_sdist("dist")'
 	CMAKE_ARGS='$(OPTIONS)' $(VENV)/bin/python -m pytest --quiet tests/package
 
+# A call takes dozens of bytes to describe, so inputs have their full length from the start.
 fuzz: $(VENV)/.group-build ## the C++ API under libFuzzer, ASan and UBSan, for FUZZ_SECONDS
 	$(call build,fuzz,$(SANITIZED) $(ASAN) -DONEPASS_BUILD_FUZZER=ON -DCMAKE_CXX_COMPILER=$(CLANG))
 	mkdir -p build/fuzz/corpus
 	build/fuzz/tests/fuzz/onepass_fuzzer build/fuzz/corpus -max_total_time=$(FUZZ_SECONDS) \
-	  -max_len=512 -timeout=60 -artifact_prefix=build/fuzz/
+	  -max_len=512 -len_control=0 -timeout=60 -artifact_prefix=build/fuzz/
 
 lint: lint-ascend build/release/.tests $(VENV)/.group-lint $(VENV)/.group-test ## format and static checks
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
