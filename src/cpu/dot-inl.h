@@ -31,11 +31,17 @@ HWY_INLINE Ints dot(Ints sums, const std::byte* weights, const void* codes) {
   std::memcpy(&quad, codes, sizeof(quad));
   const auto signed_codes = hn::BitCast(I8(), ints(quad));
   const Bytes stored = hn::Load(U8(), as<std::uint8_t>(weights));
-#if HWY_ARCH_X86
-  if constexpr (kSpills) {
-    const auto pairs = hn::SatWidenMulPairwiseAdd(I16(), stored, signed_codes);
-    return hn::Add(sums, hn::WidenMulPairwiseAdd(I32(), pairs, hn::Set(I16(), 1)));
-  }
+  // Through intrinsics, GCC 12 holds each sum twice, as lanes of 32 and of 64 bits. A tile of them
+  // then outgrows the registers.
+#if HWY_TARGET == HWY_AVX3_DL
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(stored.raw), "v"(signed_codes.raw));
+  return sums;
+#elif HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  const auto pairs = hn::SatWidenMulPairwiseAdd(I16(), stored, signed_codes);
+  const Ints quads = hn::WidenMulPairwiseAdd(I32(), pairs, hn::Set(I16(), 1));
+  asm("vpaddd %1, %0, %0" : "+v"(sums.raw) : "v"(quads.raw));
+  return sums;
+#elif HWY_ARCH_X86
   return hn::SumOfMulQuadAccumulate(I32(), stored, signed_codes, sums);
 #else
   const auto centered = hn::BitCast(I8(), hn::Xor(stored, hn::Set(U8(), 0x80)));
@@ -43,12 +49,12 @@ HWY_INLINE Ints dot(Ints sums, const std::byte* weights, const void* codes) {
 #endif
 }
 
-/// Keeps the compiler from regrouping a chain of sums, which would cost it registers.
-HWY_INLINE Ints settled(Ints sums) {
-#if HWY_ARCH_X86 && defined(__OPTIMIZE__)
-  asm("" : "+v"(sums.raw));
+/// A finished sum as floats.
+HWY_INLINE Vector float_of(Ints sums) {
+#if HWY_TARGET == HWY_AVX3_DL
+  asm volatile("" : "+v"(sums.raw));  // Keeps this view of the lanes out of the loop before it.
 #endif
-  return sums;
+  return hn::ConvertTo(F32(), sums);
 }
 
 /// Sets a row's offset and takes out its spills. Its codes must be padded with zeros.

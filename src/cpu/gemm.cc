@@ -124,7 +124,7 @@ HWY_INLINE void sum_codes(const Tile& tile, std::integer_sequence<int, kIndex...
 #pragma GCC unroll 2
   for (std::int64_t k = 0; k < tile.count; ++k) {
     prefetch(tile, k);
-    ((sums = settled(dot(sums, G::weights(tile, kIndex, k), codes(G::row(kIndex)) + 4 * k))), ...);
+    ((sums = dot(sums, G::weights(tile, kIndex, k), codes(G::row(kIndex)) + 4 * k)), ...);
   }
   if constexpr (kSpills) {
 #pragma GCC unroll 6
@@ -140,7 +140,7 @@ HWY_INLINE void sum_codes(const Tile& tile, std::integer_sequence<int, kIndex...
   }
   const auto finish = [&](Ints sum, int row, std::int64_t column) ONEPASS_LAMBDA {
     const Vector scaled =
-        hn::Mul(hn::ConvertTo(F32(), sum), hn::LoadU(F32(), tile.scales + column));
+        hn::Mul(float_of(sum), hn::LoadU(F32(), tile.scales + column));
     hn::StoreU(hn::MulAdd(scaled, hn::Set(F32(), header(row)->scale),
                           hn::LoadU(F32(), tile.start + column)),
                F32(), tile.out + row * tile.out_stride + column);

@@ -26,15 +26,19 @@ float spend_multiply_adds(std::int64_t count, bool int8) {
   Floats c = unknown();
   const auto dots = [&](Floats sums, const std::byte* codes) ONEPASS_LAMBDA {
     const auto one = [&](Vector sum, std::int64_t index) ONEPASS_LAMBDA {
-      return from_bits(settled(dot(bits_of(sum), operands + index * step(), codes)));
+      return from_bits(dot(bits_of(sum), operands + index * step(), codes));
     };
     return floats(one(part<0>(sums), 0), one(part<1>(sums), 1), one(part<2>(sums), 2),
                   one(part<3>(sums), 3));
   };
-  for (; int8 && count > 0; count -= 8 * step()) {
-    asm volatile("" : : "r"(operands) : "memory");
+  // VNNI's one instruction wants more sums in flight, and no loads beside them. The other targets'
+  // products would be moved out of the loop if their operands were known to stay the same.
+  constexpr bool kFused = HWY_TARGET == HWY_AVX3_DL;
+  for (; int8 && count > 0; count -= (kFused ? 12 : 8) * step()) {
+    if constexpr (!kFused) asm volatile("" : : "r"(operands) : "memory");
     a = dots(a, operands);
     b = dots(b, operands + 4);
+    if constexpr (kFused) c = dots(c, operands + 8);
   }
   for (; count > 0; count -= 3 * step()) {
     a = mul_add(a, 0.5F, 1.0F);
