@@ -13,17 +13,31 @@ HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 namespace {
 
-void convert(const Operand from, const Operand to, std::int64_t count) {
-  const bool widens = to.dtype == DType::kFloat32;
-  with_format(widens ? from.dtype : to.dtype, [&]<class Format>(Format) ONEPASS_LAMBDA {
-    sweep(0, count, [&](auto at) ONEPASS_LAMBDA {
-      if (widens) {
-        store<Float32>(at, to, load<Format>(at, from), false);
-      } else {
-        store<Format>(at, to, load<Float32>(at, from), false);
-      }
-    });
+template <class From, class To>
+HWY_INLINE void convert(const void* source, void* target, std::int64_t count, DType dtype) {
+  const auto row_at = [&]<class Format>(Format, const void* data) ONEPASS_LAMBDA {
+    return Operand{static_cast<std::byte*>(const_cast<void*>(data)), 0, 0,
+                   Format::kSize == 4 ? DType::kFloat32 : dtype, false};
+  };
+  const Operand from = row_at(From(), source);
+  const Operand to = row_at(To(), target);
+  sweep_tile({1, count}, [&](std::int64_t /*row*/, auto positions) ONEPASS_LAMBDA {
+    sweep(positions,
+          [&](auto at) ONEPASS_LAMBDA { store<To>(at, to, load<From>(at, from), false); });
   });
+}
+
+// Rows are often short, so these take their arguments in registers: loading a copied structure
+// would wait for the stores of the row before.
+
+void widen(const std::byte* from, DType dtype, std::int64_t count, float* to) {
+  with_format(dtype, [&]<class Format>(Format)
+                         ONEPASS_LAMBDA { convert<Format, Float32>(from, to, count, dtype); });
+}
+
+void narrow(const float* from, std::int64_t count, std::byte* to, DType dtype) {
+  with_format(dtype, [&]<class Format>(Format)
+                         ONEPASS_LAMBDA { convert<Float32, Format>(from, to, count, dtype); });
 }
 
 }  // namespace
@@ -33,20 +47,12 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace onepass::cpu {
 
-namespace {
-
-Operand row_at(const void* data, DType dtype) {
-  return {static_cast<std::byte*>(const_cast<void*>(data)), 0, 0, dtype, false};
-}
-
-}  // namespace
-
 void widen(const std::byte* from, DType dtype, std::int64_t count, float* to) {
-  ONEPASS_DISPATCH(convert)(row_at(from, dtype), row_at(to, DType::kFloat32), count);
+  ONEPASS_DISPATCH(widen)(from, dtype, count, to);
 }
 
 void narrow(const float* from, std::int64_t count, std::byte* to, DType dtype) {
-  ONEPASS_DISPATCH(convert)(row_at(from, DType::kFloat32), row_at(to, dtype), count);
+  ONEPASS_DISPATCH(narrow)(from, count, to, dtype);
 }
 
 }  // namespace onepass::cpu

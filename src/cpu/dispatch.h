@@ -41,18 +41,19 @@ namespace onepass::cpu {
 bool is_compiled(Target target);
 
 /// The entry for the active target, or for the best one below it. Entries are in Target's order.
-template <class Function>
-Function* choose(const std::array<Function*, 7>& table) {
+template <class Function, Function*... kEntries>
+Function* choose() {
+  static constexpr std::array<Function*, sizeof...(kEntries)> kTable{kEntries...};
   auto index = static_cast<std::size_t>(active_target());
-  while (table[index] == nullptr) --index;
-  return table[index];
+  while (kTable[index] == nullptr) --index;
+  return kTable[index];
 }
 
 }  // namespace onepass::cpu
 
 /// The version of a per-target function that this call should run.
-#define ONEPASS_DISPATCH(function)                                                      \
-  ::onepass::cpu::choose<decltype(HWY_STATIC_DISPATCH(function))>(                      \
-      {HWY_CHOOSE_SSE2(function), HWY_CHOOSE_AVX2(function), HWY_CHOOSE_AVX3(function), \
-       HWY_CHOOSE_AVX3_DL(function), HWY_CHOOSE_NEON_WITHOUT_AES(function),             \
-       HWY_CHOOSE_NEON_BF16(function), HWY_CHOOSE_SVE(function)})
+#define ONEPASS_DISPATCH(function)                                                            \
+  ::onepass::cpu::choose<decltype(HWY_STATIC_DISPATCH(function)), HWY_CHOOSE_SSE2(function),  \
+                         HWY_CHOOSE_AVX2(function), HWY_CHOOSE_AVX3(function),                \
+                         HWY_CHOOSE_AVX3_DL(function), HWY_CHOOSE_NEON_WITHOUT_AES(function), \
+                         HWY_CHOOSE_NEON_BF16(function), HWY_CHOOSE_SVE(function)>()

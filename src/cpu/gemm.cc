@@ -139,8 +139,7 @@ HWY_INLINE void sum_codes(const Tile& tile, std::integer_sequence<int, kIndex...
     }
   }
   const auto finish = [&](Ints sum, int row, std::int64_t column) ONEPASS_LAMBDA {
-    const Vector scaled =
-        hn::Mul(float_of(sum), hn::LoadU(F32(), tile.scales + column));
+    const Vector scaled = hn::Mul(float_of(sum), hn::LoadU(F32(), tile.scales + column));
     hn::StoreU(hn::MulAdd(scaled, hn::Set(F32(), header(row)->scale),
                           hn::LoadU(F32(), tile.start + column)),
                F32(), tile.out + row * tile.out_stride + column);

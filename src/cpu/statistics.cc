@@ -20,6 +20,9 @@ namespace {
 
 constexpr Options kCentered = kFirstFreeOption;
 
+/// Choosing a pivot costs a row of up to so many steps a good part of what summing it does.
+constexpr std::int64_t kStepsWithoutPivot = 8;
+
 /// A row's pivot is the mean of its first step.
 template <class Form>
 HWY_INLINE void choose_pivots(Form form, const SumOperands& x, Extent extent,
@@ -44,8 +47,13 @@ HWY_NOINLINE void sum_rows(Form form, const SumOperands& operands, Extent extent
   const volatile float hidden_one = 1;
   const float one = hidden_one;
   const bool centered = form.has(kCentered);
-  if (centered) choose_pivots(form, x, extent, tile.pivots);
-  for (bool again = false;; again = true) {
+  // Narrow rows start from a pivot of 0, which is near enough for most, and may move it once more.
+  const bool narrow = extent.columns <= kStepsWithoutPivot * step();
+  for (std::int64_t row = 0; centered && narrow && row < extent.rows; row += lanes()) {
+    tile.pivots.set(row, hn::Zero(F32()));
+  }
+  if (centered && !narrow) choose_pivots(form, x, extent, tile.pivots);
+  for (int moves = narrow ? 2 : 1;; --moves) {
     sweep_tile(extent, kStepsPerBlock, [&](std::int64_t row, auto positions) ONEPASS_LAMBDA {
       const RowSum<Form, Phase::kMeasure> source(form, x, extent, row);
       const float pivot = centered ? tile.pivots[row] : 0;
@@ -64,7 +72,7 @@ HWY_NOINLINE void sum_rows(Form form, const SumOperands& operands, Extent extent
     tile.squares.fold(extent.rows);
     if (!centered) return;
     tile.sums.fold(extent.rows);
-    if (again || !move_far_pivots(extent, tile)) return;
+    if (moves == 0 || !move_far_pivots(extent, tile)) return;
   }
 }
 

@@ -19,6 +19,8 @@ constexpr double kPerRow = 6;
 constexpr double kPerPiece = 40000;
 /// Elements in a tile that goes through scratch. Transposed rows want several rows at once.
 constexpr std::int64_t kCopiedTile = 32768;
+/// Nanoseconds that one core takes to move a byte to or from memory.
+constexpr double kPerByte = 0.025;
 
 }  // namespace
 
@@ -71,8 +73,12 @@ RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context) {
                                                : cache.l1 / row_bytes;
   plan.strategy = fitting > 1 ? Strategy::kNormal : Strategy::kSingleRow;
   const std::int64_t share = ceil_div(rows, threads);
-  const std::int64_t most =
-      std::max<std::int64_t>(std::min({fitting, kMaxTileRows, grid.run()}), 1);
+  // But stores pause while a tile is measured. Where memory is the limit, shorter pauses gain more.
+  const auto moved = static_cast<double>(grid.input_bytes() + grid.output_bytes());
+  const bool waits =
+      cost.reduces && plan.streams && !grid.copies() && cost.per_element < kPerByte * moved;
+  const std::int64_t most = std::max<std::int64_t>(
+      std::min({waits ? ceil_div(fitting, 4) : fitting, kMaxTileRows, grid.run()}), 1);
   const std::int64_t tiles_per_task = ceil_div(share, most);
   plan.tile.rows = ceil_div(share, tiles_per_task);
   const auto wanted =
