@@ -51,6 +51,7 @@ struct Tile {
   const std::byte* ahead;
   std::int64_t ahead_step;
   std::int64_t ahead_period;  ///< so many k come to about one line
+  std::int64_t ahead_first;   ///< the first k to ask at, or -1
 };
 
 /// Maps the index of a tile's sum to its row and its vector. The longer side changes more slowly,
@@ -86,7 +87,7 @@ struct Grid {
       }
     }
 
-    std::int64_t due = 0;
+    std::int64_t due;
   };
 };
 
@@ -95,7 +96,7 @@ struct Grid {
 template <class G, class Format, int... kIndex, class... Sums>
 HWY_INLINE void sum_floats(const Tile& tile, std::integer_sequence<int, kIndex...> /*indices*/,
                            Sums... sums) {
-  typename G::Prefetcher prefetch;
+  typename G::Prefetcher prefetch{tile.ahead_first};
 #pragma GCC unroll 2
   for (std::int64_t k = 0; k < tile.count; ++k) {
     prefetch(tile, k);
@@ -120,7 +121,7 @@ HWY_INLINE void sum_codes(const Tile& tile, std::integer_sequence<int, kIndex...
     return tile.left + row * tile.left_stride + sizeof(CodeRow);
   };
   ((sums = ints(header(G::row(kIndex))->offset)), ...);
-  typename G::Prefetcher prefetch;
+  typename G::Prefetcher prefetch{tile.ahead_first};
 #pragma GCC unroll 2
   for (std::int64_t k = 0; k < tile.count; ++k) {
     prefetch(tile, k);
@@ -186,6 +187,8 @@ HWY_INLINE std::int64_t multiply_strips(const Rows& rows, const Panels& panels,
   tile.out_stride = product.stride;
   tile.ahead_step = ceil_div(kLine, tiles);
   tile.ahead_period = kCacheLine / tile.ahead_step;
+  // A strip of one tile uses each weight once, and the hardware fetches them as fast as it can.
+  tile.ahead_first = tiles > 1 ? 0 : -1;
   for (; column + width <= product.last; column += width) {
     tile.scales = kCodes ? panels.scales + column : nullptr;
     for (std::int64_t k = 0; k < depth; k += run) {

@@ -182,6 +182,18 @@ TEST(Norm, NarrowRowsDoNotDependOnTheirNeighbours) {
   }
 }
 
+TEST(Norm, NarrowRowsWithAMeanAroundTheirDeviation) {
+  // Such rows are first summed about zero, which will do up to a mean of one deviation.
+  Random random(6);
+  for (const std::int64_t width : {35, 128, 257, 512}) {
+    for (const double mean : {0.9, -1.1, 30.0, 1e6}) {
+      SCOPED_TRACE(testing::Message() << "width " << width << " mean " << mean);
+      test_targets(
+          scenario({.centered = true, .x1 = random.normal(kFloat32, {9, width}, mean, 1)}));
+    }
+  }
+}
+
 TEST(Norm, RowsWithoutElementsHaveNoVariance) {
   Array y({kFloat32, {3, 0}});
   Array mean({kFloat32, {3}});
