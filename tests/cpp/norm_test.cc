@@ -187,7 +187,7 @@ TEST(Norm, NarrowRowsWithAMeanAroundTheirDeviation) {
   Random random(6);
   for (const std::int64_t width : {35, 128, 257, 512}) {
     for (const double mean : {0.9, -1.1, 30.0, 1e6}) {
-      SCOPED_TRACE(testing::Message() << "width " << width << " mean " << mean);
+      SCOPED_TRACE(::testing::Message() << "width " << width << " mean " << mean);
       test_targets(
           scenario({.centered = true, .x1 = random.normal(kFloat32, {9, width}, mean, 1)}));
     }
