@@ -1,4 +1,4 @@
-"""What a `fuse` did."""
+"""What a `fuse` or a `quantize` did."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,21 @@ class Entry(NamedTuple):
     """What it became, or why it was left."""
 
 
-def _lines(entries: Sequence[Entry]) -> Iterator[str]:
+def printable(text: object) -> str:
+    """One line, with escapes for whatever a terminal would obey or could not show."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def size_in_words(count: int) -> str:
+    for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if count >= unit:
+            return f"{count / unit:.1f} {name}"
+    return f"{count} bytes"
+
+
+def _section(title: str, entries: Sequence[Entry], *, always: bool = False) -> Iterator[str]:
+    if entries or always:
+        yield f"{title} {len(entries)}"
     groups: dict[tuple[str, str], list[str]] = {}
     for entry in entries:
         groups.setdefault((entry.kind, entry.detail), []).append(entry.name or "the model itself")
@@ -26,11 +40,41 @@ def _lines(entries: Sequence[Entry]) -> Iterator[str]:
 
 @dataclass
 class Report:
-    """Print it for a summary."""
+    """Print it for a summary. Only `quantize` sets the fields from `quantized` to `bytes_after`."""
 
     fused: list[Entry] = field(default_factory=list)
     skipped: list[Entry] = field(default_factory=list)
+    quantized: list[Entry] = field(default_factory=list)
+    """The layers that this call put in int8."""
+    left_in_float: list[Entry] = field(default_factory=list)
+    """The other linear and recurrent layers, each with the reason."""
+    weights: int = 0
+    """How many numbers all the model's weights have."""
+    int8_weights: int = 0
+    """How many of them are now in int8."""
+    bytes_before: int | None = None
+    """The size of the weights. It is None in the report of a `fuse`."""
+    bytes_after: int | None = None
+    notes: list[str] = field(default_factory=list)
+    """Sentences, which are printed last."""
+
+    @property
+    def int8_share(self) -> float:
+        """The share of the model's weights that is now in int8, from 0 to 1."""
+        return self.int8_weights / self.weights if self.weights else 0.0
+
+    def _lines(self) -> Iterator[str]:
+        if self.bytes_before is not None:
+            yield from _section("Quantized", self.quantized)
+            if not self.quantized:
+                yield "Nothing was quantized."
+            yield from _section("Left in float", self.left_in_float)
+        yield from _section("Fused", self.fused, always=self.bytes_before is None)
+        yield from _section("Skipped", self.skipped)
+        if self.bytes_before is not None:
+            before, after = size_in_words(self.bytes_before), size_in_words(self.bytes_after or 0)
+            yield f"{self.int8_share:.1%} of the weights are in int8. Size: {before} -> {after}."
+        yield from self.notes
 
     def __str__(self) -> str:
-        skipped = [f"Skipped {len(self.skipped)}", *_lines(self.skipped)] if self.skipped else []
-        return "\n".join([f"Fused {len(self.fused)}", *_lines(self.fused), *skipped])
+        return "\n".join(map(printable, self._lines()))
