@@ -19,7 +19,7 @@ template <class Layer, class... Args>
 nb::object packed(const Args&... args) {
   std::optional<Layer> layer;
   {
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     layer.emplace(args...);
   }
   return nb::cast(std::move(*layer));

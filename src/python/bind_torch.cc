@@ -1,5 +1,6 @@
 // What onepass.torch's modules ask before every call, where Python would take too long.
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/strided.h"
@@ -34,15 +35,44 @@ class Hash {
   std::uint64_t state_ = 1;
 };
 
+/// A hash of the elements on a diagonal that wraps round until it has met every row and column.
+template <class Element>
+std::uint64_t hash_diagonal(const Tensor& view) {
+  const int last = view.shape.rank() - 1;
+  if (last < 0 || view.shape.elements() == 0) return 0;
+  const std::int64_t rows = view.shape[0];
+  const std::int64_t columns = last == 0 ? 1 : view.shape[last];
+  const std::int64_t step =
+      (view.stride(0) + (last == 0 ? 0 : view.stride(last))) * size_of(view.dtype);
+  const std::int64_t run = last == 0 ? rows : std::min(rows, columns);
+  const std::int64_t longest = std::max(rows, columns);
+  const std::int64_t along = view.stride(rows >= columns ? 0 : last) * size_of(view.dtype);
+  // A weighted sum has no chain of products, so its loads overlap.
+  std::uint64_t sum = 0;
+  for (std::int64_t start = 0; start < longest; start += run) {
+    const std::byte* first = bytes_of(view) + start * along;
+    for (std::int64_t i = 0; i < std::min(run, longest - start); ++i) {
+      Element element{};
+      std::memcpy(&element, first + i * step, sizeof element);
+      sum += element * static_cast<std::uint64_t>(2 * (start + i) + 1);
+    }
+  }
+  return sum;
+}
+
 /// Two hashes of some weights: of the memory that they show, and of their state. Writes through
-/// `.data` leave the version counter alone, so the state includes a few of the elements.
+/// `.data` leave the version counter alone, so the state includes some of the elements.
 nb::object stamp(const nb::args& objects) {
-  constexpr std::int64_t kSamples = 8;
   Hash place;
   Hash state;
   for (const nb::handle object : objects) {
     if (!torch::is_tensor(object)) continue;
-    const Array array = torch::memory_of(object);
+    Array array;
+    try {
+      array = torch::memory_of(object);
+    } catch (const Error& error) {
+      fail(error.kind(), "a weight ", error.what());
+    }
     const Tensor& view = array.view;
     place.add(std::uint64_t{reinterpret_cast<std::uintptr_t>(view.data)});
     place.add(static_cast<std::uint64_t>(view.dtype));
@@ -52,15 +82,9 @@ nb::object stamp(const nb::args& objects) {
     }
     state.add(torch::version_of(object));
     const int size = size_of(view.dtype);
-    for (std::int64_t sample = 0; view.shape.elements() > 0 && sample < kSamples; ++sample) {
-      std::int64_t offset = 0;
-      for (int axis = 0; axis < view.shape.rank(); ++axis) {
-        offset += view.shape[axis] * (2 * sample + 1) / (2 * kSamples) * view.stride(axis);
-      }
-      std::uint64_t element = 0;
-      std::memcpy(&element, bytes_of(view) + offset * size, static_cast<std::size_t>(size));
-      state.add(element);
-    }
+    state.add(size == 1   ? hash_diagonal<std::uint8_t>(view)
+              : size == 2 ? hash_diagonal<std::uint16_t>(view)
+                          : hash_diagonal<std::uint32_t>(view));
   }
   return nb::make_tuple(place.value(), state.value());
 }
@@ -69,6 +93,7 @@ nb::object stamp(const nb::args& objects) {
 
 void bind_torch(nb::module_& module) {
   module.def("are_plain", are_plain);
+  module.def("calls_so_far", calls_so_far);
   module.def("stamp", stamp);
 }
 

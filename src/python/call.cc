@@ -12,6 +12,8 @@ namespace {
 /// Up to here a call ends sooner than the GIL or a second thread would pay.
 constexpr std::int64_t kSmallCall = 8192;
 
+thread_local std::int64_t calls = 0;
+
 std::string shown(nb::handle object) {
   constexpr std::size_t kLongest = 60;
   const std::string text = nb::repr(object).c_str();
@@ -32,6 +34,8 @@ DType any_dtype(nb::handle object) {
 }
 
 }  // namespace
+
+std::int64_t calls_so_far() { return calls; }
 
 bool truth(nb::handle object) {
   const int answer = PyObject_IsTrue(object.ptr());
@@ -222,10 +226,11 @@ nb::object Call::run(FunctionRef<const Context&> op) {
                           to_text(plan.target).c_str());
   }
   {
-    std::optional<nb::gil_scoped_release> released;
+    std::optional<WithoutGil> released;
     if (!small) released.emplace();
     op(context);
   }
+  ++calls;
   for (std::size_t index = 0; !out_.is_none() && index < result_count_; ++index) {
     if (torch::is_tensor(given_output(index))) torch::mark_written(given_output(index));
   }

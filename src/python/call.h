@@ -102,6 +102,9 @@ class Call {
   std::size_t result_count_ = 0;
 };
 
+/// How many operators this thread has run.
+std::int64_t calls_so_far();
+
 /// Python's own truth test.
 bool truth(nb::handle object);
 

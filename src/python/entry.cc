@@ -1,5 +1,7 @@
 #include "python/entry.h"
 
+#include <unistd.h>
+
 #include <exception>
 #include <new>
 
@@ -7,6 +9,12 @@
 
 namespace onepass::python {
 namespace {
+
+/// An interpreter that is exiting ends a thread that asks for the GIL, by unwinding its stack. That
+/// would abort the process, so the thread waits for the end instead, as it does from Python 3.14.
+[[noreturn]] void wait_for_exit() {
+  for (;;) pause();
+}
 
 nb::object call_or_redispatch(const char* name, Arguments arguments,
                               nb::object (*function)(Arguments)) {
@@ -26,6 +34,14 @@ nb::object call_or_redispatch(const char* name, Arguments arguments,
 }
 
 }  // namespace
+
+WithoutGil::~WithoutGil() {
+  try {
+    PyEval_RestoreThread(state_);
+  } catch (...) {
+    wait_for_exit();
+  }
+}
 
 void raise(const Error& error) {
   const Error::Kind kind = error.kind();
@@ -50,6 +66,9 @@ PyObject* enter(const char* name, Arguments arguments, std::size_t arity,
     PyErr_NoMemory();
   } catch (const std::exception& error) {
     PyErr_SetString(PyExc_RuntimeError, error.what());
+  } catch (...) {
+    if (Py_IsInitialized() == 0) wait_for_exit();
+    PyErr_SetString(PyExc_SystemError, "onepass: an exception of an unknown type");
   }
   return nullptr;
 }

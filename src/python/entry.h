@@ -15,6 +15,18 @@ namespace onepass::python {
 /// Sets the Python exception that stands for an Error.
 void raise(const Error& error);
 
+/// Releases the GIL while it lives. Unlike nanobind's, it is safe in a daemon thread at exit.
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  ~WithoutGil();
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+
+ private:
+  PyThreadState* state_;
+};
+
 template <class... Args>
 void define(nb::module_& module, const char* name, nb::object (*function)(Args...)) {
   module.def(name, function, (static_cast<void>(sizeof(Args)), nb::arg().none())...);

@@ -41,6 +41,11 @@ DType dtype_of(PyArray_Descr* descriptor) {
   return DType::kNone;
 }
 
+bool is_masked(nb::handle array) {
+  if (PyArray_CheckExact(array.ptr()) != 0) return false;
+  return nb::isinstance(array, nb::module_::import_("numpy.ma").attr("MaskedArray"));
+}
+
 nb::object new_array(DType dtype, const Shape& shape, const npy_intp* strides, void* data) {
   PyArray_Descr* descriptor = descriptors[static_cast<std::size_t>(dtype)];
   Py_INCREF(descriptor);
@@ -79,6 +84,9 @@ DType dtype_of(nb::handle object) {
 }
 
 Array view(nb::handle array, Access access) {  // NOLINT(misc-no-recursion): once, for a copy
+  if (is_masked(array)) {
+    fail(Error::Kind::kType, "must not be a masked array, whose mask would be ignored");
+  }
   PyArrayObject* source = as_array(array);
   Array result{nb::borrow(array), {}};
   Tensor& tensor = result.view;

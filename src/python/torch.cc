@@ -42,6 +42,9 @@ struct Api {
   nb::handle is_neg = PyUnicode_InternFromString("is_neg");
   nb::handle is_cpu = PyUnicode_InternFromString("is_cpu");
   nb::handle is_inference = PyUnicode_InternFromString("is_inference");
+  nb::handle untyped_storage = PyUnicode_InternFromString("untyped_storage");
+  nb::handle storage_offset = PyUnicode_InternFromString("storage_offset");
+  nb::handle nbytes = PyUnicode_InternFromString("nbytes");
   nb::handle version = PyUnicode_InternFromString("_version");
   nb::handle current_level = PyUnicode_InternFromString("_current_level");
   const DLPackExchangeAPI* exchange = nullptr;
@@ -87,6 +90,27 @@ bool describe(nb::handle tensor, DLTensor& description) {
   return false;
 }
 
+std::int64_t ask(nb::handle object, nb::handle method) {
+  return nb::cast<std::int64_t>(checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr())));
+}
+
+/// Offloading frees or shrinks a storage, and leaves its tensors their shapes.
+void check_storage(nb::handle tensor, const Tensor& view) {
+  if (view.shape.elements() == 0) return;
+  std::int64_t last = ask(tensor, api->storage_offset);
+  for (int axis = 0; axis < view.shape.rank(); ++axis) {
+    last += (view.shape[axis] - 1) * view.stride(axis);
+  }
+  const std::int64_t needed = (last + 1) * size_of(view.dtype);
+  const nb::object storage =
+      checked(PyObject_CallMethodNoArgs(tensor.ptr(), api->untyped_storage.ptr()));
+  const std::int64_t held = view.data == nullptr ? 0 : ask(storage, api->nbytes);
+  if (held < needed) {
+    fail(Error::Kind::kValue, "must have its memory, got a tensor of shape ", view.shape,
+         " whose storage holds ", held, " of ", needed, " bytes");
+  }
+}
+
 }  // namespace
 
 bool is_tensor(nb::handle object) {
@@ -117,7 +141,9 @@ Array memory_of(nb::handle tensor) {
          text_of(tensor.attr("dtype")), " with layout ", text_of(tensor.attr("layout")),
          " on device ", text_of(tensor.attr("device")));
   }
-  return {nb::borrow(tensor), dlpack::view(description)};
+  const Tensor view = dlpack::view(description);
+  check_storage(tensor, view);
+  return {nb::borrow(tensor), view};
 }
 
 DType plain_float_type(nb::handle tensor) {

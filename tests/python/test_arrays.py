@@ -93,3 +93,11 @@ def test_results_are_ordinary_arrays(rows):
     assert type(y) is np.ndarray
     assert y.flags.c_contiguous
     assert y.flags.writeable
+
+
+def test_a_masked_array_is_refused():
+    x = normal((2, 8))
+    masked = np.ma.masked_less(x, 0)
+    for arguments, options in (([masked], {}), ([x, masked[0]], {}), ([x], {"out": masked})):
+        with pytest.raises(TypeError, match="must not be a masked array"):
+            onepass.rms_norm(*arguments, **options)

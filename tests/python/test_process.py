@@ -105,6 +105,20 @@ def test_calls_from_several_threads():
             assert_same_bits(y, onepass.layer_norm(x))
 
 
+def test_python_exits_while_a_daemon_thread_is_in_a_call():
+    code = """
+        import threading, time
+        x = np.ones((256, 1024), 'float32')
+        def loop(call):
+            while True:
+                call(x)
+        for call in (onepass.layer_norm, onepass.QuantizedLinear):
+            threading.Thread(target=loop, args=[call], daemon=True).start()
+        time.sleep(0.05)
+    """
+    assert run_python(code).stderr == ""
+
+
 def test_a_forked_child_gets_the_same_bits():
     code = """
         import os, signal
