@@ -167,8 +167,14 @@ def test_what_is_skipped_and_why(make, reason):
 
 
 def test_a_name_proves_nothing():
-    for module in (Norm(lambda x, m, w, e: x * (m + e).rsqrt() * (1 + w)), Renamed(8)):
-        assert sum(run_both(randomized(module), torch.randn(3, 8)).values()) == 1
+    x = torch.randn(8, 3).T
+    for module in (
+        Norm(lambda x, m, w, e: x * (m + e).rsqrt() * (1 + w)),
+        Norm(lambda x, m, w, e: (x * (m + e).rsqrt() * w).contiguous()),
+        Renamed(8),
+    ):
+        assert sum(run_both(randomized(module), x).values()) == 1
+        assert fused_copy(module)[0](x).stride() == module(x).stride()
 
 
 def test_fuse_changes_nothing_else_and_unfuse_undoes_it():

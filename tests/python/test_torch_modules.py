@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import warnings
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from torch.testing import assert_close
 
 import onepass.torch
 from onepass.torch import _packing
-from torch_helpers import kernel_calls, randomized
+from torch_helpers import kernel_calls, quantized, randomized
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -31,6 +30,7 @@ def pair(name, *args, **options):
         ("LayerNorm", [(3, 16)], {"bias": False, "eps": 0.1}, (2, 3, 16)),
         ("LayerNorm", [16], {"elementwise_affine": False}, (16,)),
         ("RMSNorm", [16], {}, (3, 16)),
+        ("RMSNorm", [16], {}, (2, 3, 4, 16)),
         ("GroupNorm", [2, 6], {}, (2, 6, 5)),
         ("GroupNorm", [2, 6], {"affine": False}, (2, 6, 4, 5)),
         ("InstanceNorm1d", [6], {"affine": True}, (6, 9)),
@@ -175,12 +175,6 @@ def test_training_and_autocast_run_the_stock_code():
             )
         assert not torch.equal(ours.train()(x)[0], stock(x)[0])
     assert not calls
-
-
-def quantized(module):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return torch.ao.quantization.quantize_dynamic(nn.Sequential(module), {type(module)})[0]
 
 
 def first(result):

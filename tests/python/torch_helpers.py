@@ -1,4 +1,5 @@
 import contextlib
+import warnings
 from unittest import mock
 
 import torch
@@ -33,6 +34,14 @@ def kernel_calls():
         _core, **{name: noting(name, getattr(_core, name)) for name in KERNELS}
     ):
         yield calls
+
+
+def quantized(module):
+    """As torch.ao makes it."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model = torch.nn.Sequential(module)
+        return torch.ao.quantization.quantize_dynamic(model, {type(module)})[0]
 
 
 def randomized(module):

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from onepass import _core
-from onepass.torch._mixin import Fused, is_watched, own_result, stock_type, usable, weight_of
+from onepass.torch._mixin import (
+    Fused,
+    is_fused,
+    is_watched,
+    own_result,
+    stock_forward,
+    stock_type,
+    usable,
+    weight_of,
+)
 from onepass.torch._norm_mixins import normalize_groups, takes_groups
 
 
@@ -18,6 +27,8 @@ class Block(Fused):
     """What its stock `forward` calls its tensors, where callers name them."""
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_fused(self):
+            return stock_forward(self)(*args, **kwargs)
         names, tensors = self._argument_names, args
         if kwargs:
             rest = names[len(args) :]
@@ -25,7 +36,7 @@ class Block(Fused):
         if len(tensors) == len(names) and usable(tensors[0]) and self._runs_alone():
             # Children are taken from `_modules`: an attribute costs as much as a short kernel.
             return self._fused(self._modules, *tensors)
-        return super().forward(*args, **kwargs)
+        return stock_forward(self)(*args, **kwargs)
 
     def _runs_alone(self: Any) -> bool:
         """Whether skipping the children that the kernel replaces changes nothing."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from onepass import _core
-from onepass.torch._mixin import Fused, usable, weight_of
+from onepass.torch._mixin import Fused, is_fused, stock_forward, usable, weight_of
 
 
 def _covers(module: Any, x: Tensor) -> bool:
@@ -14,15 +14,21 @@ def _covers(module: Any, x: Tensor) -> bool:
     return bool(x.shape[-1:] == shape if len(shape) == 1 else x.shape[-len(shape) :] == shape != ())
 
 
+def _is_channels_last(x: Tensor) -> bool:
+    """PyTorch's GroupNorm and RMSNorm keep that layout, which only images and volumes have."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return x.dim() in formats and x.is_contiguous(memory_format=formats[x.dim()])
+
+
 class LayerNorm(Fused):
     kind = does = "layer_norm"
 
     def forward(self: Any, input: Tensor) -> Any:
         weight, bias = weight_of(self, "weight"), weight_of(self, "bias")
-        if usable(input, weight, bias) and _covers(self, input):
+        if is_fused(self) and usable(input, weight, bias) and _covers(self, input):
             axis = -len(self.normalized_shape)
             return _core.layer_norm(input, weight, bias, self.eps, axis, False, 0.0, None, None)
-        return super().forward(input)
+        return stock_forward(self)(input)
 
 
 class RMSNorm(Fused):
@@ -31,12 +37,13 @@ class RMSNorm(Fused):
     def forward(self: Any, x: Any = None, *, input: Any = None) -> Any:
         x = input if x is None else x  # PyTorch says x here, and input in its other norms.
         weight = weight_of(self, "weight")
-        if usable(x, weight) and _covers(self, x):
+        if is_fused(self) and usable(x, weight) and _covers(self, x):
             # PyTorch's default is that of the type it computes in.
             epsilon = torch.finfo(torch.float32).eps if self.eps is None else self.eps
             axis = -len(self.normalized_shape)
-            return _core.rms_norm(x, weight, epsilon, axis, 0.0, None, None)
-        return super().forward(x)
+            out = torch.empty_like(x) if not x.is_contiguous() and _is_channels_last(x) else None
+            return _core.rms_norm(x, weight, epsilon, axis, 0.0, None, out)
+        return stock_forward(self)(x)
 
 
 def takes_groups(norm: Any, x: Tensor) -> bool:
@@ -49,18 +56,11 @@ def takes_groups(norm: Any, x: Tensor) -> bool:
     )
 
 
-def _in_stock_layout(x: Tensor) -> Tensor:
-    """PyTorch's GroupNorm keeps channels-last only for images and volumes."""
-    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
-    is_kept = x.dim() in formats and x.is_contiguous(memory_format=formats[x.dim()])
-    return x if is_kept else x.contiguous()
-
-
 def normalize_groups(
     norm: Any, x: Tensor, activation: str | None = None, out: Any = None, **changes: Any
 ) -> Any:
     """A GroupNorm's result. `changes` replace its gamma and beta, or add a bias."""
-    dense = _in_stock_layout(x)
+    dense = x if x.is_contiguous() or _is_channels_last(x) else x.contiguous()
     arrays = changes.get("gamma", norm.weight), changes.get("beta", norm.bias), changes.get("bias")
     out = out if dense is x else dense
     return _core.group_norm(dense, norm.num_groups, *arrays, norm.eps, 0.0, activation, False, out)
@@ -70,9 +70,9 @@ class GroupNorm(Fused):
     kind = does = "group_norm"
 
     def forward(self: Any, input: Tensor) -> Any:
-        return (
-            normalize_groups(self, input) if takes_groups(self, input) else super().forward(input)
-        )
+        if is_fused(self) and takes_groups(self, input):
+            return normalize_groups(self, input)
+        return stock_forward(self)(input)
 
 
 class InstanceNorm(Fused):
@@ -85,25 +85,32 @@ class InstanceNorm(Fused):
             weight_of(self, "bias"),
             self.num_features,
         )
-        if usable(input, weight, bias) and not self.track_running_stats:
+        if is_fused(self) and usable(input, weight, bias) and not self.track_running_stats:
             rank = self._get_no_batch_dim()
             x = input[None] if input.dim() == rank else input
             if x.dim() == rank + 1 and x.shape[1] == channels and x.numel() > len(x) * channels:
                 options = self.eps, 0.0, None, False, None
                 y = _core.group_norm(x.contiguous(), channels, weight, bias, None, *options)
                 return y if x is input else y[0]
-        return super().forward(input)
+        return stock_forward(self)(input)
 
 
 class CustomRMSNorm(Fused):
-    """Any class that computes an RMSNorm. Its settings are `(epsilon's name, gamma_offset)`."""
+    """Any class that computes an RMSNorm.
+
+    Its settings are `(epsilon's name, gamma_offset)`, and then True if a result has its axes in
+    the same order in memory as x.
+    """
 
     kind = "custom_rms_norm"
     does = "rms_norm"
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        weight, x = weight_of(self, "weight"), args[0] if len(args) == 1 and not kwargs else None
-        if x is not None and usable(x, weight) and x.shape[-1:] == weight.shape:
-            name, offset = self._onepass
-            return _core.rms_norm(x, weight, getattr(self, name), -1, offset, None, None)
-        return super().forward(*args, **kwargs)
+        weight = weight_of(self, "weight")
+        x: Any = args[0] if len(args) == 1 and not kwargs else None
+        is_called = is_fused(self) and x is not None
+        if is_called and usable(x, weight) and x.shape[-1:] == weight.shape:
+            name, offset, *keeps_order = self._onepass
+            out = torch.empty_like(x) if keeps_order and not x.is_contiguous() else None
+            return _core.rms_norm(x, weight, getattr(self, name), -1, offset, None, out)
+        return stock_forward(self)(*args, **kwargs)

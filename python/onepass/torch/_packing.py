@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from onepass import _core
 
@@ -14,8 +14,8 @@ _cache: dict[Hashable, tuple[int, Any, set[int]]] = {}
 """The weights' state, their packed copy and their addresses."""
 
 
-def _addresses(weights: Iterable[Tensor | None]) -> set[int]:
-    return {weight.data_ptr() for weight in weights if weight is not None}
+def _addresses(weights: Iterable[Any]) -> set[int]:
+    return {weight.data_ptr() for weight in weights if type(weight) in (Tensor, nn.Parameter)}
 
 
 def forget(weights: Iterable[Tensor]) -> None:

@@ -1,7 +1,7 @@
 """Which mixin might fit a module, judged by what it holds. A probe then decides."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,10 +10,9 @@ from torch import nn
 
 from onepass._patterns import activations
 from onepass.torch._mixin import UnfitError, stock_type
-from onepass.torch._probe import shell
+from onepass.torch._probe import Stubs, bare, probing, shell
 
 Shape = tuple[int, ...]
-Stubs = Mapping[str, Callable[[], nn.Module]]
 
 
 class Recipe(NamedTuple):
@@ -24,20 +23,38 @@ class Recipe(NamedTuple):
     """The shapes of the arguments to probe with."""
     stubs: Stubs | None = None
     """Small stand-ins for children."""
+    stand_in: nn.Module | None = None
+    """What to probe in place of the module, which may be large."""
+
+
+def _shrunk(module: Any, small: nn.Module) -> Any:
+    """A module of this one's class, with the sizes and weights of one of PyTorch's own."""
+    copy = bare(module)
+    for name in small._parameters:
+        vars(copy).pop(name, None)  # Pruning leaves a plain tensor in a parameter's place.
+    vars(copy).update(vars(small))
+    return copy
 
 
 def _stock_norm(module: Any) -> Recipe | None:
+    shape: Shape
     if isinstance(module, nn.LayerNorm | nn.RMSNorm):
-        kind = "layer_norm" if isinstance(module, nn.LayerNorm) else "rms_norm"
-        return Recipe(kind, None, [[(2, *module.normalized_shape)]])
-    if isinstance(module, nn.GroupNorm):
-        return Recipe("group_norm", None, [[(2, module.num_channels, 3, 5)]])
-    if isinstance(module, nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d):
+        is_layer = isinstance(module, nn.LayerNorm)
+        make: Any
+        kind, make = ("layer_norm", nn.LayerNorm) if is_layer else ("rms_norm", nn.RMSNorm)
+        small: Any = make(8, module.eps, module.elementwise_affine, device="meta")
+        shape = (2, 8)
+    elif isinstance(module, nn.GroupNorm):
+        kind, small, shape = "group_norm", _small_groups(module)(device="meta"), (2, 8, 3, 5)
+    elif isinstance(module, nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d):
         if module.track_running_stats:
             raise UnfitError("it keeps running statistics")
-        pixels = (7, 2, 2)[: module._get_no_batch_dim() - 1]
-        return Recipe("instance_norm", None, [[(2, module.num_features, *pixels)]])
-    return None
+        kind = "instance_norm"
+        small = nn.InstanceNorm1d(8, module.eps, affine=module.affine, device="meta")
+        shape = (2, 8, 7, 2, 2)[: module._get_no_batch_dim() + 1]
+    else:
+        return None
+    return Recipe(kind, None, [[shape]], stand_in=_shrunk(module, small))
 
 
 def _recurrent(module: Any) -> Recipe | None:
@@ -52,9 +69,14 @@ def _recurrent(module: Any) -> Recipe | None:
             and getattr(module, "dtype", getattr(module, "weight_dtype", None)) != torch.qint8
         ):
             raise UnfitError("it is quantized to another type than int8")
-        if converted or isinstance(module, getattr(nn, name)):
-            shape = (2, 3, module.input_size)[kind.endswith("cell") :]
-            return Recipe("converted_" * converted + kind, None, [[shape]])
+        leading = (2, 3)[kind.endswith("cell") :]
+        if converted:
+            return Recipe(f"converted_{kind}", None, [[(*leading, module.input_size)]])
+        if isinstance(module, getattr(nn, name)):
+            names = ("bias", "batch_first", "bidirectional")
+            options = {n: bool(getattr(module, n)) for n in names if hasattr(module, n)}
+            small = getattr(nn, name)(4, 6, **options, device="meta")
+            return Recipe(kind, None, [[(*leading, 4)]], stand_in=_shrunk(module, small))
     return None
 
 
@@ -63,16 +85,18 @@ def _custom_rms_norms(module: Any) -> Iterator[Recipe]:
     if weight is None or weight.dim() != 1 or module._modules or module._buffers:
         return
     width = len(weight)
-    calls: list[list[Shape]] = [[(3, width)], [(2, 3, width)], [(1, 2, 3, width)]]
+    calls: list[list[Shape]] = [[(3, width)], [(2, 3, width)], [(2, 2, 3, width)]]
     for name in ("variance_epsilon", "eps", "epsilon"):
         if isinstance(getattr(module, name, None), float):
-            yield from (Recipe("custom_rms_norm", (name, offset), calls) for offset in (0.0, 1.0))
+            for rest in ((0.0, True), (1.0, True), (0.0,), (1.0,)):
+                yield Recipe("custom_rms_norm", (name, *rest), calls)
 
 
 def _activation(child: nn.Module) -> str:
-    with torch.no_grad():
+    with probing() as random:
         try:
-            values = shell(child).double()(torch.tensor(activations.POINTS, device="cpu")).numpy()
+            points = torch.tensor(activations.POINTS, device="cpu")
+            values = shell(child, random).double()(points).numpy()
         except Exception as error:
             raise UnfitError(f"its activation cannot be probed: {error}") from error
     if name := activations.name_of(values):
@@ -103,8 +127,8 @@ def _block(
     return Recipe(kind, (name, idle | replaced), calls, stubs)
 
 
-def _small_groups(norm: Any) -> Callable[[], nn.Module]:
-    return lambda: nn.GroupNorm(2, 8, norm.eps, norm.affine)
+def _small_groups(norm: Any) -> Callable[..., nn.Module]:
+    return partial(nn.GroupNorm, 2, 8, norm.eps, norm.affine)
 
 
 def _resnet(module: Any) -> Recipe:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from onepass._core import are_plain
 from onepass.torch import _layer_operators, _stack
-from onepass.torch._mixin import REFUSAL, Fused
+from onepass.torch._mixin import Fused, is_fused, stock_forward
 from onepass.torch._packing import packed
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -19,12 +20,16 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 def allow_tracing() -> None:
     """Without this, torch.compile stops at every subclass of LSTM and GRU."""
-    torch._dynamo.config.allow_rnn = True
+    # Assigning to the option would set it for this thread alone.
+    config: Any = torch._dynamo.config
+    config._config["allow_rnn"].default = True
 
 
 def _can_trace(tensors: Sequence[Any]) -> bool:
     """are_plain for a compiler. An exported program keeps the operator, which has a gradient."""
     x = tensors[0]
+    if torch.onnx.is_in_onnx_export():
+        return False
     if not all(t is None or (isinstance(t, Tensor) and t.device.type == "cpu") for t in tensors):
         return False
     learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
@@ -52,20 +57,26 @@ class _Recurrent(Fused):
             return len(weights) > 0 and _can_trace([x, *states, *weights])
         return are_plain(x, *states, *weights) and (len(weights) > 0 or x.dtype == torch.float32)
 
+    def _has_shapes(self: Any, x: Tensor, states: Any, *leading: int) -> bool:
+        """Whether a call is well formed. One that is not gets the stock code's own error."""
+        widths = getattr(self, "proj_size", 0) or self.hidden_size, self.hidden_size
+        return x.shape[-1] == self.input_size and all(
+            state is None or state.shape == (*leading, width)
+            for state, width in zip(states, widths, strict=False)
+        )
+
     def _layers(self: Any, weights: Sequence[Tensor]) -> Any:
         return packed(_stack.pack, weights, self._layout())
 
-    def _run(
-        self: Any, x: Tensor, lengths: Any, states: Any, weights: Any, batch_first: bool
-    ) -> Any:
+    def _run(self: Any, x: Tensor, lengths: Any, states: Any, weights: Any) -> Any:
         """Returns y and the final states, in x's type."""
         if is_compiling():
             _, layers, has_biases, bidirectional, quantize = self._layout()
             registered = _layer_operators.lstm if self.cell == "lstm" else _layer_operators.gru
-            options = layers, has_biases, bidirectional, batch_first, quantize
+            options = layers, has_biases, bidirectional, False, quantize
             results = registered(x, weights, *options, lengths, *states)
         else:
-            results = _stack.run(self._layers(weights), x, lengths, states, batch_first)
+            results = _stack.run(self._layers(weights), x, lengths, states, False)
         return results if x.dtype == torch.float32 else [result.to(x.dtype) for result in results]
 
     def _as_hx(self, states: Sequence[Tensor]) -> Any:
@@ -82,34 +93,47 @@ class _Layers(_Recurrent):
         return [getattr(self, name) for name in self._flat_weights_names]
 
     def forward(self: Any, input: Any, hx: Any = None) -> Any:
+        if not is_fused(self):
+            return stock_forward(self)(input, hx)
         states, weights = self._given_states(hx), self._weights()
         if is_compiling():
             if isinstance(input, Tensor) and self._fits(input, states, weights):
                 return self._dense(input, states, weights)
             return self._outside_graph(input, hx)
-        with REFUSAL:
-            if isinstance(input, PackedSequence):
-                if self._fits(input.data, states, weights):
-                    return self._ragged(input, states, weights)
-            elif self._fits(input, states, weights):
-                return self._dense(input, states, weights)
-        return super().forward(input, hx)
+        if isinstance(input, PackedSequence):
+            if self._fits(input.data, states, weights, input.batch_sizes):
+                return self._ragged(input, states, weights)
+        elif self._fits(input, states, weights):
+            return self._dense(input, states, weights)
+        return stock_forward(self)(input, hx)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _outside_graph(self: Any, input: Any, hx: Any) -> Any:
-        return super().forward(input, hx) if is_compiling() else self.forward(input, hx)
+        return (stock_forward(self) if is_compiling() else partial(_Layers.forward, self))(
+            input, hx
+        )
 
-    def _fits(self: Any, x: Any, states: Any, weights: Any) -> bool:
+    def _fits(self: Any, x: Any, states: Any, weights: Any, batch_sizes: Any = None) -> bool:
         drops = self.training and self.dropout > 0 and self.num_layers > 1
-        return not drops and self._takes(x, states, weights) and x.dim() in (2, 3)
+        if drops or not self._takes(x, states, weights):
+            return False
+        count, shape = self.num_layers * (2 if self.bidirectional else 1), x.shape
+        if len(shape) == 3 and batch_sizes is None:
+            steps, *batch = (shape[1], shape[0]) if self.batch_first else shape[:2]
+        elif len(shape) == 2:
+            steps, batch = shape[0], [] if batch_sizes is None else [int(batch_sizes[0])]
+        else:
+            return False
+        return bool(steps > 0 and self._has_shapes(x, states, count, *batch))
 
     def _dense(self: Any, x: Tensor, states: Any, weights: Any) -> Any:
-        if x.dim() == 3:
-            y, *final = self._run(x, None, states, weights, self.batch_first)
-            return y, self._as_hx(final)
-        states = [None if state is None else state.unsqueeze(-2) for state in states]
-        y, *final = self._run(x[:, None], None, states, weights, False)
-        return y[:, 0], self._as_hx([state[:, 0] for state in final])
+        if x.dim() == 2:
+            states = [None if state is None else state.unsqueeze(1) for state in states]
+            y, *final = self._run(x[:, None], None, states, weights)
+            return y[:, 0], self._as_hx([state[:, 0] for state in final])
+        # In memory the stock result has its steps first, whatever the order of its axes.
+        y, *final = self._run(x.transpose(0, 1) if self.batch_first else x, None, states, weights)
+        return y.transpose(0, 1) if self.batch_first else y, self._as_hx(final)
 
     def _ragged(self: Any, sequences: PackedSequence, states: Any, weights: Any) -> Any:
         data, sizes, order, inverse = sequences
@@ -118,11 +142,9 @@ class _Layers(_Recurrent):
         # The padding is never read, so it is never filled.
         padded = data.new_empty(is_running.numel(), *data.shape[1:]).index_copy_(0, rows, data)
         if order is not None:
-            if any(s is not None and s.shape[1:2] != order.shape for s in states):
-                raise ValueError("a state has another batch size")
             states = [None if state is None else state.index_select(1, order) for state in states]
         x = padded.unflatten(0, is_running.shape)
-        y, *final = self._run(x, is_running.sum(0), states, weights, False)
+        y, *final = self._run(x, is_running.sum(0), states, weights)
         if inverse is not None:
             final = [state.index_select(1, inverse) for state in final]
         y = y.flatten(0, 1).index_select(0, rows)
@@ -138,14 +160,27 @@ class _Cell(_Recurrent):
         return [self.weight_ih, self.weight_hh, *biases]
 
     def forward(self: Any, input: Tensor, hx: Any = None) -> Any:
-        states, weights = self._given_states(hx), self._weights()
-        if self._takes(input, states, weights) and input.dim() in (1, 2):
-            front = (None,) * (3 - input.dim())
-            with REFUSAL:
-                states = [None if state is None else state[front] for state in states]
-                _, *final = self._run(input[front], None, states, weights, False)
-                return self._as_hx([state[(0,) * len(front)] for state in final])
-        return super().forward(input, hx)
+        if is_fused(self):
+            states, weights = self._given_states(hx), self._weights()
+            if (
+                self._takes(input, states, weights)
+                and input.dim() in (1, 2)
+                and self._has_shapes(input, states, *input.shape[:-1])
+            ):
+                return self._step(input, states, weights)
+        return stock_forward(self)(input, hx)
+
+    def _step(self: Any, x: Tensor, states: Any, weights: Any) -> Any:
+        front = (None,) * (3 - x.dim())
+        initial = [None if state is None else state[front] for state in states]
+        _, *final = self._run(x[front], None, initial, weights)
+        final = [state[(0,) * len(front)] for state in final]
+        if is_compiling():
+            return self._as_hx(final)
+        if self.cell == "gru" and states[0] is not None and not states[0].is_contiguous():
+            return torch.empty_like(states[0]).copy_(final[0])
+        # The stock states are no views, and `detach_` refuses one. No gradient is lost here.
+        return self._as_hx([state.detach() for state in final])
 
 
 class LSTM(_Layers):

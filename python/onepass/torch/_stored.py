@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 from onepass.torch import _block_mixins, _norm_mixins, _recurrent_mixins, nn
-from onepass.torch._mixin import Fused
+from onepass.torch._mixin import Fused, pass_for_stock, with_signature
 
 _VERSION = 1
 _MIXINS = {
@@ -20,12 +20,13 @@ _PUBLIC = [getattr(nn, name) for name in nn.__all__]
 
 
 @functools.cache
-def fused_class(kind: str, stock: type) -> type:
+def fused_class(kind: str, stock: Any) -> type:
     """A subclass of `stock` with the same name, which Transformers and others look at."""
     for public in _PUBLIC:
         if (public.kind, public.stock_class) == (kind, stock):
             return public  # type: ignore[no-any-return]
     members = {"stock_class": stock, "__module__": stock.__module__, "__doc__": stock.__doc__}
+    members["forward"] = with_signature(_MIXINS[kind].forward, stock.forward)
     return type(stock.__name__, (_MIXINS[kind], stock), members)
 
 
@@ -42,7 +43,9 @@ def restore(version: int, kind: str, stock: type) -> Any:
         )
     if hasattr(_MIXINS[kind], "cell"):
         _recurrent_mixins.allow_tracing()
-    return object.__new__(fused_class(kind, stock))
+    module: Any = object.__new__(fused_class(kind, stock))
+    pass_for_stock(module)
+    return module
 
 
 def reduce(module: Fused, protocol: Any) -> Any:

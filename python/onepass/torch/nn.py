@@ -10,6 +10,7 @@ from torch import nn
 from onepass._layers import check_quantize
 from onepass.torch import _norm_mixins as norms
 from onepass.torch import _recurrent_mixins as recurrent
+from onepass.torch._mixin import pass_for_stock, with_signature
 
 __all__ = [
     "GRU",
@@ -25,31 +26,39 @@ __all__ = [
 ]
 
 
-class LayerNorm(norms.LayerNorm, nn.LayerNorm):
+class _Public:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        module = super().__new__(cls)
+        pass_for_stock(module)
+        return module
+
+
+class LayerNorm(_Public, norms.LayerNorm, nn.LayerNorm):
     stock_class = nn.LayerNorm
 
 
-class RMSNorm(norms.RMSNorm, nn.RMSNorm):
+class RMSNorm(_Public, norms.RMSNorm, nn.RMSNorm):
     stock_class = nn.RMSNorm
+    forward = with_signature(norms.RMSNorm.forward, nn.RMSNorm.forward)
 
 
-class GroupNorm(norms.GroupNorm, nn.GroupNorm):
+class GroupNorm(_Public, norms.GroupNorm, nn.GroupNorm):
     stock_class = nn.GroupNorm
 
 
-class InstanceNorm1d(norms.InstanceNorm, nn.InstanceNorm1d):
+class InstanceNorm1d(_Public, norms.InstanceNorm, nn.InstanceNorm1d):
     stock_class = nn.InstanceNorm1d
 
 
-class InstanceNorm2d(norms.InstanceNorm, nn.InstanceNorm2d):
+class InstanceNorm2d(_Public, norms.InstanceNorm, nn.InstanceNorm2d):
     stock_class = nn.InstanceNorm2d
 
 
-class InstanceNorm3d(norms.InstanceNorm, nn.InstanceNorm3d):
+class InstanceNorm3d(_Public, norms.InstanceNorm, nn.InstanceNorm3d):
     stock_class = nn.InstanceNorm3d
 
 
-class _Quantizable:
+class _Quantizable(_Public):
     def __init__(self, *args: Any, quantize: str | None = None, **kwargs: Any) -> None:
         check_quantize(type(self).__name__, quantize)
         super().__init__(*args, **kwargs)
