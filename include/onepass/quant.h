@@ -2,12 +2,16 @@
 
 // Quantization with one scale for each row (the last axis, of length D). Outputs must have the
 // types that the operator's infer_ function returns.
+//
+// With `rotate`, a row is multiplied by a normalized Walsh-Hadamard matrix after smoothing, in
+// blocks of 128 and then of descending powers of two. That spreads a large value over its block.
 
 #include <array>
 #include <cstdint>
 #include <optional>
 #include <string_view>
 
+#include "onepass/activation.h"
 #include "onepass/context.h"
 #include "onepass/export.h"
 #include "onepass/tensor.h"
@@ -46,6 +50,7 @@ struct AddRmsNormDynamicQuantOptions {
   std::optional<std::array<bool, 4>> output_mask{};
   QuantType dst_type = QuantType::kInt8;
   double min_scale = 0;  ///< no scale is smaller, as where a graph clamps it
+  bool rotate = false;
 };
 
 /// T is Tensor when running and TensorType when inferring.
@@ -75,6 +80,7 @@ struct DynamicQuantInputs {
 
 struct DynamicQuantOptions {
   QuantType dst_type = QuantType::kInt8;
+  bool rotate = false;
 };
 
 template <class T>
@@ -89,6 +95,72 @@ ONEPASS_API void dynamic_quant(const DynamicQuantInputs& in, const DynamicQuantR
                                const Context& context = {});
 ONEPASS_API DynamicQuantResults<TensorType> infer_dynamic_quant(
     const DynamicQuantInputs& in, const DynamicQuantOptions& options = {});
+
+struct AddLayerNormDynamicQuantInputs {
+  ConstTensor x1{};
+  ConstTensor x2{};            ///< optional
+  ConstTensor gamma{};         ///< [D], optional
+  ConstTensor beta{};          ///< [D], optional
+  ConstTensor smooth_scale{};  ///< [D], optional
+};
+
+struct AddLayerNormDynamicQuantOptions {
+  double epsilon = 1e-5;
+  bool return_normalized = false;
+  bool return_sum = true;
+  QuantType dst_type = QuantType::kInt8;
+  bool rotate = false;
+};
+
+template <class T>
+struct AddLayerNormDynamicQuantResults {
+  T y{};
+  T scale{};
+  T normalized{};  ///< the norm's result in x1's type; on with return_normalized
+  T x{};           ///< x1 + x2; on with return_sum
+};
+
+/// dynamic_quant of layer_norm(x1 + x2), which is not rounded to 16 bits in between.
+ONEPASS_API void add_layer_norm_dynamic_quant(const AddLayerNormDynamicQuantInputs& in,
+                                              const AddLayerNormDynamicQuantResults<Tensor>& out,
+                                              const AddLayerNormDynamicQuantOptions& options = {},
+                                              const Context& context = {});
+ONEPASS_API AddLayerNormDynamicQuantResults<TensorType> infer_add_layer_norm_dynamic_quant(
+    const AddLayerNormDynamicQuantInputs& in, const AddLayerNormDynamicQuantOptions& options = {});
+
+/// The first four are gated_activation's.
+struct ActivationDynamicQuantInputs {
+  ConstTensor x{};
+  ConstTensor bias{};
+  ConstTensor up{};
+  ConstTensor up_bias{};
+  ConstTensor smooth_scale{};  ///< [D], optional
+};
+
+struct ActivationDynamicQuantOptions {
+  Activation activation = Activation::kNone;  ///< must be set
+  std::optional<Gate> gate{};  ///< the half of x that is activated. Without it, all of x is.
+  QuantType dst_type = QuantType::kInt8;
+  bool rotate = false;
+};
+
+/// dynamic_quant of activation(x + bias) or, with `gate` or `up`, of gated_activation.
+ONEPASS_API void activation_dynamic_quant(const ActivationDynamicQuantInputs& in,
+                                          const DynamicQuantResults<Tensor>& out,
+                                          const ActivationDynamicQuantOptions& options,
+                                          const Context& context = {});
+ONEPASS_API DynamicQuantResults<TensorType> infer_activation_dynamic_quant(
+    const ActivationDynamicQuantInputs& in, const ActivationDynamicQuantOptions& options);
+
+/// The absolute maximum of each of a layer's K input channels: both, or neither.
+struct SmoothingScaleInputs {
+  ConstTensor input_max{};   ///< [K], over calibration data
+  ConstTensor weight_max{};  ///< [K], over the weights of all layers that read the input
+};
+
+/// Fills in the float32 [K] smooth_scale that goes with `rotate`: fixed pseudo-random signs, times
+/// SmoothQuant's factors if the maxima are given.
+ONEPASS_API void smoothing_scale(const SmoothingScaleInputs& in, const Tensor& scale);
 
 struct DequantizeInputs {
   ConstTensor y{};

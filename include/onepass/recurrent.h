@@ -39,13 +39,17 @@ struct RecurrentResults {
   T c{};  ///< likewise; for an LSTM only
 };
 
-/// The D axis may be left out when it is 1.
+/// The D axis may be left out when it is 1. The matrices are all floats, or all int8 with a float32
+/// scale for each of their rows, which makes the layer int8 whatever its options say.
 struct LstmWeights {
   ConstTensor weight_ih{};  ///< [D, 4H, I]
   ConstTensor weight_hh{};  ///< [D, 4H, H]
   ConstTensor bias{};       ///< [D, 4H], optional
   /// [D, P, H], optional. P then replaces H in h, y and the last axis of weight_hh.
   ConstTensor weight_hr{};
+  ConstTensor weight_ih_scale{};  ///< [D, 4H]
+  ConstTensor weight_hh_scale{};  ///< [D, 4H]
+  ConstTensor weight_hr_scale{};  ///< [D, P]
 };
 
 struct LstmOptions {
@@ -55,12 +59,14 @@ struct LstmOptions {
   std::optional<QuantType> quantize{};  ///< none, or kInt8
 };
 
-/// The D axis may be left out when it is 1.
+/// The D axis and the scales are as in LstmWeights.
 struct GruWeights {
-  ConstTensor weight_ih{};  ///< [D, 3H, I]
-  ConstTensor weight_hh{};  ///< [D, 3H, H]
-  ConstTensor bias_ih{};    ///< [D, 3H], optional
-  ConstTensor bias_hh{};    ///< [D, 3H], optional
+  ConstTensor weight_ih{};        ///< [D, 3H, I]
+  ConstTensor weight_hh{};        ///< [D, 3H, H]
+  ConstTensor bias_ih{};          ///< [D, 3H], optional
+  ConstTensor bias_hh{};          ///< [D, 3H], optional
+  ConstTensor weight_ih_scale{};  ///< [D, 3H]
+  ConstTensor weight_hh_scale{};  ///< [D, 3H]
 };
 
 struct GruOptions {
@@ -68,6 +74,20 @@ struct GruOptions {
   std::string_view gate_order = "rzn";  ///< any order of these letters; ONNX has "zrn"
   bool linear_before_reset = true;      ///< the reset gate scales h's product, and not h
   std::optional<QuantType> quantize{};  ///< none, or kInt8
+};
+
+/// The portable form of an int8 layer's weights, which is the same on every CPU. T is Tensor or
+/// TensorType. Each has its D axis, and the gates are in the layer's gate_order.
+template <class T>
+struct RecurrentInt8Weights {
+  T weight_ih{};
+  T weight_hh{};
+  T weight_hr{};  ///< only with a projection
+  T weight_ih_scale{};
+  T weight_hh_scale{};
+  T weight_hr_scale{};
+  T bias_ih{};  ///< float32; for an LSTM its one bias, with forget_bias added
+  T bias_hh{};  ///< float32; for a GRU only
 };
 
 class PackedLayer;
@@ -79,6 +99,10 @@ class ONEPASS_API RecurrentLayer {
                   const RecurrentOptions& options = {}, const Context& context = {}) const;
   RecurrentResults<TensorType> infer(const RecurrentInputs& in,
                                      const RecurrentOptions& options = {}) const;
+
+  /// Writes the weights of an int8 layer. One that is built from them gives the same bits.
+  void int8_weights(const RecurrentInt8Weights<Tensor>& out) const;
+  RecurrentInt8Weights<TensorType> int8_weight_types() const;
 
   /// The memory that the packed weights take.
   std::int64_t packed_bytes() const;

@@ -5,15 +5,20 @@ Results are PyTorch tensors when the first argument is one, and NumPy arrays oth
 
 from onepass import _core
 from onepass._activations import bias_gate_gelu, gated_activation
-from onepass._layers import GRU, LSTM, DynamicRnnV2Result, QuantizedLinear, dynamic_rnn_v2
+from onepass._layers import GRU, LSTM, DynamicRnnV2Result, dynamic_rnn_v2
 from onepass._layouts import from_layout, to_layout
+from onepass._linear import QuantizedLinear, QuantizedLinearGroup, QuantizedMLP
 from onepass._norms import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
 from onepass._planning import Plan, TensorSpec, infer, plan
 from onepass._quantizers import (
+    AddLayerNormDynamicQuantResult,
     AddRmsNormDynamicQuantResult,
+    activation_dynamic_quant,
+    add_layer_norm_dynamic_quant,
     add_rms_norm_dynamic_quant,
     dequantize,
     dynamic_quant,
+    smoothing_scale,
 )
 from onepass._threads import get_num_threads, set_num_threads
 
@@ -22,12 +27,17 @@ __version__: str = _core.version
 __all__ = [
     "GRU",
     "LSTM",
+    "AddLayerNormDynamicQuantResult",
     "AddRmsNormDynamicQuantResult",
     "DynamicRnnV2Result",
     "Plan",
     "QuantizedLinear",
+    "QuantizedLinearGroup",
+    "QuantizedMLP",
     "TensorSpec",
+    "activation_dynamic_quant",
     "add_layer_norm",
+    "add_layer_norm_dynamic_quant",
     "add_rms_norm",
     "add_rms_norm_dynamic_quant",
     "bias_gate_gelu",
@@ -43,5 +53,6 @@ __all__ = [
     "plan",
     "rms_norm",
     "set_num_threads",
+    "smoothing_scale",
     "to_layout",
 ]

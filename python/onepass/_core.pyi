@@ -11,7 +11,7 @@ class Placeholder:
     def dtype(self) -> str: ...
 
 class Packed:
-    """What PackedLSTM, PackedGRU and PackedLinear have in common."""
+    """What the classes of packed layers have in common."""
 
     @property
     def packed_bytes(self) -> int: ...
@@ -41,6 +41,9 @@ add_layer_norm: Callable[..., Any]
 add_rms_norm: Callable[..., Any]
 add_rms_norm_dynamic_quant: Callable[..., tuple[Any, ...]]
 dynamic_quant: Callable[..., tuple[Any, Any]]
+add_layer_norm_dynamic_quant: Callable[..., tuple[Any, ...]]
+activation_dynamic_quant: Callable[..., tuple[Any, Any]]
+smoothing_scale: Callable[..., Any]
 dequantize: Callable[..., Any]
 gated_activation: Callable[..., Any]
 bias_gate_gelu: Callable[..., Any]
@@ -51,6 +54,13 @@ dynamic_rnn_v2: Callable[..., tuple[Any, ...]]
 pack_lstm: Callable[..., Packed]
 pack_gru: Callable[..., Packed]
 pack_linear: Callable[..., Packed]
+pack_linear_group: Callable[..., Packed]
+pack_mlp: Callable[..., Packed]
 lstm: Callable[..., tuple[Any, Any, Any]]
 gru: Callable[..., tuple[Any, Any]]
 quantized_linear: Callable[..., Any]
+quantized_linear_group: Callable[..., tuple[Any, ...]]
+quantized_mlp: Callable[..., Any]
+linear_int8_weights: Callable[..., tuple[Any, ...]]
+lstm_int8_weights: Callable[..., tuple[Any, ...]]
+gru_int8_weights: Callable[..., tuple[Any, ...]]

@@ -1,9 +1,10 @@
-"""The operators that hold packed weights, and `dynamic_rnn_v2`."""
+"""What the layers with packed weights share, the recurrent ones, and `dynamic_rnn_v2`."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from onepass import _core
-from onepass._typing import Array, DTypeLike
+from onepass._typing import Array
 
 
 def check_quantize(caller: str, quantize: object) -> None:
@@ -12,7 +13,7 @@ def check_quantize(caller: str, quantize: object) -> None:
         raise ValueError(f"{caller}: quantize must be None or 'int8', got {quantize!r}")
 
 
-class _Layer:
+class Layer:
     """Owns a packed copy of its weights. It never changes, so threads can share it."""
 
     __slots__ = ("__weakref__", "_packed")
@@ -35,13 +36,25 @@ class _Layer:
         )
 
 
-class LSTM(_Layer):
+class _Recurrent(Layer):
+    __slots__ = ("_options",)
+    _options: dict[str, Any]
+
+    def _portable(self, arrays: Sequence[Any], input_bias: str) -> dict[str, Any]:
+        matrices = "weight_ih", "weight_hh", "weight_hr"
+        names = (*matrices, *(f"{name}_scale" for name in matrices), input_bias, "bias_hh")
+        given = {name: a for name, a in zip(names, arrays, strict=True) if a is not None}
+        return given | self._options
+
+
+class LSTM(_Recurrent):
     """A whole LSTM layer.
 
     With D directions, the weights are `[D, 4H, I]`, `[D, 4H, H]` and `[D, 4H]`; the D axis may be
     left out when it is 1. `bias` is the sum of PyTorch's two. `weight_hr`, `[D, P, H]`, projects h
     to P. `direction` is "forward", "reverse" or "bidirectional". `gate_order` is any order of the
-    letters: ONNX has "iofg". `quantize` is None or "int8".
+    letters: ONNX has "iofg". `quantize` is None or "int8". Weights that are int8 already come with
+    a float32 scale for each of their rows.
     """
 
     __slots__ = ()
@@ -57,10 +70,19 @@ class LSTM(_Layer):
         gate_order: str = "ifgo",
         forget_bias: float = 0.0,
         quantize: str | None = None,
+        weight_ih_scale: Array | None = None,
+        weight_hh_scale: Array | None = None,
+        weight_hr_scale: Array | None = None,
     ) -> None:
-        self._packed = _core.pack_lstm(
-            weight_ih, weight_hh, bias, weight_hr, direction, gate_order, forget_bias, quantize
-        )
+        weights = weight_ih, weight_hh, bias, weight_hr
+        scales = weight_ih_scale, weight_hh_scale, weight_hr_scale
+        options = direction, gate_order, forget_bias, quantize
+        self._packed = _core.pack_lstm(*weights, *scales, *options)
+        self._options = {"direction": direction, "gate_order": gate_order}
+
+    def int8_weights(self) -> dict[str, Any]:
+        """The keywords that build this int8 layer again, on any CPU. The arrays are NumPy's."""
+        return self._portable(_core.lstm_int8_weights(self._packed), "bias")
 
     def __call__(
         self,
@@ -79,7 +101,7 @@ class LSTM(_Layer):
         return _core.lstm(self._packed, x, lengths, h0, c0, batch_first)
 
 
-class GRU(_Layer):
+class GRU(_Recurrent):
     """A whole GRU layer.
 
     It is like `LSTM`, with 3H for 4H; ONNX's `gate_order` is "zrn". Without `linear_before_reset`
@@ -99,11 +121,20 @@ class GRU(_Layer):
         gate_order: str = "rzn",
         linear_before_reset: bool = True,
         quantize: str | None = None,
+        weight_ih_scale: Array | None = None,
+        weight_hh_scale: Array | None = None,
     ) -> None:
-        weights = weight_ih, weight_hh, bias_ih, bias_hh
-        self._packed = _core.pack_gru(
-            *weights, direction, gate_order, linear_before_reset, quantize
-        )
+        weights = weight_ih, weight_hh, bias_ih, bias_hh, weight_ih_scale, weight_hh_scale
+        self._options = {
+            "direction": direction,
+            "gate_order": gate_order,
+            "linear_before_reset": linear_before_reset,
+        }
+        self._packed = _core.pack_gru(*weights, *self._options.values(), quantize)
+
+    def int8_weights(self) -> dict[str, Any]:
+        """The keywords that build this int8 layer again, on any CPU. The arrays are NumPy's."""
+        return self._portable(_core.gru_int8_weights(self._packed), "bias_ih")
 
     def __call__(
         self,
@@ -115,22 +146,6 @@ class GRU(_Layer):
     ) -> tuple[Array, Array]:
         """Runs x, `[T, B, I]`, and returns `(y, h)`, as `LSTM` does."""
         return _core.gru(self._packed, x, lengths, h0, None, batch_first)
-
-
-class QuantizedLinear(_Layer):
-    """A linear layer whose `[N, K]` weight is stored as int8, with a scale for each of the N."""
-
-    __slots__ = ()
-
-    def __init__(self, weight: Array, bias: Array | None = None) -> None:
-        self._packed = _core.pack_linear(weight, bias)
-
-    def __call__(self, y: Array, scale: Array, *, dtype: DTypeLike | None = None) -> Array:
-        """Multiplies the int8 rows and scales that the quantizing operators return.
-
-        The integer product is exact. The result is `[..., N]`, and float32 unless `dtype` is given.
-        """
-        return _core.quantized_linear(self._packed, y, scale, dtype)
 
 
 class DynamicRnnV2Result(NamedTuple):

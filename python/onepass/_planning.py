@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from onepass import _activations, _core, _layers, _layouts, _norms, _quantizers
+from onepass import _activations, _core, _layers, _layouts, _linear, _norms, _quantizers
 from onepass._typing import DTypeLike
 
 
@@ -32,6 +32,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
         _norms.add_rms_norm,
         _quantizers.add_rms_norm_dynamic_quant,
         _quantizers.dynamic_quant,
+        _quantizers.add_layer_norm_dynamic_quant,
+        _quantizers.activation_dynamic_quant,
         _quantizers.dequantize,
         _activations.gated_activation,
         _activations.bias_gate_gelu,
@@ -44,7 +46,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 
 
 def _function(caller: str, operator: str | Callable[..., Any]) -> Callable[..., Any]:
-    if isinstance(operator, _layers.LSTM | _layers.GRU | _layers.QuantizedLinear):
+    if isinstance(operator, _layers.Layer):
         return operator
     name = getattr(operator, "__name__", operator)
     if name not in OPERATORS:
@@ -90,10 +92,12 @@ def plan(
         "add_rms_norm": {"x2": rows},
         "add_rms_norm_dynamic_quant": {"x2": rows, "gamma": TensorSpec(shape[-1:], dtype)},
         "dequantize": {"scale": TensorSpec(shape[:-1], "float32")},
-        "QuantizedLinear": {"scale": TensorSpec(shape[:-1], "float32")},
+        "activation_dynamic_quant": {"activation": "silu"},
         "gated_activation": {"activation": "silu"},
         "group_norm": {"num_groups": 1},
     }
-    arguments = required.get(getattr(function, "__name__", type(function).__name__), {}) | options
+    arguments = required.get(getattr(function, "__name__", ""), {}) | options
+    if isinstance(function, _linear.Product) and _core.placeholder(*rows, True).dtype == "int8":
+        arguments = required["dequantize"] | arguments
     keywords = {name: _to_placeholder(value, wants_plan=True) for name, value in arguments.items()}
     return Plan(*function(_to_placeholder(rows, wants_plan=True), **keywords))

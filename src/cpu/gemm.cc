@@ -238,12 +238,9 @@ void prepare_codes(CodeRow& row, std::int64_t depth) {
   finish_codes(row, depth);
 }
 
-void quantize_row(const float* values, std::int64_t depth, CodeRow& row) {
-  const Operand x{reinterpret_cast<std::byte*>(const_cast<float*>(values)), 0, 0, DType::kFloat32,
-                  false};
-  Ints peaks = ints(0);
-  sweep(0, depth, [&](auto at) ONEPASS_LAMBDA { peaks = raise_peak(peaks, load<Float32>(at, x)); });
-  const RowScale scaling = row_scale(peak_of(peaks), 127);
+void encode_row(const float* values, std::int64_t depth, float peak, CodeRow& row) {
+  const Operand x = float_rows(values);
+  const RowScale scaling = row_scale(peak, 127);
   const float multiplier = scaling.multiplier;
   row.scale = scaling.scale;
   sweep(0, depth, [&](auto at) ONEPASS_LAMBDA {
@@ -252,6 +249,13 @@ void quantize_row(const float* values, std::int64_t depth, CodeRow& row) {
     hn::Store(codes, U8(), as<std::uint8_t>(row.codes() + at.index));
   });
   finish_codes(row, depth);
+}
+
+void quantize_row(const float* values, std::int64_t depth, CodeRow& row) {
+  const Operand x = float_rows(values);
+  Ints peaks = ints(0);
+  sweep(0, depth, [&](auto at) ONEPASS_LAMBDA { peaks = raise_peak(peaks, load<Float32>(at, x)); });
+  HWY_NAMESPACE::encode_row(values, depth, peak_of(peaks), row);
 }
 
 }  // namespace
@@ -271,6 +275,10 @@ void prepare_codes(CodeRow& row, std::int64_t depth) {
 
 void quantize_row(const float* values, std::int64_t depth, CodeRow& row) {
   ONEPASS_DISPATCH(quantize_row)(values, depth, row);
+}
+
+void encode_row(const float* values, std::int64_t depth, float peak, CodeRow& row) {
+  ONEPASS_DISPATCH(encode_row)(values, depth, peak, row);
 }
 
 }  // namespace onepass::cpu

@@ -72,4 +72,7 @@ void prepare_codes(CodeRow& row, std::int64_t depth);
 /// Makes a code row of floats, by dynamic_quant's rules.
 void quantize_row(const float* values, std::int64_t depth, CodeRow& row);
 
+/// The same, where their absolute maximum is known.
+void encode_row(const float* values, std::int64_t depth, float peak, CodeRow& row);
+
 }  // namespace onepass::cpu

@@ -33,6 +33,11 @@ struct Operand {
     return {data + index * stride, stride, ahead, dtype, stream};
   }
 
+  /// The same operand, starting at a later column.
+  Operand column(std::int64_t index) const {
+    return {data + index * size_of(dtype), stride, ahead, dtype, stream};
+  }
+
   /// For operands with one float32 a row.
   float scalar(std::int64_t index) const {
     float value = 0;
@@ -43,6 +48,12 @@ struct Operand {
     std::memcpy(data + index * stride, &value, sizeof(value));
   }
 };
+
+/// Rows of float32 in scratch, so many elements apart.
+inline Operand float_rows(const float* data, std::int64_t stride = 0) {
+  return {reinterpret_cast<std::byte*>(const_cast<float*>(data)), 4 * stride, 0, DType::kFloat32,
+          false};
+}
 
 /// Makes this thread's streamed stores visible before anything that it does next.
 inline void fence_streams() {

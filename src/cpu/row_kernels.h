@@ -96,9 +96,24 @@ struct GateOperands {
   Operand up_bias;
   Activation activation;
   Operand y;
+  Operand residual{};
 };
 
 /// y = activation(gate + gate_bias) * (up + up_bias)
 void gate(const GateOperands& operands, Extent extent);
+
+/// The same plus the residual, for rows in the cache. Any term but `gate` may be absent.
+void epilogue(const GateOperands& operands, Extent extent);
+
+struct RotationOperands {
+  Operand x;
+  Operand shift;   ///< optional
+  Operand smooth;  ///< optional
+  bool rotate;
+};
+
+/// Writes (x + shift) * smooth for one row, rotated if asked, and returns its absolute maximum.
+/// Every target gives the same bits.
+float smooth_and_rotate(const RotationOperands& operands, std::int64_t columns, float* to);
 
 }  // namespace onepass::cpu

@@ -1,7 +1,7 @@
 // gated_activation, and bias_gate_gelu, which is one choice of its options.
 
-#include "core/checker.h"
-#include "onepass/activation.h"
+#include "ops/gated_activation.h"
+
 #include "ops/row_operator.h"
 
 namespace onepass {
@@ -10,27 +10,6 @@ namespace {
 constexpr Checker kGated("gated_activation");
 constexpr Checker kBiasGateGelu("bias_gate_gelu");
 constexpr GatedActivationOptions kGeluOnFirstHalf{.activation = Activation::kGeluTanh};
-
-TensorType infer(const Checker& check, const GatedActivationInputs& in,
-                 const GatedActivationOptions& options) {
-  check.rows({"x", in.x});
-  if (options.activation == Activation::kNone || options.activation > Activation::kSigmoid) {
-    check.bad_value("activation must be gelu_tanh, gelu, silu, relu or sigmoid, got ",
-                    name_of(options.activation));
-  }
-  const Shape shape = check.more_rows({"up", in.up}, in.x.shape);
-  const Shape length = check.floats({"bias", in.bias}, {shape[-1]});
-  if (in.up) {
-    if (options.gate != Gate::kFirst)
-      check.bad_value("gate must be first when up is given, as x is then the gate");
-    return {in.x.dtype, shape.with(-1, check.floats({"up_bias", in.up_bias}, length)[0])};
-  }
-  if (in.up_bias) check.bad_value("up_bias needs up; without it, bias covers both halves of x");
-  if (length[0] == kUnknown) return {in.x.dtype, shape};
-  if (length[0] % 2 != 0)
-    check.bad_value("the last axis of x must be even to split in two, got ", length[0]);
-  return {in.x.dtype, shape.with(-1, length[0] / 2)};
-}
 
 ConstTensor half_of(ConstTensor tensor, bool second) {
   if (!tensor) return tensor;
@@ -77,22 +56,49 @@ class GateOperator final : public RowOperator {
 
 void run(const Checker& check, const GatedActivationInputs& in, const Tensor& y,
          const GatedActivationOptions& options, const Context& context) {
-  const TensorType type = infer(check, in, options);
+  const TensorType type = infer_gate(check, in, options);
   check.memory({{"x", in.x}, {"bias", in.bias}, {"up", in.up}, {"up_bias", in.up_bias}},
                {{"y", y, type}}, context);
-  const bool second = options.gate == Gate::kSecond;
-  const GatedActivationInputs halves =
-      in.up ? in
-            : GatedActivationInputs{half_of(in.x, second), half_of(in.bias, second),
-                                    half_of(in.x, !second), half_of(in.bias, !second)};
-  GateOperator(halves, y, options.activation).run(check, in.x, context);
+  GateOperator(split_gate(in, options.gate), y, options.activation).run(check, in.x, context);
 }
 
 }  // namespace
 
+void check_activation(const Checker& check, Activation activation) {
+  if (activation == Activation::kNone || activation > Activation::kSigmoid) {
+    check.bad_value("activation must be gelu_tanh, gelu, silu, relu or sigmoid, got ",
+                    name_of(activation));
+  }
+}
+
+TensorType infer_gate(const Checker& check, const GatedActivationInputs& in,
+                      const GatedActivationOptions& options) {
+  check.rows({"x", in.x});
+  check_activation(check, options.activation);
+  const Shape shape = check.more_rows({"up", in.up}, in.x.shape);
+  const Shape length = check.floats({"bias", in.bias}, {shape[-1]});
+  if (in.up) {
+    if (options.gate != Gate::kFirst)
+      check.bad_value("gate must be first when up is given, as x is then the gate");
+    return {in.x.dtype, shape.with(-1, check.floats({"up_bias", in.up_bias}, length)[0])};
+  }
+  if (in.up_bias) check.bad_value("up_bias needs up; without it, bias covers both halves of x");
+  if (length[0] == kUnknown) return {in.x.dtype, shape};
+  if (length[0] % 2 != 0)
+    check.bad_value("the last axis of x must be even to split in two, got ", length[0]);
+  return {in.x.dtype, shape.with(-1, length[0] / 2)};
+}
+
+GatedActivationInputs split_gate(const GatedActivationInputs& in, Gate gate) {
+  if (in.up) return in;
+  const bool second = gate == Gate::kSecond;
+  return {half_of(in.x, second), half_of(in.bias, second), half_of(in.x, !second),
+          half_of(in.bias, !second)};
+}
+
 TensorType infer_gated_activation(const GatedActivationInputs& in,
                                   const GatedActivationOptions& options) {
-  return infer(kGated, in, options);
+  return infer_gate(kGated, in, options);
 }
 
 void gated_activation(const GatedActivationInputs& in, const Tensor& y,
@@ -101,7 +107,7 @@ void gated_activation(const GatedActivationInputs& in, const Tensor& y,
 }
 
 TensorType infer_bias_gate_gelu(const BiasGateGeluInputs& in) {
-  return infer(kBiasGateGelu, {.x = in.x, .bias = in.bias}, kGeluOnFirstHalf);
+  return infer_gate(kBiasGateGelu, {.x = in.x, .bias = in.bias}, kGeluOnFirstHalf);
 }
 
 void bias_gate_gelu(const BiasGateGeluInputs& in, const Tensor& y, const Context& context) {

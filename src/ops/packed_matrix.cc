@@ -1,7 +1,8 @@
 #include "ops/packed_matrix.h"
 
 #include <algorithm>
-#include <cstring>
+#include <span>
+#include <utility>
 
 #include "core/cpu_info.h"
 #include "core/strided.h"
@@ -21,34 +22,78 @@ constexpr std::int64_t kMaxInt8Depth = 1 << 17;
 /// shorter runs cost such a small layer little.
 std::int64_t run_length(std::int64_t units) { return units < kUnitBlock ? 32 : 256; }
 
-/// A matrix as rows of codes plus 128, padded to quads, with their scales.
-class StoredCodes {
+/// A matrix from one of its rows on.
+Plane plane_of(const ConstTensor& matrix, std::int64_t row) {
+  const int size = size_of(matrix.dtype);
+  return {bytes_of(matrix) + row * matrix.stride(0) * size, matrix.stride(0) * size,
+          matrix.stride(1) * size};
+}
+
+Line line_at(const ConstTensor& vector, std::int64_t index) {
+  return {vector, index * vector.stride(0) * size_of(vector.dtype)};
+}
+
+/// The rows of one panel on their way in or out: codes plus 128, padded to quads.
+class PanelRows {
  public:
-  StoredCodes(std::string_view op, const ConstTensor& weights)
-      : rows_(weights.shape[0]),
-        stride_(round_up(weights.shape[1], 4)),
-        codes_(allocate(op, rows_ * stride_)),
-        scales_(allocate(op, rows_ * 4)) {
-    std::fill_n(codes_.get(), rows_ * stride_, std::byte{0});
-    const OpenMpExecutor serial(1);
-    dynamic_quant({weights},
-                  {{codes_.get(), DType::kInt8, weights.shape, {stride_, 1}},
-                   {scales_.get(), DType::kFloat32, {rows_}}},
-                  {}, {.executor = &serial});
-    std::for_each_n(codes_.get(), rows_ * stride_,
-                    [](std::byte& code) { code ^= std::byte{0x80}; });
+  PanelRows(const Checker& check, std::int64_t depth)
+      : check_(check),
+        depth_(depth),
+        stride_(round_up(depth, 4)),
+        codes_(allocate(check.op(), kPanel * stride_)) {}
+
+  /// Takes `count` rows from `row` on, and writes their scales.
+  void read(const MatrixSource& source, std::int64_t row, std::int64_t count, float* scales) const {
+    std::fill_n(codes_.get(), count * stride_, std::byte{0});
+    if (source.scales) {
+      copy_plane(plane_of(source.weights, row), {codes_.get(), stride_, 1}, count, depth_, 1);
+      line_at(source.scales, row).read(count, scales);
+    } else {
+      const OpenMpExecutor serial(1);
+      const ConstTensor& weights = source.weights;
+      dynamic_quant({{plane_of(weights, row).data, weights.dtype, {count, depth_}, weights.strides},
+                     source.multiplier},
+                    {{codes_.get(), DType::kInt8, {count, depth_}, {stride_, 1}},
+                     {scales, DType::kFloat32, {count}}},
+                    {.rotate = source.rotate}, {.executor = &serial});
+    }
+    flip(count);
+    const std::span codes(codes_.get(), static_cast<std::size_t>(count * stride_));
+    if (depth_ == kMaxInt8Depth && std::ranges::count(codes, std::byte{0}) > 0) {
+      check_.bad_value("int8 weights with ", depth_, " inputs must not hold -128");
+    }
   }
 
-  /// The matrix with one element for each four codes.
-  ConstTensor quads() const { return {codes_.get(), DType::kInt32, {rows_, stride_ / 4}}; }
-  ConstTensor scales() const { return {scales_.get(), DType::kFloat32, {rows_}}; }
+  void write(const Tensor& weights, std::int64_t row, std::int64_t count) const {
+    flip(count);
+    copy_plane({codes_.get(), stride_, 1}, plane_of(weights, row), count, depth_, 1);
+  }
+
+  /// The rows as the columns of a matrix with one element for each four codes.
+  Plane quads() const { return {codes_.get(), 4, stride_}; }
 
  private:
-  std::int64_t rows_;
+  void flip(std::int64_t count) const {
+    auto* quads = reinterpret_cast<std::uint32_t*>(codes_.get());
+    std::for_each_n(quads, count * stride_ / 4, [](std::uint32_t& quad) { quad ^= 0x80808080U; });
+  }
+
+  const Checker& check_;
+  std::int64_t depth_;
   std::int64_t stride_;
   Buffer codes_;
-  Buffer scales_;
 };
+
+/// Calls body(row, column, count) for each panel, which holds so many rows of the matrix.
+template <class Body>
+void for_each_panel(const ColumnOrder& order, const Body& body) {
+  for (int gate = 0; gate < order.gates; ++gate) {
+    for (std::int64_t unit = 0; unit < order.units; unit += kPanel) {
+      body(order.source[static_cast<std::size_t>(gate)] * order.units + unit,
+           order.column(gate, unit), std::min(kPanel, order.units - unit));
+    }
+  }
+}
 
 }  // namespace
 
@@ -61,16 +106,15 @@ std::int64_t ColumnOrder::column(int gate, std::int64_t unit) const {
   return block * gates + gate * block_width(block) + unit - block;
 }
 
-PackedMatrix::PackedMatrix(std::string_view op, const ConstTensor& weights, const ConstTensor& bias,
-                           const ColumnOrder& order, bool quantize) {
-  const std::optional<StoredCodes> codes =
-      quantize ? std::optional<StoredCodes>(std::in_place, op, weights) : std::nullopt;
-  const ConstTensor source = codes ? codes->quads() : weights;
-  const int size = size_of(source.dtype);
-  const std::int64_t stride = round_up(source.shape[1] * kPanel * size, kCacheLine);
+PackedMatrix::PackedMatrix(const Checker& check, const MatrixSource& source,
+                           const ColumnOrder& order) {
+  const std::int64_t depth = source.weights.shape[1];
+  const int size = source.quantize ? 4 : size_of(source.weights.dtype);
+  const std::int64_t elements = source.quantize ? ceil_div(depth, 4) : depth;
+  const std::int64_t stride = round_up(elements * kPanel * size, kCacheLine);
   const std::int64_t columns = order.columns();
   bytes_ = columns / kPanel * stride + 2 * columns * 4;
-  memory_ = allocate(op, bytes_);
+  memory_ = allocate(check.op(), bytes_);
   std::fill_n(memory_.get(), bytes_, std::byte{0});
   Carver carver(memory_.get());
   auto* data = carver.take<std::byte>(columns / kPanel * stride);
@@ -78,25 +122,35 @@ PackedMatrix::PackedMatrix(std::string_view op, const ConstTensor& weights, cons
   bias_ = carver.take<float>(columns);
   panels_ = {data,
              stride,
-             weights.shape[1],
+             depth,
              run_length(order.units),
              bias_,
              scales,
-             quantize ? DType::kInt8 : weights.dtype};
+             source.quantize ? DType::kInt8 : source.weights.dtype};
 
-  for (int gate = 0; gate < order.gates; ++gate) {
-    for (std::int64_t unit = 0; unit < order.units; unit += kPanel) {
-      const std::int64_t row = order.source[static_cast<std::size_t>(gate)] * order.units + unit;
-      const std::int64_t column = order.column(gate, unit);
-      const std::int64_t count = std::min(kPanel, order.units - unit);
-      copy_plane({bytes_of(source) + row * source.stride(0) * size, source.stride(1) * size,
-                  source.stride(0) * size},
-                 {data + column / kPanel * stride, kPanel * size, size}, source.shape[1], count,
-                 size);
-      if (codes) Line(codes->scales(), row * 4).read(count, scales + column);
-      if (bias) Line(bias, row * bias.stride(0) * size_of(bias.dtype)).read(count, bias_ + column);
-    }
-  }
+  std::optional<PanelRows> codes;
+  if (source.quantize) codes.emplace(check, depth);
+  for_each_panel(order, [&](std::int64_t row, std::int64_t column, std::int64_t count) {
+    Plane from = plane_of(source.weights, row);
+    std::swap(from.row_stride, from.column_stride);
+    if (codes) codes->read(source, row, count, scales + column);
+    copy_plane(codes ? codes->quads() : from,
+               {data + column / kPanel * stride, kPanel * size, size}, elements, count, size);
+    if (source.bias) line_at(source.bias, row).read(count, bias_ + column);
+  });
+}
+
+void PackedMatrix::unpack(const Checker& check, const ColumnOrder& order, const Tensor& weights,
+                          const Tensor& scales, const Tensor& bias) const {
+  const PanelRows codes(check, panels_.depth);
+  for_each_panel(order, [&](std::int64_t row, std::int64_t column, std::int64_t count) {
+    copy_plane(
+        {const_cast<std::byte*>(panels_.data) + column / kPanel * panels_.stride, kPanel * 4, 4},
+        codes.quads(), ceil_div(panels_.depth, 4), count, 4);
+    codes.write(weights, row, count);
+    line_at(scales, row).write(count, panels_.scales + column);
+    if (bias) line_at(bias, row).write(count, bias_ + column);
+  });
 }
 
 void PackedMatrix::shift_bias(const ColumnOrder& order, int gate, float amount) {
@@ -108,6 +162,18 @@ bool wants_int8(const Checker& check, std::optional<QuantType> quantize) {
     check.bad_value("quantize must be int8 or left out, got ", name_of(*quantize));
   }
   return quantize.has_value();
+}
+
+void check_weight_types(const Checker& check, Argument weights, Argument scales) {
+  if (weights.tensor.dtype != DType::kInt8) {
+    check.floating(weights);
+    if (scales.tensor) check.bad_type(scales.name, " needs an int8 ", weights.name);
+  } else if (!scales.tensor) {
+    check.bad_type(weights.name, " must be float32, float16 or bfloat16, or come with ",
+                   scales.name, ", got int8");
+  } else if (scales.tensor.dtype != DType::kFloat32) {
+    check.bad_type(scales.name, " must be float32, got ", scales.tensor.dtype);
+  }
 }
 
 void check_int8_depth(const Checker& check, std::string_view name, std::int64_t depth) {

@@ -23,13 +23,25 @@ struct ColumnOrder {
   std::int64_t column(int gate, std::int64_t unit) const;
 };
 
+/// What a product's weights are made of. All but `weights` are optional.
+struct MatrixSource {
+  ConstTensor weights{};     ///< [gates * units, depth]: floats, or int8 with their scales
+  ConstTensor scales{};      ///< [gates * units]
+  ConstTensor bias{};        ///< [gates * units]
+  bool quantize = false;     ///< must be set for int8 weights
+  ConstTensor multiplier{};  ///< [depth]; applied to float weights before they are quantized
+  bool rotate = false;       ///< likewise
+};
+
 /// The weights and bias of a product, in the layout that the kernel streams.
 class PackedMatrix {
  public:
   PackedMatrix() = default;
-  /// `weights` is [gates * units, depth]. `bias` is [gates * units] or absent.
-  PackedMatrix(std::string_view op, const ConstTensor& weights, const ConstTensor& bias,
-               const ColumnOrder& order, bool quantize);
+  PackedMatrix(const Checker& check, const MatrixSource& source, const ColumnOrder& order);
+
+  /// Writes an int8 matrix as it would be given. `bias` may be absent.
+  void unpack(const Checker& check, const ColumnOrder& order, const Tensor& weights,
+              const Tensor& scales, const Tensor& bias) const;
 
   /// Adds to the bias of every unit of one gate.
   void shift_bias(const ColumnOrder& order, int gate, float amount);
@@ -46,6 +58,9 @@ class PackedMatrix {
 
 /// Checks a `quantize` option, and returns whether it asks for int8.
 bool wants_int8(const Checker& check, std::optional<QuantType> quantize);
+
+/// Checks that a matrix is float and has no scales, or int8 and has float32 ones.
+void check_weight_types(const Checker& check, Argument weights, Argument scales);
 
 /// Refuses weights whose rows are too long for their int8 product to fit 32 bits.
 void check_int8_depth(const Checker& check, std::string_view name, std::int64_t depth);

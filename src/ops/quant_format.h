@@ -1,7 +1,8 @@
 #pragma once
 
-// What the operators need to know of each code format.
+// What the operators need to know of each code format, and the checks that they share.
 
+#include <initializer_list>
 #include <string_view>
 
 #include "core/checker.h"
@@ -30,6 +31,28 @@ inline QuantFormat format_of(const Checker& check, std::string_view name, QuantT
       return {32768, DType::kUInt8, false};
   }
   check.bad_value(name, " must be a QuantType, got ", static_cast<int>(type));
+}
+
+/// Checks parameters of shape [D], which may tell D. Returns the shape of the rows.
+inline Shape with_vectors(const Checker& check, const Shape& shape,
+                          std::initializer_list<Argument> vectors) {
+  Shape length{shape[-1]};
+  for (const Argument& vector : vectors) length = check.floats(vector, length);
+  return shape.with(-1, length[0]);
+}
+
+/// The codes and scales of rows of this shape.
+inline DynamicQuantResults<TensorType> branch_types(const Checker& check, const Shape& shape,
+                                                    QuantType type) {
+  const QuantFormat format = format_of(check, "dst_type", type);
+  std::int64_t length = shape[-1];
+  if (format.packed && length != kUnknown) {
+    if (length % 2 != 0)
+      check.bad_value("dst_type int4 needs an even last axis, got shape ", shape);
+    length /= 2;
+  }
+  return {{format.storage, shape.with(-1, length)},
+          {DType::kFloat32, shape.slice(0, shape.rank() - 1)}};
 }
 
 }  // namespace onepass

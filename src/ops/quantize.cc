@@ -9,6 +9,7 @@
 #include "onepass/quant.h"
 #include "ops/quant_format.h"
 #include "ops/row_operator.h"
+#include "ops/staged_quantizer.h"
 
 namespace onepass {
 namespace {
@@ -38,27 +39,6 @@ std::array<bool, 4> resolve_mask(const Inputs& in, const Options& options) {
   if (in.smooth_scale2 && !mask[1])
     kFused.bad_value("smooth_scale2 is given, so output_mask must turn y2 on");
   return mask;
-}
-
-/// Checks parameters of shape [D], which may tell D. Returns the shape of the rows.
-Shape with_vectors(const Checker& check, const Shape& shape,
-                   std::initializer_list<Argument> vectors) {
-  Shape length{shape[-1]};
-  for (const Argument& vector : vectors) length = check.floats(vector, length);
-  return shape.with(-1, length[0]);
-}
-
-DynamicQuantResults<TensorType> branch_types(const Checker& check, const Shape& shape,
-                                             QuantType type) {
-  const QuantFormat format = format_of(check, "dst_type", type);
-  std::int64_t length = shape[-1];
-  if (format.packed && length != kUnknown) {
-    if (length % 2 != 0)
-      check.bad_value("dst_type int4 needs an even last axis, got shape ", shape);
-    length /= 2;
-  }
-  return {{format.storage, shape.with(-1, length)},
-          {DType::kFloat32, shape.slice(0, shape.rank() - 1)}};
 }
 
 /// Without gamma there is no norm. Without beta, one pass finds both the mean square and the peaks;
@@ -154,8 +134,26 @@ class QuantOperator final : public RowOperator {
   std::size_t branch_count_ = 0;
 };
 
+void run_rotated(const Checker& check, const Inputs& in, const Results<Tensor>& out,
+                 const Options& options, const Context& context) {
+  StagedQuantizer quantizer(in.x1.shape, {options.dst_type, true, options.min_scale});
+  const StagedNorm norm(quantizer.grid(), {in.x1, in.x2, in.gamma, {}}, false, options.epsilon,
+                        options.gamma_offset);
+  quantizer.add_inputs(in.beta, {in.smooth_scale1, in.smooth_scale2});
+  quantizer.add_outputs({{{out.y1, out.scale1}, {out.y2, out.scale2}}}, {out.y3, out.y4});
+  const Slot sum = quantizer.grid().output(out.x);
+  quantizer.run(check, in.x1, context, [&](const Tile& tile, cpu::Operand& values) {
+    if (in.gamma) {
+      norm.normalize(tile, sum, values);
+    } else {
+      values = norm.source(tile);
+    }
+  });
+}
+
 void run(const Checker& check, const Inputs& in, const Results<Tensor>& out, const Options& options,
          const Context& context) {
+  if (options.rotate) return run_rotated(check, in, out, options, context);
   QuantOperator(in, out, options, format_of(check, "dst_type", options.dst_type))
       .run(check, in.x1, context);
 }
@@ -220,7 +218,7 @@ void dynamic_quant(const DynamicQuantInputs& in, const DynamicQuantResults<Tenso
   kPlain.memory({{"x", in.x}, {"smooth_scale", in.smooth_scale}},
                 {{"y", out.y, types.y}, {"scale", out.scale, types.scale, false}}, context);
   run(kPlain, {.x1 = in.x, .smooth_scale1 = in.smooth_scale}, {.y1 = out.y, .scale1 = out.scale},
-      {.dst_type = options.dst_type}, context);
+      {.dst_type = options.dst_type, .rotate = options.rotate}, context);
 }
 
 }  // namespace onepass

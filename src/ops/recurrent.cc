@@ -56,27 +56,17 @@ void check_states_apart(const Checker& check, const RecurrentInputs& in, Result 
   }
 }
 
-std::shared_ptr<const PackedLayer> pack_lstm(const LstmWeights& weights,
-                                             const LstmOptions& options) {
-  const auto& [input, hidden, bias, projection] = weights;
-  const LayerShape shape = check_lstm(kLstm, weights, options);
-  kLstm.memory(
-      {{"weight_ih", input}, {"weight_hh", hidden}, {"bias", bias}, {"weight_hr", projection}}, {},
-      {});
-  return share<PackedLayer>(
-      kLstm.op(), shape,
-      LayerWeights{input, hidden, bias, {}, projection, static_cast<float>(options.forget_bias)});
-}
-
-std::shared_ptr<const PackedLayer> pack_gru(const GruWeights& weights, const GruOptions& options) {
-  const auto& [input, hidden, input_bias, hidden_bias] = weights;
-  const LayerShape shape = check_gru(kGru, weights, options);
-  kGru.memory({{"weight_ih", input},
-               {"weight_hh", hidden},
-               {"bias_ih", input_bias},
-               {"bias_hh", hidden_bias}},
-              {}, {});
-  return share<PackedLayer>(kGru.op(), shape, LayerWeights{input, hidden, input_bias, hidden_bias});
+std::shared_ptr<const PackedLayer> pack(const LayerShape& shape, const LayerWeights& weights) {
+  shape.check.memory({{"weight_ih", weights.input},
+                      {"weight_hh", weights.hidden},
+                      {"weight_hr", weights.projection},
+                      {shape.is_lstm() ? "bias" : "bias_ih", weights.input_bias},
+                      {"bias_hh", weights.hidden_bias},
+                      {"weight_ih_scale", weights.input_scale},
+                      {"weight_hh_scale", weights.hidden_scale},
+                      {"weight_hr_scale", weights.projection_scale}},
+                     {}, {});
+  return share<PackedLayer>(shape.check.op(), shape, weights);
 }
 
 /// Checks the weights under CANN's names, so that the LSTM's own checks cannot fail on them.
@@ -111,12 +101,31 @@ RecurrentLayer::RecurrentLayer(std::shared_ptr<const PackedLayer> packed)
     : packed_(std::move(packed)) {}
 
 Lstm::Lstm(const LstmWeights& weights, const LstmOptions& options)
-    : RecurrentLayer(pack_lstm(weights, options)) {}
+    : RecurrentLayer(pack(check_lstm(kLstm, weights, options), layer_weights(weights, options))) {}
 
 Gru::Gru(const GruWeights& weights, const GruOptions& options)
-    : RecurrentLayer(pack_gru(weights, options)) {}
+    : RecurrentLayer(pack(check_gru(kGru, weights, options), layer_weights(weights))) {}
 
 std::int64_t RecurrentLayer::packed_bytes() const { return packed_->bytes(); }
+
+RecurrentInt8Weights<TensorType> RecurrentLayer::int8_weight_types() const {
+  return packed_->int8_weight_types();
+}
+
+void RecurrentLayer::int8_weights(const RecurrentInt8Weights<Tensor>& out) const {
+  const auto types = int8_weight_types();
+  packed_->shape().check.memory({},
+                                {{"weight_ih", out.weight_ih, types.weight_ih},
+                                 {"weight_hh", out.weight_hh, types.weight_hh},
+                                 {"weight_hr", out.weight_hr, types.weight_hr},
+                                 {"weight_ih_scale", out.weight_ih_scale, types.weight_ih_scale},
+                                 {"weight_hh_scale", out.weight_hh_scale, types.weight_hh_scale},
+                                 {"weight_hr_scale", out.weight_hr_scale, types.weight_hr_scale},
+                                 {"bias_ih", out.bias_ih, types.bias_ih},
+                                 {"bias_hh", out.bias_hh, types.bias_hh}},
+                                {});
+  packed_->unpack(out);
+}
 
 RecurrentResults<TensorType> RecurrentLayer::infer(const RecurrentInputs& in,
                                                    const RecurrentOptions& options) const {

@@ -46,7 +46,13 @@ struct LayerWeights {
   ConstTensor hidden_bias{};
   ConstTensor projection{};
   float forget_bias = 0;
+  ConstTensor input_scale{};
+  ConstTensor hidden_scale{};
+  ConstTensor projection_scale{};
 };
+
+LayerWeights layer_weights(const LstmWeights& weights, const LstmOptions& options);
+LayerWeights layer_weights(const GruWeights& weights);
 
 LayerShape check_lstm(const Checker& check, const LstmWeights& weights, const LstmOptions& options);
 LayerShape check_gru(const Checker& check, const GruWeights& weights, const GruOptions& options);
@@ -67,6 +73,10 @@ class PackedLayer {
     return matrices_[static_cast<std::size_t>(direction)];
   }
   std::int64_t bytes() const;
+
+  RecurrentInt8Weights<TensorType> int8_weight_types() const;
+  /// `out` must have those types.
+  void unpack(const RecurrentInt8Weights<Tensor>& out) const;
 
  private:
   LayerShape shape_;

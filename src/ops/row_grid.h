@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -70,6 +71,18 @@ class RowGrid {
   /// Starts to fetch the grid itself into this thread's cache.
   void prefetch() const {
     for (Slot slot = 1; slot < count_; ++slot) __builtin_prefetch(&members_[slot]);
+  }
+
+  /// Calls body(tile) for each part of a window that lies in one run. The tile is not open yet.
+  template <class Body>
+  void for_each_run(const Window& window, const Body& body) const {
+    Tile tile;
+    static_cast<Window&>(tile) = window;
+    for (const auto end = window.row + window.extent.rows; tile.row < end;
+         tile.row += tile.extent.rows) {
+      tile.extent.rows = std::min(end - tile.row, left_in_run(tile.row));
+      body(tile);
+    }
   }
 
   /// Points the tile's operands at its window, copying inputs where needed. `next` is the window

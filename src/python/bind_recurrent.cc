@@ -1,35 +1,27 @@
-// The operators that hold packed weights, and dynamic_rnn_v2.
+// The recurrent layers, and dynamic_rnn_v2.
 
-#include "python/call.h"
+#include "python/layers.h"
 
 namespace onepass::python {
 namespace {
 
 using nb::handle;
 
-/// Bytes of weights that a row takes as long to multiply by as a norm takes for one element.
-constexpr std::int64_t kBytesPerElement = 16;
-
 std::optional<QuantType> quantize_from(const Call& call, handle object) {
   return object.is_none() ? std::nullopt : std::optional(call.quant_type("quantize", object));
 }
 
-/// Packs without the GIL.
-template <class Layer, class... Args>
-nb::object packed(const Args&... args) {
-  std::optional<Layer> layer;
-  {
-    const WithoutGil released;
-    layer.emplace(args...);
-  }
-  return nb::cast(std::move(*layer));
-}
-
 nb::object make_lstm(handle weight_ih, handle weight_hh, handle bias, handle weight_hr,
+                     handle weight_ih_scale, handle weight_hh_scale, handle weight_hr_scale,
                      handle direction, handle gate_order, handle forget_bias, handle quantize) {
   Call call("LSTM");
-  const LstmWeights weights{call.input("weight_ih", weight_ih), call.input("weight_hh", weight_hh),
-                            call.input("bias", bias), call.input("weight_hr", weight_hr)};
+  const LstmWeights weights{call.input("weight_ih", weight_ih),
+                            call.input("weight_hh", weight_hh),
+                            call.input("bias", bias),
+                            call.input("weight_hr", weight_hr),
+                            call.input("weight_ih_scale", weight_ih_scale),
+                            call.input("weight_hh_scale", weight_hh_scale),
+                            call.input("weight_hr_scale", weight_hr_scale)};
   return packed<Lstm>(
       weights, LstmOptions{call.choice("direction", direction, direction_named),
                            call.text("gate_order", gate_order),
@@ -37,21 +29,19 @@ nb::object make_lstm(handle weight_ih, handle weight_hh, handle bias, handle wei
 }
 
 nb::object make_gru(handle weight_ih, handle weight_hh, handle bias_ih, handle bias_hh,
-                    handle direction, handle gate_order, handle linear_before_reset,
-                    handle quantize) {
+                    handle weight_ih_scale, handle weight_hh_scale, handle direction,
+                    handle gate_order, handle linear_before_reset, handle quantize) {
   Call call("GRU");
-  const GruWeights weights{call.input("weight_ih", weight_ih), call.input("weight_hh", weight_hh),
-                           call.input("bias_ih", bias_ih), call.input("bias_hh", bias_hh)};
+  const GruWeights weights{call.input("weight_ih", weight_ih),
+                           call.input("weight_hh", weight_hh),
+                           call.input("bias_ih", bias_ih),
+                           call.input("bias_hh", bias_hh),
+                           call.input("weight_ih_scale", weight_ih_scale),
+                           call.input("weight_hh_scale", weight_hh_scale)};
   return packed<Gru>(weights,
                      GruOptions{call.choice("direction", direction, direction_named),
                                 call.text("gate_order", gate_order), truth(linear_before_reset),
                                 quantize_from(call, quantize)});
-}
-
-nb::object make_linear(handle weight, handle bias) {
-  Call call("QuantizedLinear");
-  return packed<QuantizedLinear>(
-      QuantizedLinearWeights{call.input("weight", weight), call.input("bias", bias)});
 }
 
 template <class Layer>
@@ -69,14 +59,20 @@ nb::object call_layer(handle self, handle x, handle lengths, handle h0, handle c
   return call.run([&](const Context& context) { layer(in, results, options, context); });
 }
 
-nb::object call_linear(handle self, handle y, handle scale, handle dtype) {
-  const auto& layer = nb::cast<const QuantizedLinear&>(self);
-  Call call("QuantizedLinear");
-  const QuantizedLinearInputs in{call.input("y", y), call.input("scale", scale)};
-  const QuantizedLinearOptions options{call.dtype("dtype", dtype)};
-  const Tensor result = call.output("result", layer.infer(in, options));
-  call.weigh(in.scale.shape, layer.packed_bytes() / kBytesPerElement);
-  return call.run([&](const Context& context) { layer(in, result, options, context); });
+template <class Layer>
+nb::object int8_weights(handle self) {
+  const Layer& layer = nb::cast<const Layer&>(self);
+  Call call(std::is_same_v<Layer, Lstm> ? "LSTM" : "GRU");
+  const auto types = layer.int8_weight_types();
+  const RecurrentInt8Weights<Tensor> out{call.output("weight_ih", types.weight_ih),
+                                         call.output("weight_hh", types.weight_hh),
+                                         call.output("weight_hr", types.weight_hr),
+                                         call.output("weight_ih_scale", types.weight_ih_scale),
+                                         call.output("weight_hh_scale", types.weight_hh_scale),
+                                         call.output("weight_hr_scale", types.weight_hr_scale),
+                                         call.output("bias_ih", types.bias_ih),
+                                         call.output("bias_hh", types.bias_hh)};
+  return call.run([&](const Context& /*context*/) { layer.int8_weights(out); });
 }
 
 nb::object call_dynamic_rnn(handle x, handle weight_input, handle weight_hidden, handle b,
@@ -108,25 +104,17 @@ nb::object call_dynamic_rnn(handle x, handle weight_input, handle weight_hidden,
   return call.run([&](const Context& context) { dynamic_rnn_v2(in, results, options, context); });
 }
 
-template <class Layer>
-void bind_class(nb::module_& module, const char* name) {
-  nb::class_<Layer>(module, name).def_prop_ro("packed_bytes", [](const Layer& layer) {
-    return layer.packed_bytes();
-  });
-}
-
 }  // namespace
 
 void bind_recurrent(nb::module_& module) {
   bind_class<Lstm>(module, "PackedLSTM");
   bind_class<Gru>(module, "PackedGRU");
-  bind_class<QuantizedLinear>(module, "PackedLinear");
   define(module, "pack_lstm", make_lstm);
   define(module, "pack_gru", make_gru);
-  define(module, "pack_linear", make_linear);
   define(module, "lstm", call_layer<Lstm>);
   define(module, "gru", call_layer<Gru>);
-  define(module, "quantized_linear", call_linear);
+  define(module, "lstm_int8_weights", int8_weights<Lstm>);
+  define(module, "gru_int8_weights", int8_weights<Gru>);
   define_operator<call_dynamic_rnn>(module, "dynamic_rnn_v2");
 }
 

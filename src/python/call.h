@@ -51,6 +51,12 @@ class Call {
     return about(name, [&] { return lookup(spelled); });
   }
 
+  /// Like choice, but None gives nothing.
+  template <class Lookup>
+  auto optional_choice(std::string_view name, nb::handle object, const Lookup& lookup) const {
+    return object.is_none() ? std::nullopt : std::optional(choice(name, object, lookup));
+  }
+
   /// The next result: taken from `out`, or allocated. An absent type gives None.
   Tensor output(std::string_view name, const TensorType& type) {
     return output(name, type, dense_strides(type.shape));
@@ -114,6 +120,7 @@ void bind_quantizers(nb::module_& module);
 void bind_activations(nb::module_& module);
 void bind_group_norm(nb::module_& module);
 void bind_layouts(nb::module_& module);
+void bind_linear(nb::module_& module);
 void bind_recurrent(nb::module_& module);
 void bind_torch(nb::module_& module);
 void bind_floor(nb::module_& module);

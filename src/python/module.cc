@@ -85,6 +85,7 @@ void bind(nb::module_& module) {
   bind_activations(module);
   bind_group_norm(module);
   bind_layouts(module);
+  bind_linear(module);
   bind_recurrent(module);
   bind_torch(module);
   bind_floor(module);

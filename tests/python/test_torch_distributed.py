@@ -56,6 +56,8 @@ def check_sharded_rows():
                 onepass.gated_activation(a, activation="silu", up=b),
             ],
             lambda a, b, g: onepass.add_rms_norm_dynamic_quant(a, b, g, smooth_scale1=g),
+            lambda a, b, g: onepass.add_layer_norm_dynamic_quant(a, b, g, rotate=True),
+            lambda a, b, g: onepass.activation_dynamic_quant(a, g, activation="gelu", up=b),
             lambda a, b, g: [onepass.dequantize(*onepass.dynamic_quant(a))],
         ):
             with CommDebugMode() as traffic:

@@ -46,6 +46,8 @@ SAMPLES = {
     "bias_gate_gelu": lambda: (r(3, 8), r(8)),
     "add_rms_norm_dynamic_quant": lambda: (plain(3, 8), plain(3, 8), plain(8), plain(8)),
     "dynamic_quant": lambda: (plain(3, 8), None, "int4"),
+    "add_layer_norm_dynamic_quant": lambda: (plain(3, 8), plain(3, 8), None, plain(8)),
+    "activation_dynamic_quant": lambda: (plain(3, 8), plain(8), "silu", "first"),
     "dequantize": lambda: (codes(3, 8), plain(3)),
     "to_layout": lambda: (plain(2, 3, 4, 5), "NC1HWC0"),
     "from_layout": lambda: (plain(2, 1, 4, 5, 8), "NC1HWC0", [2, 3, 4, 5]),

@@ -69,16 +69,28 @@ def bias_gate_gelu(x: Any, bias: Any, out: Any) -> Any:
 
 
 def add_rms_norm_dynamic_quant(*arguments: Any) -> Any:
-    *first, mask, kind, min_scale, out = arguments
+    *first, mask, kind, min_scale, rotate, out = arguments
     mask = None if mask is None or len(mask) == 0 else [bool(on) for on in mask]
     registered = _operators.add_rms_norm_dynamic_quant
-    results = _call(registered, out, *first, mask, _name(kind), min_scale)
+    results = _call(registered, out, *first, mask, _name(kind), min_scale, rotate)
     on = _operators.quantizer_results_on(mask, smooth_scale2=first[4])
     return tuple(result if is_on else None for result, is_on in zip(results, on, strict=True))
 
 
-def dynamic_quant(x: Any, smooth_scale: Any, kind: Any, out: Any) -> Any:
-    return _call(_operators.dynamic_quant, out, x, smooth_scale, _name(kind))
+def dynamic_quant(x: Any, smooth_scale: Any, kind: Any, rotate: Any, out: Any) -> Any:
+    return _call(_operators.dynamic_quant, out, x, smooth_scale, _name(kind), rotate)
+
+
+def add_layer_norm_dynamic_quant(*arguments: Any) -> Any:
+    *first, kind, rotate, out = arguments
+    registered = _operators.add_layer_norm_dynamic_quant
+    y, scale, normalized, x = _call(registered, out, *first, _name(kind), rotate)
+    return y, scale, normalized if first[-2] else None, x if first[-1] else None
+
+
+def activation_dynamic_quant(*arguments: Any) -> Any:
+    *first, kind, rotate, out = arguments
+    return _call(_operators.activation_dynamic_quant, out, *first, _name(kind), rotate)
 
 
 def dequantize(y: Any, scale: Any, kind: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from onepass import _core
-from onepass._layers import QuantizedLinear
+from onepass._linear import QuantizedLinear
 from onepass.torch import _stack
 from onepass.torch._library import Function, inferred, no_gradient, operator
 from onepass.torch._packing import packed

@@ -128,18 +128,38 @@ def add_rms_norm_dynamic_quant(
     x1: Tensor, x2: Tensor | None, gamma: Tensor, smooth_scale1: Tensor | None = None,
     smooth_scale2: Tensor | None = None, beta: Tensor | None = None, epsilon: float = 1e-6,
     gamma_offset: float = 0.0, output_mask: Sequence[bool] | None = None, dst_type: str = "int8",
-    min_scale: float = 0.0,
+    min_scale: float = 0.0, rotate: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     arrays = x1, x2, gamma, smooth_scale1, smooth_scale2, beta
-    options = epsilon, gamma_offset, output_mask, dst_type, min_scale
+    options = epsilon, gamma_offset, output_mask, dst_type, min_scale, rotate
     return _core.add_rms_norm_dynamic_quant(*arrays, *options, None)
 
 
 @operator(fake=_fixed_width)
 def dynamic_quant(
-    x: Tensor, smooth_scale: Tensor | None = None, dst_type: str = "int8"
+    x: Tensor, smooth_scale: Tensor | None = None, dst_type: str = "int8", rotate: bool = False
 ) -> tuple[Tensor, Tensor]:
-    return _core.dynamic_quant(x, smooth_scale, dst_type, None)
+    return _core.dynamic_quant(x, smooth_scale, dst_type, rotate, None)
+
+
+@operator(fake=_fixed_width)
+def add_layer_norm_dynamic_quant(
+    x1: Tensor, x2: Tensor | None = None, gamma: Tensor | None = None, beta: Tensor | None = None,
+    smooth_scale: Tensor | None = None, epsilon: float = 1e-5, return_normalized: bool = False,
+    return_sum: bool = True, dst_type: str = "int8", rotate: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    options = epsilon, return_normalized, return_sum, dst_type, rotate
+    return _core.add_layer_norm_dynamic_quant(x1, x2, gamma, beta, smooth_scale, *options, None)
+
+
+@operator(fake=_fixed_width)
+def activation_dynamic_quant(
+    x: Tensor, bias: Tensor | None, activation: str, gate: str | None = None,
+    up: Tensor | None = None, up_bias: Tensor | None = None, smooth_scale: Tensor | None = None,
+    dst_type: str = "int8", rotate: bool = False,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    gating = activation, gate, up, up_bias
+    return _core.activation_dynamic_quant(x, bias, *gating, smooth_scale, dst_type, rotate, None)
 
 
 @operator(fake=_fixed_width)

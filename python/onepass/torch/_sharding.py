@@ -12,7 +12,7 @@ _ROW_OPERATORS = (
     "layer_norm", "layer_norm_with_stats", "rms_norm", "add_layer_norm",
     "add_layer_norm_without_sum", "add_rms_norm", "add_rms_norm_without_sum", "gated_activation",
     "bias_gate_gelu", "add_rms_norm_dynamic_quant", "dynamic_quant", "dequantize", "group_norm",
-    "group_norm_with_stats",
+    "group_norm_with_stats", "add_layer_norm_dynamic_quant", "activation_dynamic_quant",
 )  # fmt: skip
 
 
@@ -22,6 +22,8 @@ def _sharded_axes(name: str, given: dict[str, Any], rank: int) -> range:
 
 
 def _results_on(name: str, given: dict[str, Any], count: int) -> list[bool]:
+    if name == "add_layer_norm_dynamic_quant":
+        return [True, True, given.get("return_normalized", False), given.get("return_sum", True)]
     if name != "add_rms_norm_dynamic_quant":
         return [True] * count
     return _operators.quantizer_results_on(given.get("output_mask"), given.get("smooth_scale2"))
