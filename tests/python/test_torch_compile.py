@@ -166,7 +166,7 @@ def offset_added_in_place(a, b):
 @pytest.mark.parametrize(
     ("function", "operators"),
     [
-        (changed_after_a_cast, ["gated_activation"]),
+        (changed_after_a_cast, []),
         (changed_gamma, ["add_rms_norm"]),
         (bias_added_in_place, ["gated_activation"]),
         (offset_added_in_place, ["add_rms_norm"]),
@@ -174,7 +174,7 @@ def offset_added_in_place(a, b):
     ],
 )
 def test_no_write_is_lost_or_made_twice(function, operators):
-    assert fused(function, (8, 8), (8, 8)) in ([], operators)
+    assert fused(function, (8, 8), (8, 8)) == operators
 
 
 def added_in_place(a, b):

@@ -158,10 +158,18 @@ def test_sixteen_bit_gradients_have_their_tensors_types():
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_the_recurrent_operators_gradient(kind):
     module, x = getattr(torch.nn, kind)(4, 6, 2, bidirectional=True), r(5, 3, 4)
-    wanted = [x, *module._flat_weights]
-    y = getattr(ops, kind.lower())(x, wanted[1:], 2, True, True)[0]
-    expected = torch.autograd.grad(module(x)[0].sum(), wanted)
-    torch.testing.assert_close(torch.autograd.grad(y.sum(), wanted), expected)
+    states = [r(4, 3, 6) for _ in range(2 if kind == "LSTM" else 1)]
+    wanted = [x, *states, *module._flat_weights]
+    ours = getattr(ops, kind.lower())(
+        x, module._flat_weights, 2, True, True, False, None, None, *states
+    )
+    y, final = module(x, tuple(states) if kind == "LSTM" else states[0])
+    # A loss that is not linear makes the gradient depend on each element of the kernel's results.
+    found, expected = (
+        torch.autograd.grad(sum(result.exp().sum() for result in results), wanted)
+        for results in (ours, (y, *final) if kind == "LSTM" else (y, final))
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
