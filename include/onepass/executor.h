@@ -19,7 +19,8 @@ class ONEPASS_API Executor {
   virtual void run(int count, Task task, void* state) const = 0;
 };
 
-/// Runs tasks on the process's OpenMP pool, and on the calling thread in a forked child.
+/// Runs tasks on the process's OpenMP pool, but on the calling thread in a forked child and while
+/// other programs keep the pool's threads waiting for cores.
 class ONEPASS_API OpenMpExecutor final : public Executor {
  public:
   explicit OpenMpExecutor(int threads);

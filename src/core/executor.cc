@@ -8,6 +8,7 @@
 #include <omp.h>
 #endif
 
+#include "core/crowding.h"
 #include "core/message.h"
 #include "core/parallel.h"
 #include "core/process.h"
@@ -58,9 +59,11 @@ int OpenMpExecutor::concurrency() const { return is_forked_child() ? 1 : threads
 void OpenMpExecutor::run(int count, Task task, void* state) const {
 #ifdef _OPENMP
   if (count > 1 && concurrency() > 1) {
+    run_unless_crowded(count, task, state, [count, threads = threads_](Task timed, void* job) {
     // Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
-#pragma omp parallel num_threads(threads_)
-    for (int i = omp_get_thread_num(); i < count; i += omp_get_num_threads()) task(state, i);
+#pragma omp parallel num_threads(threads)
+      for (int i = omp_get_thread_num(); i < count; i += omp_get_num_threads()) timed(job, i);
+    });
     return;
   }
 #endif

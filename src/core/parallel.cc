@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/arithmetic.h"
+#include "core/crowding.h"
 #include "core/float_mode.h"
 
 namespace onepass {
@@ -20,10 +21,21 @@ struct alignas(kCacheLine) Share {
   std::int64_t end;
 };
 
+bool uses_openmp(const Context& context) {
+  return context.executor == nullptr ||
+         dynamic_cast<const OpenMpExecutor*>(context.executor) != nullptr;
+}
+
 }  // namespace
 
 int task_count(const Context& context, double work) {
   if (work < 2 * kWorkPerTask) return 1;
+  // A plan for one thread beats the tasks of a larger one in turn. But a plan that the caller sees,
+  // or has sized its scratch by, must not depend on the moment.
+  if (context.plan_only == nullptr && context.scratch.empty() && uses_openmp(context) &&
+      is_crowded()) {
+    return 1;
+  }
   const int threads =
       context.executor != nullptr ? context.executor->concurrency() : get_num_threads();
   return static_cast<int>(std::min<double>(std::max(threads, 1), work / kWorkPerTask));
@@ -36,7 +48,10 @@ void run_tasks(const Context& context, int tasks, FunctionRef<int> body) {
   };
   if (tasks == 1) {
     body(0);
-  } else if (context.executor != nullptr) {
+    return;
+  }
+  const CallersFloatMode callers;
+  if (context.executor != nullptr) {
     context.executor->run(tasks, task, &body);
   } else {
     OpenMpExecutor(get_num_threads()).run(tasks, task, &body);

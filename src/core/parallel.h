@@ -11,6 +11,7 @@ namespace onepass {
 bool num_threads_is_set();
 
 /// How many tasks a call deserves. `work` is its estimated time on one core, in nanoseconds.
+/// The answer can change from one moment to the next, so a call asks once for all that it sizes.
 int task_count(const Context& context, double work);
 
 /// Calls body(task) for each task in [0, tasks). The caller must be under FloatMode, and every

@@ -28,6 +28,19 @@ std::optional<int> group_quota(const fs::path& group) {
   return static_cast<int>(std::min<std::int64_t>(ceil_div(quota, period), INT32_MAX));
 }
 
+bool names_cpu(const std::string& controllers) {
+  return ("," + controllers + ",").find(",cpu,") != std::string::npos;
+}
+
+/// Version 1 has a folder for each list of controllers, which may name them in any order.
+fs::path cpu_hierarchy(const fs::path& top) {
+  std::error_code error;
+  for (fs::directory_iterator entry(top, error), end; entry != end; entry.increment(error)) {
+    if (names_cpu(entry->path().filename())) return entry->path();
+  }
+  return top;
+}
+
 /// Linux's own record, which also covers a fork that came before this library was loaded.
 bool forked_before_loading() {
   constexpr unsigned kForkedWithoutExec = 0x40;
@@ -51,13 +64,12 @@ std::optional<int> cpu_quota(const fs::path& root) {
   for (std::string id, controllers, path; std::getline(groups, id, ':') &&
                                           std::getline(groups, controllers, ':') &&
                                           std::getline(groups, path);) {
-    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) {
-      continue;
-    }
+    if (!controllers.empty() && !names_cpu(controllers)) continue;
     fs::path group = root / "sys/fs/cgroup";
+    if (!controllers.empty()) group = cpu_hierarchy(group);
     // The path starts with "/", which stands for the top group. Every ancestor's limit holds.
     for (const fs::path& part : fs::path(path)) {
-      group /= part == "/" ? fs::path(controllers) : part;
+      if (part != "/") group /= part;
       if (const auto quota = group_quota(group)) least = std::min(*quota, least.value_or(*quota));
     }
   }

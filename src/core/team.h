@@ -19,8 +19,7 @@ namespace onepass {
 struct Teams {
   std::int64_t chains = 1;
   int count = 1;
-  int slices = 1;   ///< members of a team, and pieces in each phase
-  double work = 0;  ///< the estimated nanoseconds of all chains on one core
+  int slices = 1;  ///< members of a team, and pieces in each phase
 
   int tasks() const { return count * slices; }
   /// What run_teams needs, from a cache line on.
@@ -37,7 +36,8 @@ class Member {
   bool active() const { return active_; }
 
  private:
-  friend class Region;
+  friend void run_teams(const Context& context, const Teams& teams, std::byte* scratch,
+                        FunctionRef<int, std::int64_t, Member&> body);
   struct Shared;
 
   Member(Shared* shared, int slices, int index) : shared_(shared), slices_(slices), index_(index) {}
@@ -55,8 +55,7 @@ class Member {
 };
 
 /// Calls body(team, chain, member) for every member of the team that has each chain, in one
-/// parallel region, as run_tasks does. While other programs keep this one's threads waiting for a
-/// core, short calls stay on the calling thread.
+/// parallel region, as run_tasks does.
 void run_teams(const Context& context, const Teams& teams, std::byte* scratch,
                FunctionRef<int, std::int64_t, Member&> body);
 

@@ -24,6 +24,8 @@ class SessionPool final : public Executor {
   void run(int count, Task task, void* state) const override;
 
  private:
+  void run_on_pool(int count, Task task, void* state) const;
+
   const OrtKernelContext* context_;
   PoolSize& size_;
   mutable std::uint32_t turn_ = 0;  ///< this call's place in the cycle of counting and using

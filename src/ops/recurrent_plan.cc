@@ -55,7 +55,7 @@ RecurrentPlan plan_recurrent(const LayerShape& layer, const Shape& x, std::int64
   const double work = time_of(fewest, 1) * static_cast<double>(directions * fewest);
   const int threads = task_count(context, work);
 
-  RecurrentPlan plan{{directions * fewest, 1, 1, work}, fewest, 0, 0};
+  RecurrentPlan plan{{directions * fewest, 1, 1}, fewest, 0, 0};
   double best = work;
   const auto consider = [&](std::int64_t groups, int slices) {
     const std::int64_t chains = directions * groups;
@@ -64,7 +64,7 @@ RecurrentPlan plan_recurrent(const LayerShape& layer, const Shape& x, std::int64
         static_cast<double>(ceil_div(chains, count)) * time_of(groups, slices) + kPerTask;
     if (time >= best) return;
     best = time;
-    plan.teams = {chains, count, slices, work};
+    plan.teams = {chains, count, slices};
     plan.groups = groups;
   };
   if (threads > 1) {

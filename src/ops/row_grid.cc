@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.h"
+#include "core/message.h"
 
 namespace onepass {
 namespace {
@@ -37,6 +38,9 @@ Slot RowGrid::scalars(const ConstTensor& tensor) { return add(tensor, Role::kSca
 Slot RowGrid::add(const ConstTensor& tensor, Role role, bool packed) {
   const bool scalars = role == Role::kScalars;
   if (!tensor || rows_ == 0 || (columns_ == 0 && !scalars)) return kAbsent;
+  if (count_ == kMaxSlots) {
+    fail(Error::Kind::kValue, "a row operator takes at most ", kMaxSlots - 1, " tensors");
+  }
   const Shape& shape = scalars || packed ? tensor.shape : shape_;
   Member& member = members_[count_];
   member.data = bytes_of(tensor);

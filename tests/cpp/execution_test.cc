@@ -11,8 +11,10 @@
 #include <thread>
 
 #include "core/cpu_info.h"
+#include "core/crowding.h"
 #include "core/parallel.h"
 #include "core/process.h"
+#include "ops/row_grid.h"
 #include "support/tester.h"
 
 namespace onepass::testing {
@@ -162,7 +164,83 @@ TEST(Threads, TheQuotaComesFromTheTightestControlGroup) {
   write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n");
   write("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n");
   EXPECT_EQ(cpu_quota(root), 1);
+  write("proc/self/cgroup", "4:cpuacct,cpu:/docker/abc\n");
+  EXPECT_EQ(cpu_quota(root), 1);
   fs::remove_all(root);
+}
+
+/// Books regions on a clock of its own.
+class Timeline {
+ public:
+  /// Returns how many of them ran on threads.
+  int run(int regions, int elapsed_microseconds, int work_microseconds) {
+    const std::chrono::microseconds work(work_microseconds);
+    const std::chrono::microseconds elapsed(elapsed_microseconds);
+    int threaded = 0;
+    for (int region = 0; region < regions; ++region) {
+      const bool paused = crowding_.is_paused(now_);
+      now_ += paused ? work : elapsed;
+      if (!paused) crowding_.book(now_, elapsed, work);
+      threaded += paused ? 0 : 1;
+    }
+    return threaded;
+  }
+  double seconds() const { return std::chrono::duration<double>(now_.time_since_epoch()).count(); }
+
+ private:
+  Crowding crowding_;
+  Clock::time_point now_{};
+};
+
+TEST(Crowding, ThreadsThatKeepStallingPauseAndComeBack) {
+  Timeline timeline;
+  timeline.run(100000, 4000, 50);
+  EXPECT_LT(timeline.seconds(), 1.02 * 100000 * 50e-6);
+  timeline.run(40000, 25, 50);
+  EXPECT_EQ(timeline.run(1000, 25, 50), 1000);
+}
+
+TEST(Crowding, ThreadsThatGainMoreThanTheyLoseGoOn) {
+  Timeline timeline;
+  for (int round = 0; round < 100; ++round) {
+    ASSERT_EQ(timeline.run(1, 30000, 50), 1);      // a host that took the core for a moment
+    ASSERT_EQ(timeline.run(1000, 25, 50), 1000);   // an idle machine
+    ASSERT_EQ(timeline.run(100, 80, 20), 100);     // threads that have to be woken
+    ASSERT_EQ(timeline.run(10, 5000, 64000), 10);  // many cores, of which one is shared
+  }
+}
+
+TEST(RowGrid, RefusesMoreTensorsThanItHasSlots) {
+  const Array x({kFloat32, {2, 4}});
+  RowGrid grid(x.shape(), 1);
+  for (Slot slot = 1; slot < kMaxSlots; ++slot) EXPECT_EQ(grid.input(x.view()), slot);
+  expect_error([&] { grid.input(x.view()); }, Error::Kind::kValue, "takes at most");
+}
+
+/// Sees what a thread that it started would inherit.
+class InheritingExecutor final : public Executor {
+ public:
+  int concurrency() const override { return 2; }
+  void run(int count, Task task, void* state) const override {
+    std::jthread([&] {
+      const volatile float tiny = 1e-38F;
+      const volatile float denormal = tiny / 8;
+      inherited_the_callers = denormal > 0 && std::fegetround() == FE_UPWARD;
+    }).join();
+    while (count > 0) task(state, --count);
+  }
+
+  mutable bool inherited_the_callers = false;
+};
+
+TEST(FloatEnvironment, NewThreadsInheritTheCallers) {
+  const Array x = Random(1).normal(kFloat32, {256, 1000});
+  const InheritingExecutor executor;
+  std::fesetround(FE_UPWARD);
+  const Array actual = normalized(x, {.executor = &executor});
+  std::fesetround(FE_TONEAREST);
+  EXPECT_TRUE(executor.inherited_the_callers);
+  EXPECT_TRUE(actual.bytes() == normalized(x).bytes());
 }
 
 TEST(FloatEnvironment, IsIgnoredAndLeftAsFound) {

@@ -1,5 +1,6 @@
 """The custom operators in ONNX Runtime, against the Python functions."""
 
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -169,6 +170,26 @@ def test_any_pool_and_concurrent_runs_give_the_same_bits(threads):
     with ThreadPoolExecutor(3) as pool:
         for (y,) in pool.map(lambda _: running.run(None, {"x": x}), range(12)):
             assert_same_bits(y, expected)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@pytest.mark.parametrize("limit", ["OMP_NUM_THREADS", "fork"])
+def test_what_limits_openmp_leaves_a_session_its_threads(limit, tmp_path):
+    model = model_of("(float[512, 1024] x) => (float[512, 1024] y)", "y = ai.onepass.RmsNorm(x)")
+    onnx.save(model, tmp_path / "model.onnx")
+    code = f"""
+        import os, onnxruntime, onepass.onnx
+        if {limit == "fork"} and os.fork():
+            os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        options = onepass.onnx.session_options()
+        options.intra_op_num_threads = 2
+        running = onnxruntime.InferenceSession({str(tmp_path / "model.onnx")!r}, options)
+        running.run(None, dict(x=np.ones((512, 1024), "float32")))
+        os._exit(0)  # As multiprocessing's workers do.
+    """
+    threads = "2" if limit == "fork" else "1"
+    log = run_python(code, ONEPASS_VERBOSE="1", OMP_NUM_THREADS=threads).stderr
+    assert int(re.search(r"tasks=(\d+)", log)[1]) > 1
 
 
 @pytest.mark.parametrize(

@@ -99,16 +99,17 @@ def test_tracing_records_a_call_or_refuses_it():
         trace(lambda x: onepass.rms_norm(x, out=x), x)
 
 
-def test_tensors_follow_pytorchs_thread_count_until_ours_is_set():
+def test_tensors_follow_pytorchs_thread_count_and_leave_its_threads_their_denormals():
     log = run_python(
         """
         import torch
-        x = torch.ones(512, 1024)
+        x = torch.from_numpy(np.ones((512, 1024), 'float32'))  # PyTorch starts no thread.
         for count in (1, 3):
             torch.set_num_threads(count)
             onepass.rms_norm(x)
         onepass.set_num_threads(2)
         onepass.rms_norm(x)
+        assert (torch.full((1 << 22,), 1e-40) * 1.0).view(torch.int32).all()
         """,
         ONEPASS_VERBOSE="1",
     ).stderr
