@@ -5,8 +5,6 @@ python examples/recurrent_report.py
 """
 
 import statistics
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -42,31 +40,16 @@ def ratio(first: Callable[[], Any], second: Callable[[], Any]) -> float:
     return statistics.median(a / b for a, b in zip(times["first"], times["second"], strict=True))
 
 
-def on_threads(threads: int, layer: Any, x: Any) -> None:
-    onepass.set_num_threads(threads)
-    layer(x)
-
-
 def scaling(shape: Sequence[int]) -> list[str]:
     steps, batch, width, units, directions = shape
     random = Random("float32")
     layer = Layer("LSTM", random, width, units, directions).ours(None)
     long = random.normal(10 * steps, batch, width)
     x = long[:steps]
-    one, two = (partial(on_threads, threads, layer, x) for threads in (1, 2))
-    cells = [f"{ratio(partial(on_threads, 2, layer, long), two):.1f}"]
-    cells += [str(onepass.plan(layer, a.shape, "float32").scratch_bytes // 1024) for a in (x, long)]
-    cells.append(f"{ratio(one, two):.2f}")
-    rivals: list[subprocess.Popen[bytes]] = []
-    try:
-        for _ in range(2):
-            rivals.append(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
-            cells.append(f"{ratio(one, two):.2f}")
-    finally:
-        for rival in rivals:
-            rival.kill()
-            rival.wait()
-    return cells
+    cells = [f"{ratio(partial(layer, long), partial(layer, x)):.1f}"]
+    return cells + [
+        str(onepass.plan(layer, a.shape, "float32").scratch_bytes // 1024) for a in (x, long)
+    ]
 
 
 def main() -> None:
@@ -78,8 +61,8 @@ def main() -> None:
         for loudness in (1, 100):
             errors = int8_errors(kind, (100, 16, 256, 256, 1), loudness)
             print(f"| {kind} | 100x16x256x256x1 | times {loudness} | {' | '.join(errors)} |")
-    print("\nfloat32 LSTM; the last three are the speed of two threads over one")
-    print("| TxBxIxHxD | Time at 10T | Scratch KiB | at 10T | Idle | 1 busy program | 2 |")
+    print("\nfloat32 LSTM")
+    print("| TxBxIxHxD | Time at 10T | Scratch KiB | at 10T |")
     for shape in (
         (100, 1, 128, 128, 1),
         (100, 1, 512, 512, 1),

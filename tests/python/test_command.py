@@ -1,15 +1,17 @@
 """The `onepass` command. Nothing here asserts a time."""
 
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import onepass
 from onepass._cli import main
-from onepass.bench import _sweep
+from onepass.bench import _busy, _sweep
 from onepass.bench._case import Random, all_benchmarks, per_channel_codes
 from onepass.bench._peers import PEERS, Setting, as_arrays, to_torch
 from onepass.bench._runner import check_peer
@@ -38,6 +40,18 @@ def test_bench_writes_a_table_and_its_files(tmp_path, capsys):
     assert len(list(tmp_path.iterdir())) == 3
 
 
+def test_bench_beside_busy_programs_ends_them(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(_busy, "_WINDOW", 0.001)
+    children = Path(f"/proc/self/task/{os.getpid()}/children")
+    before, file = children.read_text(), tmp_path / "out.json"
+    options = ["--busy", "--threads=2", "--dtype=float32", f"--json={file}"]
+    assert main([*BENCH, "rms_norm", *options]) == 0
+    (result,) = json.loads(file.read_text())["results"]
+    assert len(result["ratios"]) == 4
+    assert f"{result['ratios'][3]:.2f}" in capsys.readouterr().out
+    assert children.read_text() == before
+
+
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [
@@ -47,6 +61,8 @@ def test_bench_writes_a_table_and_its_files(tmp_path, capsys):
         (["--json", "no/such/folder/out.json"], "is not a writable folder"),
         (["--onednn", "no/such/program"], "--onednn takes a program"),
         (["--plot", "out.doc"], "--plot must end in"),
+        (["--busy"], "give --threads 2 or more"),
+        (["--busy", "--sweep"], "--busy does not go with --sweep"),
     ],
 )
 def test_bench_refuses_before_it_starts(arguments, text, capsys):

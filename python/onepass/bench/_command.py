@@ -14,7 +14,7 @@ from rich.progress import Progress
 
 import onepass
 from onepass import _files, _machine
-from onepass.bench import _charts, _report, _sweep, _timing
+from onepass.bench import _busy, _charts, _report, _sweep, _timing
 from onepass.bench._case import Case, Shape, all_benchmarks
 from onepass.bench._peers import PEERS
 from onepass.bench._runner import Method, Result, run_case
@@ -41,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--quick", action="store_true", help="small cases, few rounds and no torch.compile")
     add("--sweep", action="store_true", help="a grid of shapes for each operator, as heat maps")
+    add("--busy", action="store_true", help="all threads over one, beside 0 to 3 busy programs")
     add("--shape", type=_shape, action="append", help="such as 64x1024, instead of the listed ones")
     add("--dtype", action="append", help="only this type")
     add("--threads", type=_positive, action="append", help="default: 1 and all")
@@ -75,7 +76,8 @@ def _cases(options: argparse.Namespace) -> list[Case]:
     cases = [
         (benchmark, shape, dtype)
         for benchmark in benchmarks
-        for shape in options.shape or benchmark.shapes[: 1 if options.quick else None]
+        for shape in options.shape
+        or benchmark.shapes[: 1 if options.quick or options.busy else None]
         for dtype in benchmark.targets
         if not options.dtype or dtype in options.dtype
     ]
@@ -154,11 +156,42 @@ def _measure(
     return results, failures
 
 
+def _print(*parts: object) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = 120
+    console.print(*parts)
+
+
+def _write(path: Path, text: str) -> None:
+    with _files.replacing(path) as temporary:
+        temporary.write_text(text)
+
+
+def _run_busy(options: argparse.Namespace, cases: Sequence[Case], method: Method) -> None:
+    if options.sweep or options.plot or options.onednn:
+        raise ValueError("--busy does not go with --sweep, --plot or --onednn")
+    if max(method.threads) == 1:
+        raise ValueError("--busy compares several threads with one: give --threads 2 or more")
+    results = _busy.measure(cases, max(method.threads), method.rounds)
+    machine = _machine.describe()
+    table, page = _report.busy_tables(results)
+    _print(table, f"{machine['processor']}, {machine['target']}")
+    if options.json:
+        document = {"machine": machine, "results": list(map(dataclasses.asdict, results))}
+        _write(options.json, json.dumps(document, indent=1, default=str) + "\n")
+    if options.markdown:
+        _write(options.markdown, page)
+
+
 def _run(options: argparse.Namespace) -> None:
     cases, method = _cases(options), _method(options)
     _check_outputs(options)
     if not options.stock_allocator:
         _timing.keep_freed_memory()
+    if options.busy:
+        _run_busy(options, cases, method)
+        return
     results, failures = _measure(cases, method, sweep=options.sweep)
     if results:
         _publish(options, cases, method, results, failures)
@@ -178,11 +211,8 @@ def _publish(
     title = f"{machine['processor']}, {machine['target']}; peers: {', '.join(peers)}"
     if failures:
         title += f"; left out for a failed check: {len(failures)}"
-    console = Console()
-    if not console.is_terminal:
-        console.width = 120
     listed = [r for r in results if r.ratio < 1] if options.sweep else results
-    console.print(*_report.case_tables(listed), _report.summary_table(results), title)
+    _print(*_report.case_tables(listed), _report.summary_table(results), title)
     if options.json:
         document = {
             "machine": machine,
@@ -190,12 +220,10 @@ def _publish(
             "results": [dataclasses.asdict(result) for result in results],
             "failures": failures,
         }
-        with _files.replacing(options.json) as path:
-            path.write_text(json.dumps(document, indent=1, default=str) + "\n")
+        _write(options.json, json.dumps(document, indent=1, default=str) + "\n")
     if options.markdown:
-        with _files.replacing(options.markdown) as path:
-            page = _report.sweep_markdown if options.sweep else _report.markdown
-            path.write_text(page(results, title))
+        page = _report.sweep_markdown if options.sweep else _report.markdown
+        _write(options.markdown, page(results, title))
     if options.plot:
         with _files.replacing(options.plot) as path:
             if options.sweep:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from rich import box
 from rich.table import Table
 
+from onepass.bench._busy import PROGRAMS, Scaling
 from onepass.bench._runner import Result, Summary, summarize
 
 
@@ -140,3 +141,21 @@ def sweep_markdown(results: Sequence[Result], title: str) -> str:
         page += "\nTimes are in microseconds; a speed-up is followed by its quartiles.\n\n"
         page += _markdown_table(header, misses, 3)
     return page
+
+
+def busy_tables(results: Sequence[Scaling]) -> tuple[Table, str]:
+    """For the terminal, and as Markdown."""
+    labels = ["Operator", "Shape", "Type"]
+    figures = [
+        "1 thread, microseconds",
+        *(f"{count} busy" if count else "Idle" for count in PROGRAMS),
+    ]
+    rows = [
+        [r.benchmark, "x".join(map(str, r.shape)), r.dtype, _microseconds(r.alone[0])]
+        + [f"{ratio:.2f}" for ratio in r.ratios]
+        for r in results
+    ]
+    table = _table(f"The speed of {results[0].threads} threads over one", labels, figures)
+    for row in rows:
+        table.add_row(*row)
+    return table, _markdown_table(labels + figures, rows, len(labels))
