@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from onepass import _core, _fuse_command, _machine
+from onepass._report import printable
 from onepass.bench import _command as bench
 
 
@@ -23,10 +24,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     bench.configure(commands.add_parser("bench", help="check and time the operators against peers"))
     options = parser.parse_args(arguments)
     try:
-        options.run(options)
-    except (ValueError, OSError, AssertionError) as error:
+        return options.run(options) or 0
+    except AssertionError as error:  # The benchmark's failures, a line each.
         print(f"onepass: {error}", file=sys.stderr)
+        return 1
+    except (ValueError, OSError) as error:
+        print(f"onepass: {printable(error)}", file=sys.stderr)
+        return 1
+    except MemoryError:
+        print("onepass: there is not enough memory", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <initializer_list>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -48,11 +47,12 @@ class Call {
     return about(name, [&] { return lookup(text(name)); });
   }
 
-  /// The attribute "dtype": the name of a type, or empty.
+  /// The attribute "result_type", or "dtype" as older models call it: a type's name, or empty.
   DType dtype() const {
-    const std::string_view name = text("dtype");
+    const std::string_view key = text("result_type").empty() ? "dtype" : "result_type";
+    const std::string_view name = text(key);
     if (!name.empty() && dtype_named(name) == DType::kNone) {
-      check().bad_type("dtype must name a type, such as float32, got '", name, "'");
+      check().bad_type(key, " must name a type, such as float32, got '", name, "'");
     }
     return name.empty() ? DType::kNone : dtype_named(name);
   }
@@ -60,9 +60,10 @@ class Call {
   /// Calls `body`, unless this call only infers.
   virtual void run(FunctionRef<const Context&> body) = 0;
 
-  /// What `make` returns. It is made once if the named inputs are constants, and else at each call.
+  /// What `make` returns. It is made at each call, unless the named inputs are constants: then the
+  /// nodes that have the same ones and the same attributes share it.
   template <class Make>
-  auto packed(std::initializer_list<std::string_view> weights, const Make& make) {
+  auto packed(const Names& weights, const Make& make) {
     using Layer = decltype(make());
     const auto fill = [&](Packed& to) { to = std::make_shared<const Layer>(make()); };
     return std::static_pointer_cast<const Layer>(keep(weights, fill));
@@ -85,8 +86,7 @@ class Call {
 
   virtual ConstTensor input_at(int index) = 0;
   virtual Tensor output_at(int index, const TensorType& type) = 0;
-  virtual Packed keep(std::initializer_list<std::string_view> weights,
-                      FunctionRef<Packed&> fill) = 0;
+  virtual Packed keep(const Names& weights, FunctionRef<Packed&> fill) = 0;
 
   const Node& node_;
 };

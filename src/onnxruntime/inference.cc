@@ -76,10 +76,7 @@ class Inference final : public Call {
     return type;
   }
 
-  Packed keep(std::initializer_list<std::string_view> /*weights*/,
-              FunctionRef<Packed&> /*fill*/) override {
-    return nullptr;
-  }
+  Packed keep(const Names& /*weights*/, FunctionRef<Packed&> /*fill*/) override { return nullptr; }
 
   OrtShapeInferContext* context_;
 };

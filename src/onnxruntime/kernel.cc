@@ -1,6 +1,8 @@
 #include "onnxruntime/kernel.h"
 
 #include <algorithm>
+#include <map>
+#include <sstream>
 #include <string>
 
 #include "core/buffer.h"
@@ -39,6 +41,29 @@ Node node_of(const Schema& schema, const OrtKernelInfo* info) {
         .bad_value("the node must have ", schema.outputs.size(), " outputs, got ", outputs);
   }
   return {schema, read, inputs};
+}
+
+/// What some node has packed under this key and still holds, or else what `fill` makes.
+std::shared_ptr<const void> shared(const std::string& key,
+                                   FunctionRef<std::shared_ptr<const void>&> fill) {
+  struct Registry {
+    std::mutex mutex;
+    std::map<std::string, std::weak_ptr<const void>> entries;
+    std::size_t sweep_at = 0;
+  };
+  static auto* const registry = new Registry();  // Sessions may outlive static objects.
+  std::unique_lock lock(registry->mutex);
+  std::shared_ptr<const void> packed = registry->entries[key].lock();
+  if (packed) return packed;
+  lock.unlock();
+  fill(packed);
+  lock.lock();
+  registry->entries[key] = packed;
+  if (registry->entries.size() > registry->sweep_at) {
+    std::erase_if(registry->entries, [](const auto& entry) { return entry.second.expired(); });
+    registry->sweep_at = 2 * registry->entries.size();
+  }
+  return packed;
 }
 
 }  // namespace
@@ -81,19 +106,37 @@ class Kernel::Run final : public Call {
     return {const_cast<void*>(given.data), type};
   }
 
-  Packed keep(std::initializer_list<std::string_view> weights, FunctionRef<Packed&> fill) override {
+  Packed keep(const Names& weights, FunctionRef<Packed&> fill) override {
     const bool is_fixed = std::ranges::all_of(weights, [&](std::string_view name) {
       const int index = node().input(name);
       return index < 0 || kernel_.is_constant_[static_cast<std::size_t>(index)];
     });
-    if (!is_fixed) {
+    if (!is_fixed && integer("constant_weights") == 0) {
       Packed once;
       fill(once);
       return once;
     }
     const std::scoped_lock lock(kernel_.packing_);
-    if (!kernel_.packed_) fill(kernel_.packed_);
+    if (!kernel_.packed_) kernel_.packed_ = shared(identity(weights), fill);
     return kernel_.packed_;
+  }
+
+  /// All that the packed weights depend on. The hash tells apart what later gets the same address.
+  std::string identity(const Names& weights) {
+    std::ostringstream text;
+    text << std::hexfloat << node().schema().name;
+    for (const Attribute& attribute : node().attributes()) {
+      std::visit([&](const auto& value) { text << ';' << value; }, attribute.value);
+    }
+    for (const std::string_view name : weights) {
+      const ConstTensor tensor = input(name);
+      if (!tensor) continue;
+      const auto size = static_cast<std::size_t>(tensor.shape.elements() * size_of(tensor.dtype));
+      const std::string_view bytes(static_cast<const char*>(tensor.data), size);
+      text << join(";", name, tensor.dtype, tensor.shape) << tensor.data << ' '
+           << std::hash<std::string_view>()(bytes);
+    }
+    return text.str();
   }
 
   Kernel& kernel_;

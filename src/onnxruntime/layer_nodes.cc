@@ -30,8 +30,8 @@ class Steps {
 
   /// `make` packs the layer.
   template <class Make>
-  void run(const RecurrentResults<TensorType>& types,
-           std::initializer_list<std::string_view> weights, const Make& make) const {
+  void run(const RecurrentResults<TensorType>& types, const Names& weights,
+           const Make& make) const {
     const Shape& y = types.y.shape;
     const Shape& h = types.h.shape;
     const Tensor split = call_.output("y", {types.y.dtype, {y[0], y[1], h[0], h[2]}});
@@ -173,16 +173,17 @@ std::vector<Schema> layer_schemas() {
   const Attribute forget_bias{"forget_bias", 0.0F};
   const Attribute quantize{"quantize", ""};
   const Attribute batch_first{"batch_first", std::int64_t{0}};
+  const Attribute constant{"constant_weights", std::int64_t{0}};
   return {
       {"LSTM",
        {"x", "weight_ih", "weight_hh", "bias", "lengths", "h0", "c0", "weight_hr"},
        {"y", "h", "c"},
-       {direction, {"gate_order", "ifgo"}, forget_bias, quantize, batch_first},
+       {direction, {"gate_order", "ifgo"}, forget_bias, quantize, batch_first, constant},
        lstm_node},
       {"LSTMCell",
        {"x", "h0", "c0", "weight_ih", "weight_hh", "bias"},
        {"h", "c"},
-       {{"gate_order", "ifgo"}, quantize},
+       {{"gate_order", "ifgo"}, quantize, constant},
        lstm_cell_node},
       {"GRU",
        {"x", "weight_ih", "weight_hh", "bias_ih", "bias_hh", "lengths", "h0"},
@@ -191,17 +192,18 @@ std::vector<Schema> layer_schemas() {
         {"gate_order", "rzn"},
         {"linear_before_reset", std::int64_t{1}},
         quantize,
-        batch_first},
+        batch_first,
+        constant},
        gru_node},
       {"DynamicRnnV2",
        {"x", "weight_input", "weight_hidden", "b", "seq_length", "init_h", "init_c"},
        {"y", "output_h", "output_c", "i", "j", "f", "o", "tanhc"},
-       {direction, {"gate_order", "ijfo"}, forget_bias, quantize},
+       {direction, {"gate_order", "ijfo"}, forget_bias, quantize, constant},
        dynamic_rnn_node},
       {"QuantizedLinear",
        {"y", "scale", "weight", "bias"},
        {"result"},
-       {{"dtype", ""}},
+       {{"dtype", ""}, {"result_type", ""}, constant},
        quantized_linear_node},
   };
 }

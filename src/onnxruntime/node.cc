@@ -41,8 +41,8 @@ AttributeValue Node::read_as(Reader read, const Attribute& attribute) const {
   return given.value_or(attribute.value);
 }
 
-Node::Names Node::read_names(Reader read, const char* attribute, const Names& known,
-                             std::size_t unnamed) const {
+Names Node::read_names(Reader read, const char* attribute, const Names& known,
+                       std::size_t unnamed) const {
   std::istringstream words(std::get<std::string>(read_as(read, {attribute, ""})));
   Names names;
   for (std::string word; words >> word;) {

@@ -32,14 +32,14 @@ class Node {
   int output(std::string_view name) const { return position(schema_.outputs, name); }
   bool is_on(std::string_view name) const { return position(outputs_, name) >= 0; }
 
+  const std::vector<Attribute>& attributes() const { return attributes_; }
+
   template <class T>
   const T& attribute(std::string_view name) const {
     return std::get<T>(value_of(name));
   }
 
  private:
-  using Names = std::vector<std::string_view>;
-
   static int position(const Names& names, std::string_view name);
   const AttributeValue& value_of(std::string_view name) const;
   AttributeValue read_as(Reader read, const Attribute& attribute) const;

@@ -190,6 +190,7 @@ std::vector<Schema> row_schemas() {
   const Attribute axis{"axis", std::int64_t{-1}};
   const Attribute offset{"gamma_offset", 0.0F};
   const Attribute dtype{"dtype", ""};
+  const Attribute result_type{"result_type", ""};
   const Attribute dst_type{"dst_type", "int8"};
   const Attribute activation{"activation", ""};
   const Attribute layout{"layout", ""};
@@ -197,18 +198,22 @@ std::vector<Schema> row_schemas() {
       {"LayerNorm",
        {"x", "gamma", "beta"},
        {"y", "mean", "variance"},
-       {layer_epsilon, axis, offset, dtype},
+       {layer_epsilon, axis, offset, dtype, result_type},
        layer_norm_node},
-      {"RmsNorm", {"x", "gamma"}, {"y"}, {rms_epsilon, axis, offset, dtype}, rms_norm_node},
+      {"RmsNorm",
+       {"x", "gamma"},
+       {"y"},
+       {rms_epsilon, axis, offset, dtype, result_type},
+       rms_norm_node},
       {"AddLayerNorm",
        {"x1", "x2", "gamma", "beta", "bias"},
        {"y", "x"},
-       {layer_epsilon, offset, dtype},
+       {layer_epsilon, offset, dtype, result_type},
        add_layer_norm_node},
       {"AddRmsNorm",
        {"x1", "x2", "gamma", "bias"},
        {"y", "x"},
-       {rms_epsilon, offset, dtype},
+       {rms_epsilon, offset, dtype, result_type},
        add_rms_norm_node},
       {"GroupNorm",
        {"x", "gamma", "beta", "bias"},

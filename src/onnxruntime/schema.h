@@ -12,6 +12,7 @@ namespace onepass::ort {
 
 class Call;
 
+using Names = std::vector<std::string_view>;
 using AttributeValue = std::variant<std::int64_t, float, std::string>;
 
 struct Attribute {
@@ -21,8 +22,8 @@ struct Attribute {
 
 struct Schema {
   const char* name;
-  std::vector<std::string_view> inputs;
-  std::vector<std::string_view> outputs;
+  Names inputs;
+  Names outputs;
   std::vector<Attribute> attributes;
   /// Infers the outputs' types, and runs if the call has data.
   void (*function)(Call&);

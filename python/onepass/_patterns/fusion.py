@@ -1,11 +1,13 @@
 """One operator in the place of some terms, and whether they can go."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from onepass._patterns.terms import Term
 
 _DATA = ("x", "x1", "x2", "up")
+_LONGEST_SEARCH = 1000
 _CHEAP = ("cast", "unsqueeze", "squeeze", "reciprocal")
 
 
@@ -29,8 +31,11 @@ class Fusion:
     def operands(self) -> list[Term]:
         return [term for term in self.inputs.values() if term is not None]
 
-    def settle(self) -> str:
-        """Works out what the graph still needs. Returns what stands in the way, if anything."""
+    def settle(self, first_moved: float = math.inf) -> str:
+        """Works out what the graph still needs. Returns what stands in the way, if anything.
+
+        No term before the index `first_moved` waits for a later one.
+        """
         inside = self._inside()
         staying: set[Term] = set()
         needed: dict[Term, str] = {}
@@ -43,7 +48,7 @@ class Fusion:
                 staying.add(term)
             else:
                 return f"the result of an inner {term.op or 'node'} is used elsewhere"
-        if not needed or self._is_circular(needed):
+        if not needed or self._is_circular(needed, first_moved):
             return "one of its inputs depends on its own result"
         self.results = needed
         self.covered = sorted(inside - staying, key=lambda term: term.index)
@@ -68,11 +73,16 @@ class Fusion:
                 inside.add(term)
         return inside
 
-    def _is_circular(self, results: dict[Term, str]) -> bool:
-        seen, pending = set(), self.operands * (len(results) > 1)
+    def _is_circular(self, results: dict[Term, str], first_moved: float) -> bool:
+        """Also if it would take long to tell."""
+        first = min(first_moved, *(term.index for term in results))
+        seen: set[Term] = set()
+        pending = self.operands * (len(results) > 1)
         while pending:
             term = pending.pop()
-            if term not in seen:
+            if len(seen) > _LONGEST_SEARCH:
+                return True
+            if term not in seen and term.index >= first:
                 seen.add(term)
                 pending += term.args + term.waits_for
         return not seen.isdisjoint(results)

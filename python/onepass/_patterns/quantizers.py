@@ -1,12 +1,14 @@
 """An RMSNorm whose rows are quantized to int8, once or twice."""
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from onepass._patterns.fusion import Fusion
 from onepass._patterns.norms import Norm, flaw_of, norms, sums
 from onepass._patterns.terms import (
+    LONGEST_CHAIN,
     Term,
     bare,
     either,
@@ -18,6 +20,7 @@ from onepass._patterns.terms import (
 )
 
 _LARGEST = 127
+_MOST_SEARCHED = 100
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,9 @@ class _Branch:
 def _unclipped(term: Term) -> Term:
     """The value before any clamps that no code reaches."""
     term = bare(term)
-    while term.op == "clamp" and min(-term.attrs["low"], term.attrs["high"]) >= _LARGEST:
+    for _ in range(LONGEST_CHAIN):
+        if term.op != "clamp" or min(-term.attrs["low"], term.attrs["high"]) < _LARGEST:
+            break
         term = bare(term.args[0])
     return term
 
@@ -84,9 +89,9 @@ def _branches(codes: Term) -> list[_Branch]:
 
 def _partners(branch: _Branch) -> Iterator[_Branch]:
     """The other branches of the same norm."""
-    seen, pending = {branch.codes}, [branch.norm.scaled]
-    while pending:
-        for user in pending.pop().users:
+    seen, pending = {branch.codes}, deque([branch.norm.scaled])
+    while pending and len(seen) < _MOST_SEARCHED:
+        for user in pending.popleft().users[:_MOST_SEARCHED]:
             if user.op and user not in seen:
                 seen.add(user)
                 if user.dtype != "int8":
@@ -96,8 +101,9 @@ def _partners(branch: _Branch) -> Iterator[_Branch]:
                         yield other
 
 
-def _with_casts(term: Term) -> list[Term]:
-    return [term, *(t for user in term.users if user.is_float_cast for t in _with_casts(user))]
+def _with_casts(term: Term, depth: int = LONGEST_CHAIN) -> list[Term]:
+    casts = (user for user in term.users if depth and user.is_float_cast)
+    return [term, *(found for cast in casts for found in _with_casts(cast, depth - 1))]
 
 
 def _fusions(*branches: _Branch) -> Iterator[Fusion]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 FLOATS = ("float32", "float16", "bfloat16")
+LONGEST_CHAIN = 16
+"""How many casts or clamps in a row are looked through, so that each look costs little."""
 Size = int | str | None
 """A number, a symbol, or unknown."""
 
@@ -33,7 +35,7 @@ class Term:
     is_output: bool = False
     users: list["Term"] = field(default_factory=list)
     waits_for: list["Term"] = field(default_factory=list)
-    """Once it is a fusion's result: all the inputs of that fusion."""
+    """What must come before it, besides `args`. For a fusion's result, all its inputs."""
     index: int = 0
 
     @property
@@ -52,27 +54,29 @@ def ordered(terms: Iterable[Term]) -> list[Term]:
     Each term must come after its arguments.
     """
     live: list[Term] = []
-    for term in reversed(list(terms)):
+    for index, term in reversed(list(enumerate(terms))):
+        term.index = index
         if term.is_output or term.users:
             live.append(term)
             for argument in term.args:
                 argument.users.append(term)
-    live.reverse()
-    for index, term in enumerate(live):
-        term.index = index
-    return live
+    return live[::-1]
 
 
 def bare(term: Term) -> Term:
     """The value before any casts among the float types."""
-    while term.is_float_cast:
+    for _ in range(LONGEST_CHAIN):
+        if not term.is_float_cast:
+            break
         term = term.args[0]
     return term
 
 
 def operand(term: Term) -> Term:
     """The value before any casts that lose nothing. The kernels widen what they read."""
-    while term.is_float_cast and term.dtype in ("float32", term.args[0].dtype):
+    for _ in range(LONGEST_CHAIN):
+        if not (term.is_float_cast and term.dtype in ("float32", term.args[0].dtype)):
+            break
         term = term.args[0]
     return term
 

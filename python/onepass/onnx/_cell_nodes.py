@@ -6,13 +6,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onepass.onnx._constants import Constants, attribute, input_of, is_standard, sizes
+from onepass.onnx._constants import Constants, signature
 from onepass.onnx._editor import Editor
+from onepass.onnx._graph import dtype_name
+from onepass.onnx._view import attribute, input_of, is_standard, sizes
+from onepass.onnx._weights import RecurrentWeights
+
+
+class _Affine(NamedTuple):
+    node: Any
+    rows: int
+    width: int
 
 
 class Cell(NamedTuple):
-    inputs: dict[str, ir.Value]
-    weights: dict[str, Any]
+    from_x: _Affine
+    from_h: _Affine
+    c0: ir.Value
     gate_order: str
     h: ir.Value
     c: ir.Value
@@ -48,22 +58,18 @@ def _gates(product: ir.Node) -> Iterator[tuple[dict[Any, str], ir.Value, ir.Valu
                     yield sigmoids | {_gate(g, "Tanh"): "g"}, c0, c
 
 
-def _affine(value: ir.Value, constants: Constants) -> tuple[ir.Value, Any, Any] | None:
-    """Reads a float32 Gemm as its input, its weights `[N, K]` and its bias."""
+def _affine(value: ir.Value, constants: Constants) -> _Affine | None:
+    """Reads a float32 Gemm of constant weights."""
     node: Any = value.producer()
     if not _made_by(value, "Gemm") or attribute(node, "transA", 0):
         return None
-    weights = constants.get(node.inputs[1])
-    bias = constants.get(node.inputs[2]) if input_of(node, 2) else np.float32(0)
-    if weights is None or bias is None or weights.dtype != np.float32 or bias.ndim > 1:
+    weight, bias = node.inputs[1], input_of(node, 2)
+    if not all(map(constants.has, filter(None, (weight, bias)))) or dtype_name(weight) != "float32":
         return None
-    weights = weights if attribute(node, "transB", 0) else weights.T
-    bias = np.broadcast_to(bias, weights.shape[:1])
-    return (
-        node.inputs[0],
-        attribute(node, "alpha", 1.0) * weights,
-        attribute(node, "beta", 1.0) * bias,
-    )
+    shape: Any = sizes(weight)
+    rows, width = shape[:: 1 if attribute(node, "transB", 0) else -1] if len(shape) == 2 else (0, 0)
+    fits = rows and (bias is None or sizes(bias) in ((), (1,), (rows,)))
+    return _Affine(node, rows, width) if fits else None
 
 
 def match(product: ir.Node, constants: Constants) -> Cell | None:
@@ -83,32 +89,36 @@ def match(product: ir.Node, constants: Constants) -> Cell | None:
             from_h, from_x = (_affine(value, constants) for value in pair)
             if not (from_h and from_x):
                 continue
-            rows, units = from_h[1].shape
+            rows, units = from_h.rows, from_h.width
             parts = constants.axes(split, "split")
             is_even = parts == [units] * 4 if parts else input_of(split, 1) is None
-            if (
-                is_even
-                and rows == len(from_x[1]) == 4 * units
-                and (sizes(c0) or ())[1:] == (units,)
-            ):
-                inputs = {"x": from_x[0], "h0": from_h[0], "c0": c0}
-                weights = {
-                    "weight_ih": from_x[1],
-                    "weight_hh": from_h[1],
-                    "bias": from_x[2] + from_h[2],
-                }
+            if is_even and rows == from_x.rows == 4 * units and (sizes(c0) or ())[1:] == (units,):
                 order = "".join(letters[part] for part in split.outputs)
-                return Cell(inputs, weights, order, product.outputs[0], c)
+                return Cell(from_x, from_h, c0, order, product.outputs[0], c)
     return None
 
 
-def write(editor: Editor, cell: Cell, quantize: str | None) -> None:
-    editor.anchor = cell.h.producer()
-    inputs = cell.inputs | {name: editor.constant(name, w) for name, w in cell.weights.items()}
+def _arrays(cell: Cell, constants: Constants) -> dict[str, Any]:
+    arrays: dict[str, Any] = {"bias": 0}
+    for name, (node, rows, _) in (("weight_ih", cell.from_x), ("weight_hh", cell.from_h)):
+        weight, bias = (constants.get(input_of(node, index)) for index in (1, 2))
+        weight = weight if attribute(node, "transB", 0) else weight.T
+        arrays[name] = attribute(node, "alpha", 1.0) * weight
+        bias = np.broadcast_to(np.float32(0) if bias is None else bias, rows)
+        arrays["bias"] = arrays["bias"] + attribute(node, "beta", 1.0) * bias
+    return arrays
+
+
+def write(editor: Editor, cell: Cell, weights: RecurrentWeights) -> None:
+    products = cell.from_x.node, cell.from_h.node
+    editor.begin(cell.h.producer(), products)  # type: ignore[arg-type]
+    kind = tuple(signature(editor.view, node) for node in products)
+    sources = [value for node in products for value in node.inputs[1:]]
+    inputs = {"x": products[0].inputs[0], "h0": products[1].inputs[0], "c0": cell.c0}
+    inputs |= weights.inputs(kind, sources, lambda: _arrays(cell, weights.constants))
     outputs = dict.fromkeys("hc", ir.DataType.FLOAT)
     results = editor.custom(
-        "LSTMCell", inputs, outputs, gate_order=cell.gate_order, quantize=quantize
+        "LSTMCell", inputs, outputs, gate_order=cell.gate_order, quantize=weights.quantize
     )
     for old, new in zip((cell.h, cell.c), results.values(), strict=True):
-        old.dtype = ir.DataType.FLOAT
         editor.replace(old, new)

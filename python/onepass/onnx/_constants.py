@@ -1,136 +1,251 @@
 """The values that a graph computes without its inputs, also from outer scopes and known sizes."""
 
+import math
 import warnings
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
+
+from onepass.onnx import _budget
+from onepass.onnx._storage import bytes_of
+from onepass.onnx._view import View, attribute, input_of, is_standard, sizes
 
 _MOVES = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Concat", "Slice", "Gather"}
 """These only move the elements of their first input, or for Concat of all."""
 _FOLDED = _MOVES | {
     "Constant", "ConstantOfShape", "Shape", "Cast", "CastLike", "Transpose", "Split", "Expand",
-    "Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Reciprocal", "Pow",
+    "Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Reciprocal", "Pow", "Equal", "Where",
 }  # fmt: skip
 _FIRST_TOKEN = -(2**62)
-_MOST_EXPANDED = 2**24
+_LARGEST_KEPT = 2**20
+"""Stored tensors of more bytes are read again whenever they are needed."""
 
 
-def is_standard(node: ir.Node | None, *op_types: str) -> bool:
-    """Whether it is a node of ONNX's own domain, and of one of these types."""
-    return node is not None and node.domain in ("", "ai.onnx") and node.op_type in op_types
+def count_of(value: ir.Value) -> int | None:
+    """How many elements it has, if all its sizes are known."""
+    shape: Any = sizes(value)
+    return None if shape is None or not all(type(s) is int for s in shape) else math.prod(shape)
 
 
-def is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
+def is_small(value: ir.Value) -> bool:
+    """Whether it is no larger than a shape."""
+    return (count := count_of(value)) is not None and count <= 2 * _budget.MOST_AXES
 
 
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    return node.attributes[name].value if name in node.attributes else default
+def signature(view: View, node: ir.Node) -> tuple[Any, ...]:
+    """What a node does, without its names."""
+    ends = (tuple(bool(v is not None and v.name) for v in e) for e in (node.inputs, node.outputs))
+    return node.op_type, *ends, *(a.SerializeToString() for a in view.protos[node].attribute)
 
 
-def input_of(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
-
-
-def sizes(value: ir.Value) -> tuple[int | str | None, ...] | None:
-    if value.shape is None:
-        return None
-    return tuple(
-        (size if size >= 0 else None) if isinstance(size, int) else size.value or None
-        for size in value.shape
+def anonymous(view: View, node: ir.Node) -> onnx.NodeProto:
+    """A node whose inputs are named "0", "1" and so on."""
+    proto = view.protos[node]
+    return onnx.NodeProto(
+        op_type=proto.op_type,
+        domain=node.domain,
+        input=[name and f"{index}" for index, name in enumerate(proto.input)],
+        output=[name and f"output {index}" for index, name in enumerate(proto.output)],
+        attribute=proto.attribute,
     )
 
 
 def _has_tokens(array: Any) -> bool:
-    return bool(array.dtype == np.int64 and (array < _FIRST_TOKEN // 2).any())
+    if array.dtype != np.int64 or array.size > 2 * _budget.MOST_AXES:
+        return False
+    return bool(((array <= _FIRST_TOKEN) & (array > _FIRST_TOKEN - 2**40)).any())
 
 
 class Constants:
     """Evaluates on demand. In a shape, each unknown size is a token: a very negative number."""
 
-    def __init__(self, opset: int) -> None:
-        self.opset = opset
+    def __init__(self, view: View) -> None:
+        self.view, self.opset = view, view.opset
+        self.assumed: set[ir.Value] = set()
+        """The values whose shapes rest on a declaration that nothing enforces."""
+        self.allowance = _budget.computed_bytes(view.stored)
+        self.runtime_allowance: float = self.allowance
+        """Negative if ONNX Runtime's own constant folding might take too much."""
+        self.unaffordable: set[ir.Value] = set()
+        self._tensors = {
+            value: tensor
+            for value, tensor in view.initializers.items()
+            if isinstance(tensor, onnx.TensorProto)
+        }
+        self._origins: dict[ir.Value, ir.Value] = {}
+        """For each value that may be folded, the first one that is computed in the same way."""
+        self._firsts: dict[object, ir.Node] = {}
+        self._fixed: set[ir.Value] = set()
         self._arrays: dict[ir.Value, Any] = {}
         self._tokens: dict[object, int] = {}
-        self._candidates: set[ir.Value] = set()
+        self._sizes: dict[int, Any] = {}
+        self._evaluators: dict[object, ReferenceEvaluator] = {}
+        self._fills: dict[object, bool] = {}
+
+    def origin(self, value: ir.Value | None) -> ir.Value | None:
+        """A value that stands for all that are known to equal this one, if it may be folded."""
+        return value if value in self._tensors else value and self._origins.get(value)
+
+    def add_stored(self, value: ir.Value, tensor: onnx.TensorProto) -> None:
+        self._tensors[value] = tensor
 
     def visit(self, node: ir.Node) -> None:
-        """Call it for each node, in order and outer graphs first."""
-        read = node.inputs[: {"Shape": 0, "CastLike": 1}.get(node.op_type)]
-        if is_standard(node, *_FOLDED) and all(v is None or self._may_fold(v) for v in read):
-            self._candidates.update(node.outputs)
+        """Call it for each node once its results have their shapes, in order."""
+        self._charge_runtime(node)
+        if not is_standard(node, *_FOLDED) or node.outputs[0] in self._tensors:
+            return
+        if node.op_type == "Identity" and (origin := self.origin(node.inputs[0])):
+            self._origins[node.outputs[0]] = origin
+            return
+        read = [value for value in self._read_by(node) if value is not None]
+        is_shape = all(is_small(v) and v.dtype == ir.DataType.INT64 for v in node.outputs)
+        if not (is_shape or all(map(self.origin, read))) or None in map(count_of, node.outputs):
+            return
+        first = node
+        if not (is_shape or node.op_type in ("Constant", "CastLike")):
+            key = signature(self.view, node), *map(self._key, read)
+            first = self._firsts.setdefault(key, node)
+        self._origins.update(zip(node.outputs, first.outputs, strict=True))
 
-    def _may_fold(self, value: ir.Value) -> bool:
-        # An initializer that is also an input is only a default.
-        return value in self._candidates or (value.is_initializer() and not value.is_graph_input())
+    def _key(self, value: ir.Value) -> object:
+        array = self.with_tokens(value) if is_small(value) else None
+        return self.origin(value) if array is None else (array.dtype, array.shape, array.tobytes())
+
+    def _charge_runtime(self, node: ir.Node) -> None:
+        inputs = [value for value in node.inputs if value is not None]
+        if is_standard(node, "Shape", "Size"):
+            is_fixed = count_of(inputs[0]) is not None
+        else:
+            is_fixed = all(v in self._fixed or v in self.view.initializers for v in inputs)
+        for value in node.outputs if is_fixed else ():
+            self._fixed.add(value)
+            if value.name and value not in self._tensors:
+                count = count_of(value)
+                cost = math.inf if count is None else bytes_of(value.dtype or 1, count)
+                self.runtime_allowance -= cost
 
     def get(self, value: ir.Value | None) -> Any:
         """A NumPy array, or None."""
-        array = self.with_tokens(value)
+        array = self.with_tokens(value) if self.origin(value) else None
         return None if array is None or _has_tokens(array) else array
+
+    def has(self, value: ir.Value | None) -> bool:
+        """Whether `get` gives an array. It reads no large one to tell."""
+        if (tensor := self._tensors.get(self.origin(value))) is not None:  # type: ignore[arg-type]
+            return self.view.stored.path is not None or not tensor.external_data
+        return self.get(value) is not None
+
+    def is_filled(self, value: ir.Value | None, number: int) -> bool:
+        """Whether it is a constant with this number everywhere."""
+        if (key := (self.origin(value), number)) not in self._fills:
+            self._fills[key] = (array := self.get(value)) is not None and (array == number).all()
+        return self._fills[key]
 
     def number(self, value: ir.Value | None) -> float | None:
         """Its value if it is one number, with at most one axis."""
-        if value is None or sizes(value) not in (None, (), (1,)):
+        if value is None or sizes(value) not in ((), (1,)):
             return None
         array = self.get(value)
-        is_one = array is not None and array.shape in ((), (1,)) and array.dtype.kind in "fiuV"
-        return float(array.item()) if is_one else None
+        return float(array.item()) if array is not None and array.dtype.kind in "fiuV" else None
 
     def integers(self, value: ir.Value | None) -> list[int] | None:
-        array = self.get(value)
-        return None if array is None else [int(entry) for entry in array.flat]
+        array = self.get(value) if value and is_small(value) else None
+        return None if array is None or array.dtype.kind != "i" else array.ravel().tolist()
 
     def axes(self, node: ir.Node, name: str = "axes") -> list[int] | None:
         """What older opsets give as an attribute, and newer ones as the second input."""
         return list(attribute(node, name, ())) or self.integers(input_of(node, 1))
 
+    def _token(self, key: object, size: int | str | None) -> int:
+        token = self._tokens.setdefault(key, _FIRST_TOKEN - len(self._tokens))
+        self._sizes[token] = size
+        return token
+
     def shape_of(self, value: ir.Value) -> Any:
+        """Sizes that are only declared are tokens too, so that they never become constants."""
         if (shape := sizes(value)) is None:
             return None
-
-        def token(key: object) -> int:
-            return self._tokens.setdefault(key, _FIRST_TOKEN - len(self._tokens))
-
-        known = [s if isinstance(s, int) else token(s or (value, i)) for i, s in enumerate(shape)]
+        is_sure = value not in self.assumed
+        known = [s if is_sure and isinstance(s, int) else self._token(s, s) for s in shape]
         return np.array(known, np.int64)
 
-    def with_tokens(self, value: ir.Value | None) -> Any:
-        if value is None or not self._may_fold(value):
+    def as_sizes(self, value: ir.Value | None) -> list[Any] | None:
+        """The entries of a shape: numbers, symbols, and None for what is not known at all."""
+        is_shape = value is not None and is_small(value) and len(sizes(value) or ()) == 1
+        if not is_shape or (array := self.with_tokens(value)) is None or array.dtype != np.int64:
             return None
-        if value not in self._arrays:
-            node = value.producer()
-            try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")
-                    results = self._evaluate(node) if node else [value.const_value.numpy()]  # type: ignore[union-attr]
-            except Exception:  # Data that was not loaded, or a node that cannot run.
-                results = []
-            self._arrays[value] = None
-            self._arrays.update(zip(node.outputs if node else [value], results, strict=False))
-        return self._arrays[value]
+        return [self._sizes.get(entry, entry) for entry in array.tolist()]
+
+    @staticmethod
+    def _read_by(node: Any) -> Any:
+        return node.inputs[: {"Shape": 0, "CastLike": 1}.get(node.op_type)]
+
+    def with_tokens(self, value: ir.Value | None) -> Any:
+        if (origin := self.origin(value)) is None:
+            return self._unknown(value)
+        if origin in self._tensors and origin not in self._arrays:
+            array = self.view.stored.array(self._tensors[origin])
+            if array is not None and array.nbytes > _LARGEST_KEPT:
+                return array
+            self._arrays[origin] = array
+        pending = [origin]
+        while pending:
+            node: Any = pending[-1].producer()
+            if pending[-1] in self._arrays:
+                pending.pop()
+                continue
+            cost = sum(bytes_of(v.dtype or 1, count_of(v) or 0) for v in node.outputs)
+            read = [o for o in map(self.origin, self._read_by(node)) if o is not None]
+            needed = [o for o in read if o not in self._arrays and o not in self._tensors]
+            if cost > self.allowance or not self.unaffordable.isdisjoint(read):
+                self.unaffordable.update(node.outputs)
+                self._arrays.update(dict.fromkeys(node.outputs))
+            elif needed:
+                pending += needed
+            else:
+                self.allowance -= 0 if all(map(is_small, node.outputs)) else cost
+                results = self._evaluate(node) or [self._unknown(v) for v in node.outputs]
+                self._arrays.update(zip(node.outputs, results, strict=True))
+        return self._arrays[origin]
+
+    def _unknown(self, value: ir.Value | None) -> Any:
+        """Tokens that equal nothing else, if the value could be part of a shape."""
+        if value is None or value.dtype != ir.DataType.INT64 or not is_small(value):
+            return None
+        tokens = [self._token((value, index), None) for index in range(count_of(value) or 0)]
+        return np.array(tokens, np.int64).reshape(sizes(value))
 
     def _evaluate(self, node: Any) -> list[Any]:
-        if node.op_type == "Constant" and "value" in node.attributes:
-            return [attribute(node, "value").numpy()]
+        """Nothing, if it cannot."""
         if node.op_type == "Shape":
-            return [
-                self.shape_of(node.inputs[0])[attribute(node, "start") : attribute(node, "end")]
-            ]
-        arrays = {value.name: self.with_tokens(value) for value in node.inputs if value is not None}
-        if node.op_type == "CastLike":
-            return [self.get(node.inputs[0]).astype(node.inputs[1].dtype.numpy())]
+            shape = self.shape_of(node.inputs[0])
+            return (
+                [] if shape is None else [shape[attribute(node, "start") : attribute(node, "end")]]
+            )
+        arrays = {f"{k}": self.with_tokens(v) for k, v in enumerate(self._read_by(node)) if v}
         moves = node.op_type in _MOVES or (node.op_type, attribute(node, "to")) == ("Cast", 7)
+        moves = moves and all(map(is_small, node.outputs))
         for index, array in enumerate(arrays.values()):
             is_moved = moves and (index == 0 or node.op_type == "Concat")
             if array is None or (_has_tokens(array) and not is_moved):
                 return []
-        if (
-            node.op_type in ("ConstantOfShape", "Expand")
-            and array.prod(dtype=float) > _MOST_EXPANDED
-        ):
-            return []
-        evaluator = ReferenceEvaluator(ir.to_proto(node), opsets={"": self.opset})
-        return [np.asarray(result) for result in evaluator.run(None, arrays)]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                results = self._run(node, arrays)
+            except MemoryError:
+                raise
+            except Exception:  # It cannot run, so it stays for the runtime to judge.
+                return []
+        return results if [r.shape for r in results] == [*map(sizes, node.outputs)] else []
+
+    def _run(self, node: Any, arrays: dict[str, Any]) -> list[Any]:
+        if node.op_type == "CastLike":
+            return [arrays["0"].astype(node.inputs[1].dtype.numpy())]
+        if (key := signature(self.view, node)) not in self._evaluators:
+            proto = anonymous(self.view, node)
+            self._evaluators[key] = ReferenceEvaluator(proto, opsets={"": self.opset})
+        return [np.asarray(result) for result in self._evaluators[key].run(None, arrays)]

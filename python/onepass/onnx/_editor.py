@@ -1,15 +1,16 @@
-"""Changes to one graph."""
+"""Changes to a view, which `commit` then makes to the model."""
 
+import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
-from onepass.onnx._constants import is_used
+from onepass.onnx._view import DOMAIN, View
 
-DOMAIN = "ai.onepass"
 _OUTPUTS = {
     "LayerNorm": "y mean variance",
     "GroupNorm": "y mean variance",
@@ -25,33 +26,48 @@ def data_type(name: str) -> ir.DataType:
 
 
 class Editor:
-    """New nodes go before `anchor`. `names` holds every value's name in the model."""
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.nodes: list[ir.Node] = []
+        self.constants: dict[ir.Value, Any] = {}
+        self.replacements: dict[ir.Value, ir.Value] = {}
+        self._anchor: Any = None
+        self._sources: list[onnx.NodeProto] = []
+        self._taken: set[ir.Value] = set()
+        self._by_content: dict[object, ir.Value] = {}
+        self._numbers = itertools.count()
 
-    def __init__(self, graph: ir.Graph, names: set[str], opset: int) -> None:
-        self.graph, self._names, self._opset = graph, names, opset
-        self.anchor: Any = None
-        self._replacements: dict[ir.Value, ir.Value] = {}
+    def begin(self, anchor: ir.Node, others: Iterable[ir.Node | None] = ()) -> None:
+        """New nodes go before `anchor`. Ours get the metadata of it and of the `others`."""
+        self._anchor = anchor
+        self._sources = [self.view.protos[n] for n in (*others, anchor) if n in self.view.protos]
+
+    @property
+    def graph(self) -> ir.Graph:
+        return self._anchor.graph  # type: ignore[no-any-return]
+
+    def name(self, hint: str) -> str:
+        names = (f"onepass_{hint}_{number}" for number in self._numbers)
+        return next(name for name in names if name not in self.view.names)
 
     def _value(self, hint: str, dtype: ir.DataType | None = None) -> ir.Value:
-        names = (f"onepass_{hint}_{index}" for index in itertools.count(len(self._names)))
-        name = next(name for name in names if name not in self._names)
-        self._names.add(name)
-        return ir.Value(name=name, type=None if dtype is None else ir.TensorType(dtype))
+        return ir.Value(name=self.name(hint), type=None if dtype is None else ir.TensorType(dtype))
 
     def constant(self, hint: str, array: Any) -> ir.Value:
-        """An initializer of this graph itself: only those are constants to a custom node."""
-        tensor = ir.tensor(np.asarray(array, order="C"))
-        value = self._value(hint, tensor.dtype)
-        value.const_value, value.shape, tensor.name = tensor, ir.Shape(array.shape), value.name
-        self.graph.register_initializer(value)
-        return value
+        """A new initializer, or one that was made before with the same contents."""
+        array = np.asarray(array, order="C")
+        key = array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8)).digest()
+        if key not in self._by_content:
+            self._by_content[key] = self._value(hint, ir.DataType.from_numpy(array.dtype))
+            self.constants[self._by_content[key]] = array
+        return self._by_content[key]
 
-    def _insert(
-        self, op_type: str, inputs: Any, attributes: Any, outputs: Any, domain: str
-    ) -> None:
-        name = f"{outputs[0].name}_node"
+    def _insert(self, op_type: str, inputs: Any, attributes: Any, outputs: Any, domain: str) -> Any:
+        name = self.name(op_type)
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name)
-        self.graph.insert_before(self.anchor, node)
+        self.graph.insert_before(self._anchor, node)
+        self.nodes.append(node)
+        return node
 
     def standard(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
         output = self._value(op_type)
@@ -60,13 +76,14 @@ class Editor:
 
     def along(self, op_type: str, value: ir.Value, axis: int) -> ir.Value:
         """A Squeeze or an Unsqueeze."""
-        if self._opset < 13:
+        if self.view.opset < 13:
             return self.standard(op_type, value, axes=[axis])
         return self.standard(op_type, value, self.constant("axes", np.array([axis], np.int64)))
 
     def cast(self, value: ir.Value, dtype: Any) -> ir.Value:
-        """For a value that is float32."""
-        return value if dtype == ir.DataType.FLOAT else self.standard("Cast", value, to=int(dtype))
+        """A value of no stated type is taken to be float32."""
+        is_right = dtype == (value.dtype or ir.DataType.FLOAT)
+        return value if is_right else self.standard("Cast", value, to=int(dtype))
 
     def custom(
         self,
@@ -81,29 +98,13 @@ class Editor:
         results = {name: self._value(name, outputs.get(name, ir.DataType.FLOAT)) for name in names}
         given = {name: value for name, value in attributes.items() if value is not None}
         given |= {"inputs": " ".join(present), "outputs": " ".join(outputs)}
-        self._insert(op_type, [*present.values()], given, [*results.values()], DOMAIN)
+        node = self._insert(op_type, [*present.values()], given, [*results.values()], DOMAIN)
+        for source in self._sources:
+            node.metadata_props.update((entry.key, entry.value) for entry in source.metadata_props)
+            node.doc_string = source.doc_string or node.doc_string
         return results
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
-        """`finish` gives `new` the name and the users of `old`."""
-        taken: Sequence[ir.Value] = [*self._replacements.values()]
-        self._replacements[old] = self.standard("Identity", new) if new in taken else new
-
-    def finish(self) -> None:
-        for old, new in self._replacements.items():
-            old.name, new.name = new.name, old.name
-            new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
-            ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
-
-
-def remove_unused(graph: ir.Graph) -> None:
-    """Removes the nodes and initializers that nothing reads, in subgraphs too."""
-    for node in reversed(graph):
-        inner = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
-        for subgraph in inner:
-            remove_unused(subgraph)
-        if not inner and not any(map(is_used, node.outputs)):
-            graph.remove(node, safe=True)
-    for name, value in list(graph.initializers.items()):
-        if not (is_used(value) or value.is_graph_input()):
-            del graph.initializers[name]
+        """`commit` gives `new` the name and the users of `old`."""
+        self.replacements[old] = self.standard("Identity", new) if new in self._taken else new
+        self._taken.add(new)

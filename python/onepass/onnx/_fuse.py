@@ -1,117 +1,116 @@
 """The pass over a whole model."""
 
-import copy
 import os
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Collection
 
 import onnx
 import onnx_ir as ir
 
 from onepass._layers import check_quantize
-from onepass._patterns import Fusion, find
+from onepass._patterns import Fusion, Term, find
 from onepass._report import Entry, Report
-from onepass.onnx import _cell_nodes, _pattern_nodes, _rivals, _shapes, _single_nodes, _storage
-from onepass.onnx._constants import Constants, sizes
-from onepass.onnx._editor import DOMAIN, Editor, remove_unused
-from onepass.onnx._graph import terms_of
+from onepass.onnx import _budget, _cell_nodes, _pattern_nodes, _rivals, _shapes, _single_nodes
+from onepass.onnx._commit import commit
+from onepass.onnx._editor import Editor
+from onepass.onnx._graph import Reader
+from onepass.onnx._repair import repair
+from onepass.onnx._storage import Stored, given
+from onepass.onnx._view import View, name_of
+from onepass.onnx._weights import RecurrentWeights
 
 _OLDEST_OPSET = 11
 
 
-def _values(model: ir.Model) -> Iterator[ir.Value]:
-    """Each value once, those of outer graphs first."""
-    for graph in model.graphs():
-        results = (value for node in graph for value in node.outputs)
-        yield from dict.fromkeys((*graph.inputs, *graph.initializers.values(), *results))
+def _entry(fusion: Fusion, detail: str) -> Entry:
+    return Entry(name_of(fusion.core.source.producer()), _pattern_nodes.op_type(fusion), detail)
 
 
-def _make_names_unique(model: ir.Model) -> set[str]:
-    """Sibling subgraphs may use one name twice, which shape inference would confuse."""
-    names: set[str] = set()
-    everything = {value.name for value in _values(model)}
-    for value in list(_values(model)):
-        name = value.name or ""
-        while name and (name in names or (name != value.name and name in everything)):
-            name += "_"
-        if name != (value.name or ""):
-            value.name = name
-        names.add(name)
-    return names
+class Pass:
+    """The steps that `fuse` and `quantize` share. The model changes only in `finish`."""
 
+    def __init__(self, stored: Stored) -> None:
+        stored.check_tensors()
+        _budget.check(stored)
+        self.view = View(stored)
+        self.constants = _shapes.infer(self.view)
+        self.editor, self.report = Editor(self.view), Report()
+        self.graphs = list(self.view.graphs)[::-1]
+        if self.view.opset < _OLDEST_OPSET:
+            reason = f"its opset is {self.view.opset}; convert it to {_OLDEST_OPSET} or later"
+            self.report.skipped.append(Entry("", "model", reason))
+            self.graphs = []
 
-def _name(fusion: Fusion) -> str:
-    return str(fusion.core.source.producer().name or fusion.core.source.name)
+    def find(
+        self, terms: list[Term], claimed: dict[str, str], taken: Collection[Term] = ()
+    ) -> list[Fusion]:
+        """`claimed` has the values that ONNX Runtime's own fusions need."""
+        reserved: dict[object, str] = {}
 
+        def veto(fusion: Fusion) -> str:
+            for term in fusion.results if fusion.operator.endswith("layer_norm") else ():
+                if rival := claimed.get(term.source.name):
+                    reserved[fusion.core] = f"ONNX Runtime's own {rival} fusion needs it"
+            return reserved.get(fusion.core) or _pattern_nodes.veto(fusion)
 
-def _fuse_graph(
-    editor: Editor,
-    constants: Constants,
-    claimed: dict[str, str],
-    quantize: str | None,
-    report: Report,
-) -> None:
-    reserved: dict[object, str] = {}
+        fusions, misses = find(terms, veto, taken)
+        self.report.skipped += [
+            _entry(fusion, reason)
+            for fusion, reason in misses
+            if reason != _pattern_nodes.OTHER_GATE
+        ]
+        return fusions
 
-    def veto(fusion: Fusion) -> str:
-        for term in fusion.results if fusion.operator.endswith("layer_norm") else ():
-            if rival := claimed.get(term.source.name):
-                reserved[fusion.core] = f"ONNX Runtime's own {rival} fusion needs it"
-        return reserved.get(fusion.core) or _pattern_nodes.veto(fusion)
-
-    singles = [node for node in editor.graph if _single_nodes.is_candidate(node)]
-    cells = [cell for node in editor.graph if (cell := _cell_nodes.match(node, constants))]
-    fusions, misses = find(terms_of(editor.graph, constants), veto)
-    for fusion in fusions:
-        _pattern_nodes.write(editor, fusion)
+    def write(self, fusion: Fusion) -> None:
+        _pattern_nodes.write(self.editor, fusion)
         activation = fusion.options.get("activation")
-        detail = f"with {activation}" if activation else ""
-        report.fused.append(Entry(_name(fusion), _pattern_nodes.op_type(fusion), detail))
-    for fusion, reason in misses:
-        if reason != _pattern_nodes.OTHER_GATE:
-            report.skipped.append(Entry(_name(fusion), _pattern_nodes.op_type(fusion), reason))
-    for cell in cells:
-        _cell_nodes.write(editor, cell, quantize)
-        report.fused.append(Entry(cell.h.name or "", "LSTMCell", "in int8" if quantize else ""))
-    for node in singles:
-        name = node.name or next(value.name for value in node.outputs if value.name)
-        if reason := _single_nodes.obstacle(node, constants):
-            report.skipped.append(Entry(name, node.op_type, reason))
+        self.report.fused.append(_entry(fusion, f"with {activation}" if activation else ""))
+
+    def write_cell(self, cell: _cell_nodes.Cell, weights: RecurrentWeights) -> None:
+        _cell_nodes.write(self.editor, cell, weights)
+        weights.note(self.report, cell.h.name or "", "LSTMCell")
+
+    def write_single(self, node: ir.Node, weights: RecurrentWeights) -> None:
+        if reason := _single_nodes.obstacle(node, self.constants):
+            self.report.skipped.append(Entry(name_of(node), node.op_type, reason))
+        elif (op_type := _single_nodes.write(self.editor, node, weights)) == "LayerNorm":
+            self.report.fused.append(Entry(name_of(node), op_type, ""))
         else:
-            op_type = _single_nodes.write(editor, node, constants, quantize)
-            detail = "in int8" if quantize and op_type != "LayerNorm" else ""
-            report.fused.append(Entry(name, op_type, detail))
+            weights.note(self.report, name_of(node), op_type)
+
+    def finish(self) -> Report:
+        if repaired := repair(self.editor):
+            self.report.notes.append(
+                f"{repaired} fused nodes had an attribute that ONNX Runtime can refuse, and were"
+                " repaired."
+            )
+        if self.constants.unaffordable:
+            self.report.notes.append(
+                "Some constants were too large to compute, so what needs their values was left."
+            )
+        commit(self.editor)
+        return self.report
 
 
-def fuse_in_place(model: ir.Model, quantize: str | None) -> Report:
+def fuse_in_place(stored: Stored, quantize: str | None) -> Report:
     check_quantize("fuse", quantize)
-    opset = _shapes.opset_of(model)
-    if opset < _OLDEST_OPSET:
-        reason = f"its opset is {opset}; convert it to {_OLDEST_OPSET} or later"
-        return Report(skipped=[Entry("", "model", reason)])
-    model.graph.sort()
-    names = _make_names_unique(model)
-    claimed = _rivals.claimed_values(model)
-    declared = {v.name: copy.deepcopy((v.type, sizes(v))) for v in _values(model)}
-    constants, report = _shapes.infer(model, names), Report()
-    editors = [Editor(graph, names, opset) for graph in model.graphs()]
-    for editor in editors:
-        _fuse_graph(editor, constants, claimed, quantize, report)
-    for editor in editors:
-        editor.finish()
-    # What was inferred is not stored, but for the types of our own results.
-    for value in _values(model):
-        node = value.producer()
-        if value.name in declared and node is not None:
-            kind, shape = declared[value.name]
-            value.shape = None if shape is None else ir.Shape(shape)
-            value.type = value.type if node.domain == DOMAIN else kind
-    if report.fused:
-        model.opset_imports[DOMAIN] = 1
-        model.ir_version = max(model.ir_version, 4)
-    model.graph.sort()
-    remove_unused(model.graph)
-    return report
+    work = Pass(stored)
+    claimed = _rivals.claimed_values(work.constants) if work.graphs else {}
+    weights = RecurrentWeights(work.editor, work.constants, quantize)
+    for graph in work.graphs:
+        singles = [node for node in graph if _single_nodes.is_candidate(node)]
+        cells = [cell for node in graph if (cell := _cell_nodes.match(node, work.constants))]
+        for fusion in work.find(Reader(graph, work.constants).terms(), claimed):
+            work.write(fusion)
+        for cell in cells:
+            work.write_cell(cell, weights)
+        for node in singles:
+            work.write_single(node, weights)
+    if quantize and not any(entry.detail == "in int8" for entry in work.report.fused):
+        work.report.notes.append(
+            'quantize="int8" found no recurrent layer to put in int8. For linear layers, use'
+            " onepass.onnx.quantize or `onepass quantize`."
+        )
+    return work.finish()
 
 
 def fuse(
@@ -121,11 +120,7 @@ def fuse(
 
     Run it with `session_options()`. `quantize="int8"` applies to LSTM and GRU nodes.
     """
-    if isinstance(model, onnx.ModelProto):
-        editable = _storage.parse(copy.deepcopy(model), "fuse: model")
-    elif isinstance(model, str | os.PathLike):
-        editable = ir.external_data.load_to_model(_storage.load(Path(model)))
-    else:
-        raise TypeError(f"fuse: model must be a ModelProto or a path, got {type(model).__name__}")
-    report = fuse_in_place(editable, quantize)
-    return ir.serde.serialize_model(editable), report
+    stored = given("fuse", model)
+    report = fuse_in_place(stored, quantize)
+    stored.inline()
+    return stored.proto, report

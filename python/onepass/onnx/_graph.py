@@ -3,29 +3,31 @@
 import math
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from onepass._patterns import Term, ordered
-from onepass.onnx._constants import Constants, attribute, input_of, is_standard, is_used, sizes
+from onepass.onnx._constants import Constants
+from onepass.onnx._view import attribute, input_of, is_standard, is_used, sizes, subgraphs
 
 _ELEMENTWISE = (
     "Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Tanh", "Erf",
     "Sigmoid", "Relu", "Round",
 )  # fmt: skip
+_NAMES = {dtype: dtype.numpy().name for dtype in ir.DataType if dtype}
 Description = tuple[str, list[Term], dict[str, Any]]
 
 
 def dtype_name(value: ir.Value) -> str:
-    is_tensor = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED
-    return value.dtype.numpy().name if is_tensor and value.dtype is not None else ""
+    return _NAMES[value.dtype] if value.dtype else ""
 
 
-class _Reader:
+class Reader:
     """A method named after a node's type describes its result, or returns None."""
 
     def __init__(self, graph: ir.Graph, constants: Constants) -> None:
         self.graph, self.constants = graph, constants
-        self.terms: list[Term] = []
+        self._terms: list[Term] = []
         self.by_value: dict[ir.Value, Term] = {}
 
     def term(self, value: Any, description: Description | None = None) -> Term:
@@ -33,31 +35,39 @@ class _Reader:
             number = self.constants.number(value)
             op, args, attrs = description if description and number is None else ("", [], {})
             term = Term(op, args, attrs, sizes(value), dtype_name(value), number, value)
-            used_inside = any(use.node.graph is not self.graph for use in value.uses())
-            term.is_output = value.is_graph_output() or used_inside
+            if value.producer() is not None and value.graph is self.graph:
+                used_inside = any(use.node.graph is not self.graph for use in value.uses())
+                term.is_output = value.is_graph_output() or used_inside
             self.by_value[value] = self.add(term)
         return self.by_value[value]
 
     def add(self, term: Term) -> Term:
-        self.terms.append(term)
+        self._terms.append(term)
         return term
 
-    def read(self, node: ir.Node) -> None:
-        describe = getattr(self, node.op_type, None) if is_standard(node, node.op_type) else None
-        for index, value in enumerate(node.outputs):
-            description = describe(node, index) if describe else None
-            if is_standard(node, *_ELEMENTWISE):
-                description = node.op_type.lower(), self.inputs(node), {}
-            self.term(value, description or ("", self.inputs(node), {}))
+    def terms(self) -> list[Term]:
+        for node in self.graph:
+            inputs = self.inputs(node)
+            for index, value in enumerate(node.outputs):
+                term = self.term(value, self.describe(node, index) or ("", inputs, {}))
+                if is_standard(node, "CastLike"):  # It needs only the type of its second input.
+                    term.waits_for = inputs
+        return ordered(self._terms)
+
+    def describe(self, node: ir.Node, index: int) -> Description | None:
+        if node.domain or node not in self.constants.view.checked:
+            return None
+        if node.op_type in _ELEMENTWISE:
+            return node.op_type.lower(), self.inputs(node), {}
+        method = getattr(self, node.op_type, None)
+        return method(node, index) if method else None
 
     def inputs(self, node: ir.Node) -> list[Term]:
         """With the values that its subgraphs take from this one."""
         values = list(node.inputs)
-        if node.op_type in ("If", "Loop", "Scan", "SequenceMap"):
-            for attr in node.attributes.values():
-                if attr.type == ir.AttributeType.GRAPH:
-                    inner = (v for n in attr.value.all_nodes() for v in n.inputs)
-                    values += [v for v in inner if v is not None and v.graph is self.graph]
+        for graph in subgraphs(node):
+            inner = (v for n in graph.all_nodes() for v in n.inputs)
+            values += [v for v in inner if v is not None and v.graph is self.graph]
         return [self.term(value) for value in values if value is not None]
 
     def first(self, node: ir.Node, op: str, **attrs: Any) -> Description:
@@ -69,6 +79,8 @@ class _Reader:
 
     def Cast(self, node: ir.Node, _: int) -> Description:
         return self.first(node, "cast")
+
+    CastLike = Cast
 
     def Identity(self, node: ir.Node, _: int) -> Description | None:
         return self.first(node, "cast") if "float" in dtype_name(node.outputs[0]) else None
@@ -149,14 +161,15 @@ class _Reader:
         quotient = self.add(Term("div", [v, scale], dtype=v.dtype))
         return "cast", [self.add(Term("round", [quotient], dtype=v.dtype))], {}
 
-    def is_zero(self, value: ir.Value | None) -> bool:
+    def is_zero(self, value: ir.Value | None, depth: int = 8) -> bool:
         node: Any = value.producer() if value else None
         if is_standard(node, "ConstantOfShape"):
-            return "value" not in node.attributes or not attribute(node, "value").numpy().any()
-        if is_standard(node, "Expand", "Cast", "CastLike"):
-            return self.is_zero(node.inputs[0])
-        array = self.constants.get(value)
-        return value is None or (array is not None and not array.any())
+            fill = attribute(node, "value")
+            array = np.zeros(1) if fill is None else self.constants.view.stored.array(fill)
+            return array is not None and not array.any()
+        if depth and is_standard(node, "Expand", "Cast", "CastLike"):
+            return self.is_zero(node.inputs[0], depth - 1)
+        return value is None or self.constants.is_filled(value, 0)
 
     def norm(self, op: str, node: ir.Node, x: Any, parameters: Any, **attrs: Any) -> Description:
         gamma, beta = (value and self.term(value) for value in parameters)
@@ -165,9 +178,8 @@ class _Reader:
 
     def parameters(self, node: ir.Node) -> list[ir.Value | None]:
         """gamma and beta, but None for a gamma of ones or a beta of zeros."""
-        found = [input_of(node, 1), input_of(node, 2)]
-        arrays = zip(map(self.constants.get, found), (1, 0), found, strict=True)
-        return [None if a is not None and (a == idle).all() else value for a, idle, value in arrays]
+        found = (input_of(node, 1), 1), (input_of(node, 2), 0)
+        return [None if self.constants.is_filled(value, idle) else value for value, idle in found]
 
     def LayerNormalization(self, node: ir.Node, _: int) -> Description | None:
         if any(map(is_used, node.outputs[1:])):
@@ -204,25 +216,21 @@ class _Reader:
         ):
             return None
         x, groups = into.inputs[0], self.term(norm.inputs[1]).width
-        shape = self.constants.shape_of(x)
-        there, back = (self.constants.with_tokens(n.inputs[1]) for n in (into, node))
+        shape: Any = sizes(x)
+        targets: list[Any] = [self.constants.as_sizes(n.inputs[1]) for n in (into, node)]
+        there, back = targets
         if (
-            any(a is None for a in (shape, there, back, groups))
+            any(a is None for a in (shape, there, back))
+            or not groups
             or len(back) != len(shape)
             or len(shape) < 2
+            or len(there) != 3
         ):
             return None
         keeps_batch = there[0] == shape[0] or (there[0] == 0 and not attribute(into, "allowzero"))
         differing = [axis for axis in range(len(shape)) if back[axis] != shape[axis]]
         restores = not differing or [back[axis] for axis in differing] == [-1]
-        divides = shape[1] > 0 and shape[1] % groups == 0
-        if not (len(there) == 3 and keeps_batch and there[1] == groups and restores and divides):
+        divides = isinstance(shape[1], int) and shape[1] > 0 and shape[1] % groups == 0
+        if not (keeps_batch and there[1] == groups and restores and divides):
             return None
         return self.norm("group_norm", norm, x, (None, None), num_groups=groups)
-
-
-def terms_of(graph: ir.Graph, constants: Constants) -> list[Term]:
-    reader = _Reader(graph, constants)
-    for node in graph:
-        reader.read(node)
-    return ordered(reader.terms)

@@ -1,11 +1,12 @@
 """Writes a matched pattern as a node."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from onepass._patterns import Fusion
+from onepass._patterns import Fusion, Term
 from onepass.onnx._editor import Editor, data_type
 
 OTHER_GATE = "only GELU and SiLU gates repay a node"
@@ -30,8 +31,30 @@ def veto(fusion: Fusion) -> str:
     return ""
 
 
+def typed_node(
+    editor: Editor, op_type: str, inputs: Any, wanted: Iterable[str], dtype: Any, options: Any
+) -> dict[str, ir.Value]:
+    """A node whose results, but for statistics, have a type of their own.
+
+    ONNX Runtime may widen all the 16-bit ends of a node, so no attribute names a 16-bit type.
+    """
+    first = inputs.get("x") or inputs.get("x1")
+    own = dtype if first is not None and first.dtype == dtype else ir.DataType.FLOAT
+    rows = [name for name in wanted if name not in ("mean", "variance")]
+    outputs = {name: own if name in rows else ir.DataType.FLOAT for name in wanted}
+    widened = "float32" if first is not None and first.dtype != own else None
+    results = editor.custom(op_type, inputs, outputs, result_type=widened, **options)
+    return results | {name: editor.cast(results[name], dtype) for name in rows}
+
+
+def begin(editor: Editor, terms: Iterable[Term]) -> None:
+    """Makes ready to write the node that takes the place of these terms."""
+    nodes = [term.source.producer() for term in sorted(terms, key=lambda t: t.index) if term.source]
+    editor.begin(nodes[-1], nodes)
+
+
 def write(editor: Editor, fusion: Fusion) -> None:
-    editor.anchor = max(fusion.results, key=lambda term: term.index).source.producer()
+    begin(editor, fusion.covered)
     inputs: dict[str, Any] = {name: term and term.source for name, term in fusion.inputs.items()}
     outputs: dict[str, Any] = {}
     if fusion.operator == "add_rms_norm_dynamic_quant":
@@ -45,7 +68,11 @@ def write(editor: Editor, fusion: Fusion) -> None:
     attributes = {} if op_type(fusion) == "BiasGateGelu" else dict(fusion.options)
     for name in attributes.keys() & {"epsilon", "gamma_offset", "min_scale"}:
         attributes[name] = float(attributes[name])
-    values = editor.custom(op_type(fusion), inputs, dict(sorted(outputs.items())), **attributes)
+    outputs = dict(sorted(outputs.items()))
+    if dtype := attributes.pop("dtype", None):
+        values = typed_node(editor, op_type(fusion), inputs, outputs, data_type(dtype), attributes)
+    else:
+        values = editor.custom(op_type(fusion), inputs, outputs, **attributes)
     for term, result in fusion.results.items():
         value = values[result.split()[0]]
         if result.startswith("scale"):

@@ -1,41 +1,39 @@
 """Asks ONNX Runtime which norms its own, larger fusions are built around."""
 
-import contextlib
-import tempfile
-from pathlib import Path
-
 import onnx
-import onnx_ir as ir
 import onnxruntime
+from onnx.external_data_helper import uses_external_data
 
-from onepass.onnx._storage import save
+from onepass.onnx import _sessions, _storage
+from onepass.onnx._constants import Constants
 
 _LARGER = ("Attention", "MultiHeadAttention", "QAttention", "EmbedLayerNormalization")
 
 
-def claimed_values(model: ir.Model) -> dict[str, str]:
+def claimed_values(constants: Constants) -> dict[str, str]:
     """Maps the values that such a node reads or writes, by name, to its type."""
-    op_types = {node.op_type for node in model.graph.all_nodes()}
+    stored = constants.view.stored
+    op_types = {node.op_type for node in constants.view.graph}
     if "Softmax" not in op_types or not op_types & {"LayerNormalization", "Sub"}:
         return {}
-    # A model that ONNX Runtime cannot open has none of its fusions to lose.
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(Exception):
-        given, optimized = Path(folder, "given.onnx"), Path(folder, "optimized.onnx")
-        save(model, given)
-        options = onnxruntime.SessionOptions()
+    if stored.path is None and any(map(uses_external_data, stored.tensors())):
+        return {}
+    with _storage.temporary(stored.copy()) as path:
+        options, optimized = _sessions.quiet_options(), path.with_name("optimized.onnx")
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         options.optimized_model_filepath = str(optimized)
-        options.log_severity_level = 4
         for key, setting in (
             ("session.optimized_model_external_initializers_file_name", "optimized.data"),
             ("session.disable_prepacking", "1"),
         ):
             options.add_session_config_entry(key, setting)
-        onnxruntime.InferenceSession(given, options, ["CPUExecutionProvider"])
+        try:
+            _sessions.open_session(path, options, folds=constants.runtime_allowance >= 0)
+        except _sessions.RuntimeRefusal:
+            return {}  # A model that ONNX Runtime cannot open has none of its fusions to lose.
         return {
             name: node.op_type
             for node in onnx.load(optimized, load_external_data=False).graph.node
             if node.domain == "com.microsoft" and node.op_type in _LARGER
             for name in (node.output if node.op_type.startswith("Embed") else node.input[:1])
         }
-    return {}

@@ -1,5 +1,7 @@
-"""The custom-operator library."""
+"""The custom-operator library, and the sessions that onepass opens itself."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,3 +20,36 @@ def session_options(options: Any = None) -> Any:
     options = options or onnxruntime.SessionOptions()
     options.register_custom_ops_library(library_path())
     return options
+
+
+class RuntimeRefusal(ValueError):
+    """ONNX Runtime's reason not to load or run a model, in one line."""
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    """ONNX Runtime's exceptions have no common class."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise RuntimeRefusal(" ".join(str(error).split())) from error
+
+
+def quiet_options(threads: int = 1) -> Any:
+    options = session_options()
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    return options
+
+
+def open_session(path: Path, options: Any, *, folds: bool = True) -> Any:
+    """Without `folds` it computes no constants, whose size nothing bounds."""
+    with refusals():
+        return onnxruntime.InferenceSession(
+            path,
+            options,
+            ["CPUExecutionProvider"],
+            disabled_optimizers=[] if folds else ["ConstantFolding"],
+            enable_fallback=False,
+        )

@@ -6,9 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from onepass._patterns import FLOATS
-from onepass.onnx._constants import Constants, attribute, input_of, is_standard, is_used, sizes
+from onepass.onnx._constants import Constants
 from onepass.onnx._editor import Editor
 from onepass.onnx._graph import dtype_name
+from onepass.onnx._view import attribute, input_of, is_standard, is_used, name_of, sizes
+from onepass.onnx._weights import RecurrentWeights
 
 _ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
 
@@ -23,6 +25,8 @@ def is_candidate(node: ir.Node) -> bool:
 
 def obstacle(node: Any, constants: Constants) -> str:
     """Why a candidate must stay as it is, if it must."""
+    if node not in constants.view.checked:
+        return "it does not fit ONNX's definition"
     if node.op_type == "LayerNormalization":
         last = (-1, len(sizes(node.inputs[0]) or ()) - 1)
         if attribute(node, "axis", -1) not in last:
@@ -31,18 +35,17 @@ def obstacle(node: Any, constants: Constants) -> str:
         return "" if dtype in FLOATS else f"it works in {dtype or 'a type that is not known'}"
     names = [name.lower() for name in attribute(node, "activations", [])]
     usual = _ACTIVATIONS[node.op_type]
-    peepholes = constants.get(input_of(node, 7))
     for is_unsupported, what in (
         ("clip" in node.attributes, "clips its gates"),
         (attribute(node, "input_forget", 0), "couples its input and forget gates"),
         (names not in ([], usual, 2 * usual), "has other activations"),
-        (input_of(node, 7) and (peepholes is None or peepholes.any()), "has peepholes"),
+        (input_of(node, 7) and not constants.is_filled(node.inputs[7], 0), "has peepholes"),
     ):
         if is_unsupported:
             return f"it {what}"
-    if any(value and constants.get(value) is None for value in node.inputs[1:4]):
+    if not all(constants.has(value) for value in node.inputs[1:4] if value):
         return "its weights are not constants"
-    dtype = constants.get(node.inputs[1]).dtype.name
+    dtype = dtype_name(node.inputs[1])
     return "" if dtype in FLOATS else f"it works in {dtype}"
 
 
@@ -68,42 +71,51 @@ def _steps_first(
         editor.replace(old, editor.standard("Transpose", y, perm=[0, 2, 1, 3]))
 
 
-def _write_recurrent(editor: Editor, node: Any, constants: Constants, quantize: str | None) -> None:
+def _arrays(node: Any, constants: Constants) -> dict[str, Any]:
     w, r, biases = (constants.get(input_of(node, index)) for index in (1, 2, 3))
     weights = {"weight_ih": w, "weight_hh": r}
+    if biases is None:
+        return weights
+    if w.ndim != 3 or biases.shape != (len(w), 2 * w.shape[1]):
+        raise constants.view.refuse(f"the weights and biases of {name_of(node)} do not agree")
+    first, second = np.split(biases.astype(np.float32), 2, -1)
+    is_lstm = node.op_type == "LSTM"
+    return weights | (
+        {"bias": first + second} if is_lstm else {"bias_ih": first, "bias_hh": second}
+    )
+
+
+def _write_recurrent(editor: Editor, node: Any, weights: RecurrentWeights) -> None:
+    constants = weights.constants
     options: dict[str, Any] = {"gate_order": "iofg"}
     if node.op_type == "GRU":
         options = {
             "gate_order": "zrn",
             "linear_before_reset": attribute(node, "linear_before_reset", 0),
         }
-    if biases is not None:
-        first, second = np.split(biases.astype(np.float32), 2, -1)
-        is_lstm = node.op_type == "LSTM"
-        weights |= {"bias": first + second} if is_lstm else {"bias_ih": first, "bias_hh": second}
-    inputs = {"x": node.inputs[0]} | {k: editor.constant(k, array) for k, array in weights.items()}
+    stored = weights.inputs(node.op_type, node.inputs[1:4], lambda: _arrays(node, constants))
+    inputs: dict[str, Any] = {"x": node.inputs[0]} | stored
     inputs |= {name: input_of(node, index) for index, name in enumerate(("lengths", "h0", "c0"), 4)}
-    dtype, states = ir.DataType.from_numpy(w.dtype), "hc" if node.op_type == "LSTM" else "h"
-    batch_first = attribute(node, "layout", 0)
+    dtype, states = node.inputs[1].dtype, "hc" if node.op_type == "LSTM" else "h"
+    batch_first, direction = attribute(node, "layout", 0), attribute(node, "direction", "forward")
     results = editor.custom(
         node.op_type,
         inputs,
         {"y": dtype} | dict.fromkeys(states, ir.DataType.FLOAT),
-        direction=attribute(node, "direction", "forward"),
+        direction=direction,
         batch_first=batch_first,
-        quantize=quantize,
+        quantize=weights.quantize,
         **options,
     )
     for name, old in zip(("y", *states), node.outputs, strict=False):
         if not is_used(old):
             continue
-        old.dtype = dtype
         if name != "y":
             editor.replace(old, editor.cast(results[name], dtype))
         elif batch_first:
             editor.replace(old, results["y"])
         else:
-            _steps_first(editor, constants, old, results["y"], len(w) == 1)
+            _steps_first(editor, constants, old, results["y"], direction != "bidirectional")
 
 
 def _write_layer_norm(editor: Editor, node: Any) -> None:
@@ -128,11 +140,11 @@ def _write_layer_norm(editor: Editor, node: Any) -> None:
             editor.replace(old, new)
 
 
-def write(editor: Editor, node: ir.Node, constants: Constants, quantize: str | None) -> str:
+def write(editor: Editor, node: ir.Node, weights: RecurrentWeights) -> str:
     """Returns the new node's type."""
-    editor.anchor = node
+    editor.begin(node)
     if node.op_type == "LayerNormalization":
         _write_layer_norm(editor, node)
         return "LayerNorm"
-    _write_recurrent(editor, node, constants, quantize)
+    _write_recurrent(editor, node, weights)
     return node.op_type
