@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from onepass import _core, _fuse_command, _machine
+from onepass import _core, _fuse_command, _machine, _quantize_command
 from onepass._report import printable
 from onepass.bench import _command as bench
 
@@ -21,6 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="describe this build and this machine").set_defaults(run=_info)
     _fuse_command.configure(commands.add_parser("fuse", help="put fused nodes into an ONNX model"))
+    _quantize_command.configure(commands.add_parser("quantize", help="put an ONNX model in int8"))
     bench.configure(commands.add_parser("bench", help="check and time the operators against peers"))
     options = parser.parse_args(arguments)
     try:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -49,12 +50,21 @@ class Call {
 
   /// The attribute "result_type", or "dtype" as older models call it: a type's name, or empty.
   DType dtype() const {
-    const std::string_view key = text("result_type").empty() ? "dtype" : "result_type";
+    const std::string_view key =
+        text("result_type").empty() && node_.has("dtype") ? "dtype" : "result_type";
     const std::string_view name = text(key);
     if (!name.empty() && dtype_named(name) == DType::kNone) {
       check().bad_type(key, " must name a type, such as float32, got '", name, "'");
     }
     return name.empty() ? DType::kNone : dtype_named(name);
+  }
+
+  /// The attributes of these names, which may be empty.
+  Activation activation() const {
+    return text("activation").empty() ? Activation::kNone : choice("activation", activation_named);
+  }
+  std::optional<Gate> gate() const {
+    return text("gate").empty() ? std::nullopt : std::optional(choice("gate", gate_named));
   }
 
   /// Calls `body`, unless this call only infers.

@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -32,7 +33,8 @@ void read_attribute(const OrtShapeInferContext* context, const char* name,
   }
 }
 
-/// ONNX Runtime lets tensors with equal symbols share a buffer, so each unknown size gets its own.
+/// ONNX Runtime lets tensors with equal symbols share a buffer, so a size that may differ gets its
+/// own.
 std::string new_symbol() {
   static std::atomic<std::int64_t> count = 0;
   return join("onepass_size_", count++);
@@ -45,11 +47,32 @@ class Inference final : public Call {
   void run(FunctionRef<const Context&> /*body*/) override {}
 
  private:
-  ConstTensor input_at(int index) override {
+  const OrtTensorTypeAndShapeInfo* info_at(int index) const {
     OrtTensorTypeAndShapeInfo* info = nullptr;
     ort::check(
         api->ShapeInferContext_GetInputTypeShape(context_, static_cast<std::size_t>(index), &info));
-    TensorType type = type_of(info);
+    return info;
+  }
+
+  /// The symbol that all the rows have on a leading axis, or else a new one. With theirs, ONNX
+  /// Runtime goes on simplifying the computations of shapes, and reusing buffers.
+  std::string symbol_of(std::size_t axis) const {
+    std::set<std::string> found;
+    for (const char* name : {"x", "x1", "x2", "up", "y"}) {
+      if (node().input(name) < 0 || node().schema().moves_axes) continue;
+      const OrtTensorTypeAndShapeInfo* info = info_at(node().input(name));
+      const Shape shape = type_of(info).shape;
+      const auto rank = static_cast<std::size_t>(shape.rank());
+      if (axis + 1 >= rank) return new_symbol();
+      std::array<const char*, kMaxRank> names{};
+      ort::check(api->GetSymbolicDimensions(info, names.data(), rank));
+      if (shape[static_cast<int>(axis)] != 1) found.emplace(names[axis] ? names[axis] : "");
+    }
+    return found.size() == 1 && !found.contains("") ? *found.begin() : new_symbol();
+  }
+
+  ConstTensor input_at(int index) override {
+    TensorType type = type_of(info_at(index));
     // An unknown rank looks like a scalar here.
     if (type.shape.rank() == 0) type.shape = Shape::unranked();
     return type;
@@ -61,7 +84,7 @@ class Inference final : public Call {
     std::array<std::string, kMaxRank> symbols;
     std::array<const char*, kMaxRank> names{};
     for (std::size_t axis = 0; axis < rank; ++axis) {
-      if (type.shape[static_cast<int>(axis)] == kUnknown) symbols[axis] = new_symbol();
+      if (type.shape[static_cast<int>(axis)] == kUnknown) symbols[axis] = symbol_of(axis);
       names[axis] = symbols[axis].c_str();
     }
     OrtTensorTypeAndShapeInfo* info = nullptr;

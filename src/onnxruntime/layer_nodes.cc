@@ -1,4 +1,4 @@
-// The nodes with weights to pack.
+// The recurrent nodes.
 
 #include <array>
 
@@ -13,6 +13,14 @@ namespace {
 std::optional<QuantType> quantize_of(const Call& call) {
   if (call.text("quantize").empty()) return std::nullopt;
   return call.choice("quantize", quant_type_named);
+}
+
+/// The inputs that an LSTM or a GRU packs.
+const Names& weight_names() {
+  static const Names names{"weight_ih",      "weight_hh", "weight_hr",       "bias",
+                           "bias_ih",        "bias_hh",   "weight_ih_scale", "weight_hh_scale",
+                           "weight_hr_scale"};
+  return names;
 }
 
 /// The arguments and results of a recurrent node, which follow ONNX's LSTM and GRU: with
@@ -30,15 +38,14 @@ class Steps {
 
   /// `make` packs the layer.
   template <class Make>
-  void run(const RecurrentResults<TensorType>& types, const Names& weights,
-           const Make& make) const {
+  void run(const RecurrentResults<TensorType>& types, const Make& make) const {
     const Shape& y = types.y.shape;
     const Shape& h = types.h.shape;
     const Tensor split = call_.output("y", {types.y.dtype, {y[0], y[1], h[0], h[2]}});
     const RecurrentResults<Tensor> out{
         {split.data, types.y}, state("h", types.h), state("c", types.c)};
     call_.run([&](const Context& context) {
-      (*call_.packed(weights, make))(in_, out, options_, context);
+      (*call_.packed(weight_names(), make))(in_, out, options_, context);
       clear_unstarted(out.h);
       if (out.c) clear_unstarted(out.c);
     });
@@ -71,20 +78,25 @@ class Steps {
   RecurrentInputs in_;
 };
 
+LstmWeights lstm_weights_of(Call& call) {
+  return {
+      call.input("weight_ih"),      call.input("weight_hh"),       call.input("bias"),
+      call.input("weight_hr"),      call.input("weight_ih_scale"), call.input("weight_hh_scale"),
+      call.input("weight_hr_scale")};
+}
+
 void lstm_node(Call& call) {
-  const LstmWeights weights{call.input("weight_ih"), call.input("weight_hh"), call.input("bias"),
-                            call.input("weight_hr")};
+  const LstmWeights weights = lstm_weights_of(call);
   const LstmOptions options{call.choice("direction", direction_named), call.text("gate_order"),
                             call.number("forget_bias"), quantize_of(call)};
   const Steps steps(call);
   steps.run(infer_lstm(weights, options, steps.inputs(), steps.options()),
-            {"weight_ih", "weight_hh", "bias", "weight_hr"},
             [&] { return Lstm(weights, options); });
 }
 
 /// One step, on matrices. As in ONNX's Add and Mul, one row stands for any number.
 void lstm_cell_node(Call& call) {
-  const LstmWeights weights{call.input("weight_ih"), call.input("weight_hh"), call.input("bias")};
+  const LstmWeights weights = lstm_weights_of(call);
   const LstmOptions options{.gate_order = call.text("gate_order"), .quantize = quantize_of(call)};
   constexpr std::array kNames{"x", "h0", "c0"};
   std::array<ConstTensor, kNames.size()> given;
@@ -111,20 +123,19 @@ void lstm_cell_node(Call& call) {
   const RecurrentResults<Tensor> out{call.output("y", types.y), state("h", types.h),
                                      state("c", types.c)};
   call.run([&](const Context& context) {
-    const auto layer =
-        call.packed({"weight_ih", "weight_hh", "bias"}, [&] { return Lstm(weights, options); });
+    const auto layer = call.packed(weight_names(), [&] { return Lstm(weights, options); });
     (*layer)(in, out, {}, context);
   });
 }
 
 void gru_node(Call& call) {
-  const GruWeights weights{call.input("weight_ih"), call.input("weight_hh"), call.input("bias_ih"),
-                           call.input("bias_hh")};
+  const GruWeights weights{call.input("weight_ih"),       call.input("weight_hh"),
+                           call.input("bias_ih"),         call.input("bias_hh"),
+                           call.input("weight_ih_scale"), call.input("weight_hh_scale")};
   const GruOptions options{call.choice("direction", direction_named), call.text("gate_order"),
                            call.integer("linear_before_reset") != 0, quantize_of(call)};
   const Steps steps(call);
   steps.run(infer_gru(weights, options, steps.inputs(), steps.options()),
-            {"weight_ih", "weight_hh", "bias_ih", "bias_hh"},
             [&] { return Gru(weights, options); });
 }
 
@@ -155,17 +166,6 @@ void dynamic_rnn_node(Call& call) {
   });
 }
 
-void quantized_linear_node(Call& call) {
-  const QuantizedLinearWeights weights{call.input("weight"), call.input("bias")};
-  const QuantizedLinearInputs in{call.input("y"), call.input("scale")};
-  const QuantizedLinearOptions options{call.dtype()};
-  const Tensor out = call.output("result", infer_quantized_linear(weights, in, options));
-  call.run([&](const Context& context) {
-    const auto layer = call.packed({"weight", "bias"}, [&] { return QuantizedLinear(weights); });
-    (*layer)(in, out, options, context);
-  });
-}
-
 }  // namespace
 
 std::vector<Schema> layer_schemas() {
@@ -176,17 +176,21 @@ std::vector<Schema> layer_schemas() {
   const Attribute constant{"constant_weights", std::int64_t{0}};
   return {
       {"LSTM",
-       {"x", "weight_ih", "weight_hh", "bias", "lengths", "h0", "c0", "weight_hr"},
+       {"x", "weight_ih", "weight_hh", "bias", "lengths", "h0", "c0", "weight_hr",
+        "weight_ih_scale", "weight_hh_scale", "weight_hr_scale"},
        {"y", "h", "c"},
        {direction, {"gate_order", "ifgo"}, forget_bias, quantize, batch_first, constant},
-       lstm_node},
+       lstm_node,
+       true},
       {"LSTMCell",
-       {"x", "h0", "c0", "weight_ih", "weight_hh", "bias"},
+       {"x", "h0", "c0", "weight_ih", "weight_hh", "bias", "weight_ih_scale", "weight_hh_scale"},
        {"h", "c"},
        {{"gate_order", "ifgo"}, quantize, constant},
-       lstm_cell_node},
+       lstm_cell_node,
+       true},
       {"GRU",
-       {"x", "weight_ih", "weight_hh", "bias_ih", "bias_hh", "lengths", "h0"},
+       {"x", "weight_ih", "weight_hh", "bias_ih", "bias_hh", "lengths", "h0", "weight_ih_scale",
+        "weight_hh_scale"},
        {"y", "h"},
        {direction,
         {"gate_order", "rzn"},
@@ -194,17 +198,14 @@ std::vector<Schema> layer_schemas() {
         quantize,
         batch_first,
         constant},
-       gru_node},
+       gru_node,
+       true},
       {"DynamicRnnV2",
        {"x", "weight_input", "weight_hidden", "b", "seq_length", "init_h", "init_c"},
        {"y", "output_h", "output_c", "i", "j", "f", "o", "tanhc"},
        {direction, {"gate_order", "ijfo"}, forget_bias, quantize, constant},
-       dynamic_rnn_node},
-      {"QuantizedLinear",
-       {"y", "scale", "weight", "bias"},
-       {"result"},
-       {{"dtype", ""}, {"result_type", ""}, constant},
-       quantized_linear_node},
+       dynamic_rnn_node,
+       true},
   };
 }
 

@@ -54,7 +54,7 @@ OrtCustomOpDomain* make_domain() {
   static auto* const operators = new std::deque<Operator>();
   OrtCustomOpDomain* domain = nullptr;
   check(api->CreateCustomOpDomain("ai.onepass", &domain));
-  for (const auto& schemas : {row_schemas(), layer_schemas()}) {
+  for (const auto& schemas : {row_schemas(), layer_schemas(), linear_schemas()}) {
     for (const Schema& schema : schemas) {
       check(api->CustomOpDomain_Add(domain, &operators->emplace_back(schema)));
     }

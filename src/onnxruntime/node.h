@@ -6,6 +6,7 @@
 // not tell how many outputs there are. So a node lists the inputs that it has and all its outputs,
 // and two attributes name those inputs and the outputs that are on.
 
+#include <algorithm>
 #include <cstddef>
 #include <optional>
 #include <string_view>
@@ -32,6 +33,9 @@ class Node {
   int output(std::string_view name) const { return position(schema_.outputs, name); }
   bool is_on(std::string_view name) const { return position(outputs_, name) >= 0; }
 
+  bool has(std::string_view attribute) const {
+    return std::ranges::find(attributes_, attribute, &Attribute::name) != attributes_.end();
+  }
   const std::vector<Attribute>& attributes() const { return attributes_; }
 
   template <class T>

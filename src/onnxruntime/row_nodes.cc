@@ -92,11 +92,8 @@ void group_norm_node(Call& call) {
     return per_channel(call.input(name), x.shape);
   };
   const GroupNormInputs in{x, parameter("gamma"), parameter("beta"), parameter("bias")};
-  const Activation activation = call.text("activation").empty()
-                                    ? Activation::kNone
-                                    : call.choice("activation", activation_named);
   const GroupNormOptions options{call.integer("num_groups"), call.number("epsilon"),
-                                 call.number("gamma_offset"), activation,
+                                 call.number("gamma_offset"), call.activation(),
                                  call.wants("mean") || call.wants("variance")};
   const auto out = outputs_of(call, infer_group_norm(in, options));
   call.run([&](const Context& context) { group_norm(in, out, options, context); });
@@ -127,10 +124,13 @@ void add_rms_norm_dynamic_quant_node(Call& call) {
                                   call.input("beta")};
   broadcast(in.x1, in.x2);
   const AddRmsNormDynamicQuantOptions options{
-      call.number("epsilon"), call.number("gamma_offset"),
+      call.number("epsilon"),
+      call.number("gamma_offset"),
       std::array{call.wants("y1") || call.wants("scale1"), call.wants("y2") || call.wants("scale2"),
                  call.wants("y3"), call.wants("y4")},
-      call.choice("dst_type", quant_type_named), call.number("min_scale")};
+      call.choice("dst_type", quant_type_named),
+      call.number("min_scale"),
+      call.integer("rotate") != 0};
   const auto types = infer_add_rms_norm_dynamic_quant(in, options);
   const AddRmsNormDynamicQuantResults<Tensor> out{
       call.output("y1", types.y1),        call.output("y2", types.y2),
@@ -142,11 +142,40 @@ void add_rms_norm_dynamic_quant_node(Call& call) {
 
 void dynamic_quant_node(Call& call) {
   const DynamicQuantInputs in{call.input("x"), call.input("smooth_scale")};
-  const DynamicQuantOptions options{call.choice("dst_type", quant_type_named)};
+  const DynamicQuantOptions options{call.choice("dst_type", quant_type_named),
+                                    call.integer("rotate") != 0};
   const auto types = infer_dynamic_quant(in, options);
   const DynamicQuantResults<Tensor> out{call.output("y", types.y),
                                         call.output("scale", types.scale)};
   call.run([&](const Context& context) { dynamic_quant(in, out, options, context); });
+}
+
+void add_layer_norm_dynamic_quant_node(Call& call) {
+  AddLayerNormDynamicQuantInputs in{call.input("x1"), call.input("x2"), call.input("gamma"),
+                                    call.input("beta"), call.input("smooth_scale")};
+  broadcast(in.x1, in.x2);
+  const AddLayerNormDynamicQuantOptions options{
+      call.number("epsilon"), call.wants("normalized"), call.wants("x"),
+      call.choice("dst_type", quant_type_named), call.integer("rotate") != 0};
+  const auto types = infer_add_layer_norm_dynamic_quant(in, options);
+  const AddLayerNormDynamicQuantResults<Tensor> out{
+      call.output("y", types.y), call.output("scale", types.scale),
+      call.output("normalized", types.normalized), call.output("x", types.x)};
+  call.run(
+      [&](const Context& context) { add_layer_norm_dynamic_quant(in, out, options, context); });
+}
+
+void activation_dynamic_quant_node(Call& call) {
+  ActivationDynamicQuantInputs in{call.input("x"), call.input("bias"), call.input("up"),
+                                  call.input("up_bias"), call.input("smooth_scale")};
+  broadcast(in.x, in.up);
+  const ActivationDynamicQuantOptions options{
+      call.choice("activation", activation_named), call.gate(),
+      call.choice("dst_type", quant_type_named), call.integer("rotate") != 0};
+  const auto types = infer_activation_dynamic_quant(in, options);
+  const DynamicQuantResults<Tensor> out{call.output("y", types.y),
+                                        call.output("scale", types.scale)};
+  call.run([&](const Context& context) { activation_dynamic_quant(in, out, options, context); });
 }
 
 void dequantize_node(Call& call) {
@@ -193,6 +222,7 @@ std::vector<Schema> row_schemas() {
   const Attribute result_type{"result_type", ""};
   const Attribute dst_type{"dst_type", "int8"};
   const Attribute activation{"activation", ""};
+  const Attribute rotate{"rotate", std::int64_t{0}};
   const Attribute layout{"layout", ""};
   return {
       {"LayerNorm",
@@ -229,12 +259,26 @@ std::vector<Schema> row_schemas() {
       {"AddRmsNormDynamicQuant",
        {"x1", "x2", "gamma", "smooth_scale1", "smooth_scale2", "beta"},
        {"y1", "y2", "y3", "y4", "x", "scale1", "scale2"},
-       {rms_epsilon, offset, dst_type, {"min_scale", 0.0F}},
+       {rms_epsilon, offset, dst_type, {"min_scale", 0.0F}, rotate},
        add_rms_norm_dynamic_quant_node},
-      {"DynamicQuant", {"x", "smooth_scale"}, {"y", "scale"}, {dst_type}, dynamic_quant_node},
+      {"DynamicQuant",
+       {"x", "smooth_scale"},
+       {"y", "scale"},
+       {dst_type, rotate},
+       dynamic_quant_node},
+      {"AddLayerNormDynamicQuant",
+       {"x1", "x2", "gamma", "beta", "smooth_scale"},
+       {"y", "scale", "normalized", "x"},
+       {layer_epsilon, dst_type, rotate},
+       add_layer_norm_dynamic_quant_node},
+      {"ActivationDynamicQuant",
+       {"x", "bias", "up", "up_bias", "smooth_scale"},
+       {"y", "scale"},
+       {activation, {"gate", ""}, dst_type, rotate},
+       activation_dynamic_quant_node},
       {"Dequantize", {"y", "scale"}, {"x"}, {{"src_type", ""}}, dequantize_node},
-      {"ToLayout", {"x"}, {"y"}, {layout}, to_layout_node},
-      {"FromLayout", {"x"}, {"y"}, {layout, {"shape", ""}}, from_layout_node},
+      {"ToLayout", {"x"}, {"y"}, {layout}, to_layout_node, true},
+      {"FromLayout", {"x"}, {"y"}, {layout, {"shape", ""}}, from_layout_node, true},
   };
 }
 

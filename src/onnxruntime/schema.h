@@ -27,9 +27,12 @@ struct Schema {
   std::vector<Attribute> attributes;
   /// Infers the outputs' types, and runs if the call has data.
   void (*function)(Call&);
+  /// Otherwise each output has the leading axes of the rows that the node reads.
+  bool moves_axes = false;
 };
 
 std::vector<Schema> row_schemas();
 std::vector<Schema> layer_schemas();
+std::vector<Schema> linear_schemas();
 
 }  // namespace onepass::ort

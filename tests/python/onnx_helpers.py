@@ -54,3 +54,9 @@ def fused_kinds(model, inputs=None, tolerance=1e-5, **options):
     # ONNX Runtime's own optimizer takes some look-alikes for norms, so it gets only what is fused.
     assert_agree(session(fused, optimize=bool(report.fused)).run(None, inputs), expected, tolerance)
     return [entry.kind for entry in report.fused]
+
+
+def relative_error(found, expected):
+    assert found.shape == expected.shape
+    exact = expected.astype(np.float64)
+    return np.linalg.norm(found - exact) / np.linalg.norm(exact)

@@ -12,7 +12,7 @@ from onnx import helper
 
 import onepass
 from helpers import assert_same_bits, normal, run_python
-from onnx_helpers import assert_agree, model_of, random_inputs, session
+from onnx_helpers import assert_agree, model_of, random_inputs, relative_error, session
 
 X, OTHER, GAMMA = normal((3, 4, 8)), normal((3, 4, 8), seed=1), normal(8, seed=2)
 CODES, SCALES = onepass.dynamic_quant(X)
@@ -141,11 +141,82 @@ CASES = {
 }
 
 
+SIGNS = onepass.smoothing_scale(8)
+UP, GATE, DOWN = (
+    onepass.QuantizedLinear(w, b, smooth_scale=onepass.smoothing_scale(w.shape[1]), rotate=True)
+    for w, b in ((W, BIAS), (-W, None), (W.T, GAMMA))
+)
+
+
+def stored(layer, name="{}"):
+    form = layer.int8_weights()
+    return {name.format(k): form[k] for k in ("weight", "bias", "weight_scale") if k in form}
+
+
+def int8_lstm():
+    form = onepass.LSTM(W, R, quantize="int8").int8_weights()
+    return {name: array for name, array in form.items() if name.startswith("weight")}
+
+
+CASES |= {
+    "DynamicQuant, rotated": (
+        {"x": X, "smooth_scale": SIGNS},
+        "y scale",
+        {"rotate": 1},
+        lambda: onepass.dynamic_quant(X, smooth_scale=SIGNS, rotate=True),
+    ),
+    "AddLayerNormDynamicQuant": (
+        {"x1": X, "x2": OTHER, "beta": GAMMA},
+        "y scale normalized x",
+        {"rotate": 1},
+        lambda: onepass.add_layer_norm_dynamic_quant(
+            X, OTHER, beta=GAMMA, return_normalized=True, rotate=True
+        ),
+    ),
+    "ActivationDynamicQuant": (
+        {"x": X, "bias": GAMMA},
+        "y scale",
+        {"activation": "silu", "gate": "second"},
+        lambda: onepass.activation_dynamic_quant(X, GAMMA, activation="silu", gate="second"),
+    ),
+    "LSTM, stored in int8": (
+        {"x": X, **int8_lstm()},
+        "h",
+        {},
+        lambda: onepass.LSTM(W, R, quantize="int8")(X)[1:2],
+    ),
+    "QuantizedLinear, of floats": (
+        {"y": X, **stored(UP), "smooth_scale": SIGNS},
+        "result",
+        {"rotate": 1, "activation": "gelu", "gate": "first", "result_type": "float16"},
+        lambda: [UP(X, activation="gelu", gate="first", dtype="float16")],
+    ),
+    "QuantizedLinearGroup": (
+        {"y": X, "smooth_scale": SIGNS, **stored(UP, "{}1"), **stored(GATE, "{}2")},
+        "result1 result2",
+        {"rotate": 1},
+        lambda: [UP(X), GATE(X)],
+    ),
+    "QuantizedMLP": (
+        {"y": CODES, "scale": SCALES, "residual": OTHER, "smooth_scale": SIGNS}
+        | {**stored(UP, "up_{}"), **stored(GATE, "gate_{}"), **stored(DOWN, "down_{}")}
+        | {"down_smooth_scale": onepass.smoothing_scale(12)},
+        "result",
+        {"rotate": 1, "activation": "silu"},
+        lambda: [
+            onepass.QuantizedMLP(UP, DOWN, activation="silu", gate=GATE)(
+                CODES, SCALES, residual=OTHER
+            )
+        ],
+    ),
+}
+
+
 @pytest.mark.parametrize("constant", [False, True])
-@pytest.mark.parametrize("op_type", CASES)
-def test_every_node_infers_and_gives_the_functions_bits(op_type, constant):
-    inputs, outputs, attributes, expected = CASES[op_type]
-    running, fed = one_node(op_type, inputs, outputs, constant, **attributes)
+@pytest.mark.parametrize("name", CASES)
+def test_every_node_infers_and_gives_the_functions_bits(name, constant):
+    inputs, outputs, attributes, expected = CASES[name]
+    running, fed = one_node(name.split(",")[0], inputs, outputs, constant, **attributes)
     for declared, found, exact in zip(
         running.get_outputs(), running.run(None, fed), expected(), strict=True
     ):
@@ -244,3 +315,14 @@ def test_a_model_of_version_1_runs():
     assert len({node.op_type for node in fused.graph.node if node.domain == "ai.onepass"}) == 10
     inputs = random_inputs(original)
     assert_agree(session(fused).run(None, inputs), session(original).run(None, inputs), 1e-5)
+
+
+def test_a_quantized_model_of_version_1_runs():
+    int8, original = (
+        onnx.load(Path(__file__).parent / "data" / f"{name}_v1.onnx")
+        for name in ("quantized", "unquantized")
+    )
+    assert len({node.op_type for node in int8.graph.node if node.domain == "ai.onepass"}) == 8
+    inputs = random_inputs(original)
+    for a, b in zip(*(session(m).run(None, inputs) for m in (int8, original)), strict=True):
+        assert relative_error(a, b) < 0.03

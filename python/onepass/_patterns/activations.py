@@ -1,5 +1,6 @@
 """Names an activation by its values, however a graph spells it."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -47,16 +48,20 @@ _LARGE = np.geomspace(10, 1e30, 30)
 POINTS = np.concatenate([-_LARGE, np.linspace(-9, 9, 145), _LARGE])
 """Where activations are compared: far enough out to show a clamp."""
 _MOST_TERMS = 24
+_TOLERANCES = {"float32": 4e-7, "float16": 5e-4, "bfloat16": 4e-3}
 
 
-def name_of(values: Any) -> str | None:
-    """The activation that has these values at `POINTS`, as nearly as float32 constants allow."""
+@functools.cache
+def _expected() -> Any:
     with np.errstate(all="ignore"):
-        for name, function in _ACTIVATIONS.items():
-            expected = function(POINTS)
-            if (np.abs(values - expected) <= 4e-7 * np.maximum(1, np.abs(expected))).all():
-                return name
-    return None
+        return np.array([function(POINTS) for function in _ACTIVATIONS.values()])
+
+
+def name_of(values: Any, dtype: str = "float32") -> str | None:
+    """The activation that has these values at `POINTS`, as nearly as constants of `dtype` allow."""
+    with np.errstate(all="ignore"):
+        errors = (np.abs(values - _expected()) / np.maximum(1, np.abs(_expected()))).max(-1)
+    return [*_ACTIVATIONS][errors.argmin()] if errors.min() <= _TOLERANCES[dtype] else None
 
 
 def _is_elementwise(term: Term) -> bool:
@@ -75,8 +80,12 @@ def _evaluate(steps: list[Term], x: Term) -> Any:
     return values[steps[0]]
 
 
-def activations(root: Term) -> Iterator[tuple[str, Term]]:
-    """The name and the argument of the activation that ends at `root`, if one does."""
+def activations(root: Term, *, loosely: bool = False) -> Iterator[tuple[str, Term]]:
+    """The name and the argument of the activation that ends at `root`, if one does.
+
+    `loosely` also allows for constants that were rounded to 16 bits.
+    """
+    dtype = "float32"
     frontier = {root}
     steps: list[Term] = []
     while frontier and len(steps) < _MOST_TERMS:
@@ -84,7 +93,9 @@ def activations(root: Term) -> Iterator[tuple[str, Term]]:
         if not _is_elementwise(latest):
             return
         steps.append(latest)
+        if loosely and any(a.number is not None for a in latest.args):
+            dtype = max(dtype, latest.dtype, key=_TOLERANCES.__getitem__)
         frontier = frontier - {latest} | {a for a in latest.args if a.number is None}
-        if len(frontier) == 1 and (name := name_of(_evaluate(steps, *frontier))):
+        if len(frontier) == 1 and (name := name_of(_evaluate(steps, *frontier), dtype)):
             yield name, operand(*frontier)
             return

@@ -21,6 +21,7 @@ class Term:
     - "unsqueeze" and "squeeze", of the last axis. "half" of the last axis, with `second`.
     - "layer_norm", "rms_norm" and "group_norm" of x, with `epsilon`, with `last` or `num_groups`,
       and with `gamma` and `beta`, each None or one of `args`.
+    - "linear", a layer that is to go into int8, with `layer`, whose `shape` is `[N, K]`.
     """
 
     op: str = ""

@@ -2,6 +2,7 @@
 
 from onepass._report import Entry, Report
 from onepass.onnx._fuse import fuse
+from onepass.onnx._quantize import quantize
 from onepass.onnx._sessions import library_path, session_options
 
-__all__ = ["Entry", "Report", "fuse", "library_path", "session_options"]
+__all__ = ["Entry", "Report", "fuse", "library_path", "quantize", "session_options"]

@@ -115,7 +115,7 @@ def write(editor: Editor, cell: Cell, weights: RecurrentWeights) -> None:
     kind = tuple(signature(editor.view, node) for node in products)
     sources = [value for node in products for value in node.inputs[1:]]
     inputs = {"x": products[0].inputs[0], "h0": products[1].inputs[0], "c0": cell.c0}
-    inputs |= weights.inputs(kind, sources, lambda: _arrays(cell, weights.constants))
+    inputs |= weights.inputs(products[0], kind, sources, lambda: _arrays(cell, weights.constants))
     outputs = dict.fromkeys("hc", ir.DataType.FLOAT)
     results = editor.custom(
         "LSTMCell", inputs, outputs, gate_order=cell.gate_order, quantize=weights.quantize

@@ -79,6 +79,7 @@ class Constants:
         """For each value that may be folded, the first one that is computed in the same way."""
         self._firsts: dict[object, ir.Node] = {}
         self._fixed: set[ir.Value] = set()
+        self._stored: set[ir.Value] = set()
         self._arrays: dict[ir.Value, Any] = {}
         self._tokens: dict[object, int] = {}
         self._sizes: dict[int, Any] = {}
@@ -95,6 +96,8 @@ class Constants:
     def visit(self, node: ir.Node) -> None:
         """Call it for each node once its results have their shapes, in order."""
         self._charge_runtime(node)
+        if all(map(self.is_weight, filter(None, node.inputs))) and "Random" not in node.op_type:
+            self._stored.update(node.outputs)
         if not is_standard(node, *_FOLDED) or node.outputs[0] in self._tensors:
             return
         if node.op_type == "Identity" and (origin := self.origin(node.inputs[0])):
@@ -137,6 +140,22 @@ class Constants:
         if (tensor := self._tensors.get(self.origin(value))) is not None:  # type: ignore[arg-type]
             return self.view.stored.path is not None or not tensor.external_data
         return self.get(value) is not None
+
+    def is_weight(self, value: ir.Value | None) -> bool:
+        """Whether it is stored, or computed from what is stored alone."""
+        return (
+            value in self._stored or value in self.view.initializers or value in self.view.defaults
+        )
+
+    def why_unknown(self, weight: ir.Value) -> str:
+        """For a weight that `has` denies."""
+        if weight in self.view.defaults:
+            return "its weights are also an input of the model, which can replace them"
+        if weight in self.unaffordable:
+            return "its weights are too large to compute"
+        if (node := weight.producer()) is not None:
+            return f"its weights come from a {node.op_type} that onepass cannot evaluate"
+        return "its weights are sparse, or are external data that is not loaded"
 
     def is_filled(self, value: ir.Value | None, number: int) -> bool:
         """Whether it is a constant with this number everywhere."""

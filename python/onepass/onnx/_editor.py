@@ -11,14 +11,21 @@ import onnx_ir as ir
 
 from onepass.onnx._view import DOMAIN, View
 
-_OUTPUTS = {
+OUTPUTS = {
     "LayerNorm": "y mean variance",
+    "RmsNorm": "y",
     "GroupNorm": "y mean variance",
     "AddLayerNorm": "y x",
     "AddRmsNorm": "y x",
     "AddRmsNormDynamicQuant": "y1 y2 y3 y4 x scale1 scale2",
+    "AddLayerNormDynamicQuant": "y scale normalized x",
+    "LSTM": "y h c",
+    "LSTMCell": "h c",
+    "GRU": "y h",
+    "QuantizedLinear": "result",
+    "QuantizedLinearGroup": "result1 result2 result3 result4",
 }
-"""Of the nodes that are written with some outputs off."""
+"""Of the nodes that are read, or are written with some outputs off."""
 
 
 def data_type(name: str) -> ir.DataType:
@@ -94,7 +101,7 @@ class Editor:
     ) -> dict[str, ir.Value]:
         """`outputs` has the types of those that are on. What is None is left out."""
         present = {name: value for name, value in inputs.items() if value is not None}
-        names = _OUTPUTS[op_type].split() if op_type in _OUTPUTS else outputs
+        names = OUTPUTS[op_type].split() if op_type in OUTPUTS else outputs
         results = {name: self._value(name, outputs.get(name, ir.DataType.FLOAT)) for name in names}
         given = {name: value for name, value in attributes.items() if value is not None}
         given |= {"inputs": " ".join(present), "outputs": " ".join(outputs)}

@@ -13,8 +13,8 @@ from onepass.onnx import _budget, _cell_nodes, _pattern_nodes, _rivals, _shapes,
 from onepass.onnx._commit import commit
 from onepass.onnx._editor import Editor
 from onepass.onnx._graph import Reader
-from onepass.onnx._repair import repair
 from onepass.onnx._storage import Stored, given
+from onepass.onnx._stored_nodes import repair
 from onepass.onnx._view import View, name_of
 from onepass.onnx._weights import RecurrentWeights
 

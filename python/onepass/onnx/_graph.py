@@ -33,7 +33,9 @@ class Reader:
     def term(self, value: Any, description: Description | None = None) -> Term:
         if value not in self.by_value:
             number = self.constants.number(value)
-            op, args, attrs = description if description and number is None else ("", [], {})
+            op, args, attrs = description or ("", [], {})
+            if number is not None:  # One that comes from a shape still needs what has that shape.
+                op, args, attrs = "", [] if self.constants.is_weight(value) else args, {}
             term = Term(op, args, attrs, sizes(value), dtype_name(value), number, value)
             if value.producer() is not None and value.graph is self.graph:
                 used_inside = any(use.node.graph is not self.graph for use in value.uses())

@@ -38,7 +38,7 @@ def typed_node(
 
     ONNX Runtime may widen all the 16-bit ends of a node, so no attribute names a 16-bit type.
     """
-    first = inputs.get("x") or inputs.get("x1")
+    first = None if "scale" in inputs else inputs.get("x") or inputs.get("x1") or inputs.get("y")
     own = dtype if first is not None and first.dtype == dtype else ir.DataType.FLOAT
     rows = [name for name in wanted if name not in ("mean", "variance")]
     outputs = {name: own if name in rows else ir.DataType.FLOAT for name in wanted}
@@ -47,10 +47,10 @@ def typed_node(
     return results | {name: editor.cast(results[name], dtype) for name in rows}
 
 
-def begin(editor: Editor, terms: Iterable[Term]) -> None:
+def begin(editor: Editor, terms: Iterable[Term], others: Iterable[ir.Node] = ()) -> None:
     """Makes ready to write the node that takes the place of these terms."""
     nodes = [term.source.producer() for term in sorted(terms, key=lambda t: t.index) if term.source]
-    editor.begin(nodes[-1], nodes)
+    editor.begin(nodes[-1], (*others, *nodes))
 
 
 def write(editor: Editor, fusion: Fusion) -> None:

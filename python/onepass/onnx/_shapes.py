@@ -18,6 +18,7 @@ from onepass.onnx._view import (
     View,
     attribute,
     input_of,
+    is_contrib,
     is_standard,
     name_of,
     opsets_of,
@@ -27,6 +28,7 @@ from onepass.onnx._view import (
 _SHAPE_INPUTS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Col2Im": 1, "Unsqueeze": 1}
 """The length of this input decides the rank of the result."""
 _LIKE_INPUT = ("GroupNormalization", "MeanVarianceNormalization", "SimplifiedLayerNormalization")
+_ONE_TYPE = ("MatMul", "Gemm", "Add", "Sub", "Mul", "Div")
 _DATA_TYPES = {int(member) for member in ir.DataType} - {0}
 
 
@@ -135,7 +137,9 @@ class _Inference:
             value.dtype = ir.DataType(dtype)
         self.types[value] = _Type(dtype, shape, other)
 
-    def graph(self, graph: ir.Graph, inputs: Sequence[_Type], opsets: Mapping[str, int]) -> list[_Type]:
+    def graph(
+        self, graph: ir.Graph, inputs: Sequence[_Type], opsets: Mapping[str, int]
+    ) -> list[_Type]:
         """Returns the types of its outputs."""
         for value, kind in zip(graph.inputs, itertools.chain(inputs, itertools.repeat(_Type()))):  # noqa: B905
             if value not in self.view.initializers:
@@ -239,6 +243,12 @@ class _Inference:
         """Where ONNX gives up, and so would on all that follows."""
         if is_standard(node, *_LIKE_INPUT):
             return inputs[:1]
+        if is_standard(node, *_ONE_TYPE) and not (found and found[0].dtype):
+            return [_Type(next((kind.dtype for kind in inputs if kind.dtype), 0))]
+        if is_contrib(node, "DynamicQuantizeMatMul") and len(inputs) > 1:
+            rows, weight = inputs[0].shape, inputs[1].shape
+            is_plain = rows and weight and len(weight) == 2
+            return [_Type(1, (*rows[:-1], weight[1]) if is_plain else None)]  # type: ignore[index]
         if not found or not is_standard(node, "STFT", "Reshape", "Expand", "ConstantOfShape"):
             return found
         shape: Any = found[0].shape
@@ -253,7 +263,9 @@ class _Inference:
                 shape = _expanded(inputs[0].shape, target)
         return [_Type(found[0].dtype, None if shape is None else tuple(shape))]
 
-    def control_flow(self, node: ir.Node, inner: Any, inputs: list[_Type], opsets: Any) -> list[_Type]:
+    def control_flow(
+        self, node: ir.Node, inner: Any, inputs: list[_Type], opsets: Any
+    ) -> list[_Type]:
         """What a loop carries may change its shape, so only the types are passed on."""
         is_loop = is_standard(node, "Loop", "Scan")
         given = [_Type(kind.dtype) for kind in inputs] if is_loop else []

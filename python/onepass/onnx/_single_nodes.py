@@ -9,14 +9,30 @@ from onepass._patterns import FLOATS
 from onepass.onnx._constants import Constants
 from onepass.onnx._editor import Editor
 from onepass.onnx._graph import dtype_name
-from onepass.onnx._view import attribute, input_of, is_standard, is_used, name_of, sizes
+from onepass.onnx._view import attribute, input_of, is_contrib, is_standard, is_used, name_of, sizes
 from onepass.onnx._weights import RecurrentWeights
 
 _ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"]}
 
 
-def is_candidate(node: ir.Node) -> bool:
+def _is_dynamic(node: ir.Node) -> bool:
+    """Whether it is what ONNX Runtime's quantize_dynamic makes of an LSTM."""
+    return is_contrib(node, "DynamicQuantizeLSTM") and len(node.inputs) == 12
+
+
+def _kind(node: ir.Node) -> str:
+    return "LSTM" if _is_dynamic(node) else node.op_type
+
+
+def _sources(node: ir.Node) -> list[Any]:
+    """W, R and B, and then any scales and zero points."""
+    return [*(input_of(node, index) for index in (1, 2, 3)), *node.inputs[8:]]
+
+
+def is_candidate(node: ir.Node, *, converts: bool = False) -> bool:
     """A LayerNormalization whose statistics nothing reads is left to the patterns."""
+    if _is_dynamic(node):
+        return converts and all((*node.inputs[:3], *node.inputs[8:]))
     first = 0 if is_standard(node, "LSTM", "GRU") else 1
     return is_standard(node, "LSTM", "GRU", "LayerNormalization") and any(
         map(is_used, node.outputs[first:])
@@ -25,7 +41,7 @@ def is_candidate(node: ir.Node) -> bool:
 
 def obstacle(node: Any, constants: Constants) -> str:
     """Why a candidate must stay as it is, if it must."""
-    if node not in constants.view.checked:
+    if node not in constants.view.checked and not _is_dynamic(node):
         return "it does not fit ONNX's definition"
     if node.op_type == "LayerNormalization":
         last = (-1, len(sizes(node.inputs[0]) or ()) - 1)
@@ -34,7 +50,7 @@ def obstacle(node: Any, constants: Constants) -> str:
         dtype = dtype_name(node.inputs[0])
         return "" if dtype in FLOATS else f"it works in {dtype or 'a type that is not known'}"
     names = [name.lower() for name in attribute(node, "activations", [])]
-    usual = _ACTIVATIONS[node.op_type]
+    usual = _ACTIVATIONS[_kind(node)]
     for is_unsupported, what in (
         ("clip" in node.attributes, "clips its gates"),
         (attribute(node, "input_forget", 0), "couples its input and forget gates"),
@@ -43,9 +59,11 @@ def obstacle(node: Any, constants: Constants) -> str:
     ):
         if is_unsupported:
             return f"it {what}"
-    if not all(constants.has(value) for value in node.inputs[1:4] if value):
+    if not all(constants.has(value) for value in _sources(node) if value):
         return "its weights are not constants"
-    dtype = dtype_name(node.inputs[1])
+    if any(len(shape := sizes(w) or ()) != 3 or 0 in shape for w in node.inputs[1:3]):
+        return "its weights do not have three axes"
+    dtype = "float32" if _is_dynamic(node) else dtype_name(node.inputs[1])
     return "" if dtype in FLOATS else f"it works in {dtype}"
 
 
@@ -72,14 +90,20 @@ def _steps_first(
 
 
 def _arrays(node: Any, constants: Constants) -> dict[str, Any]:
-    w, r, biases = (constants.get(input_of(node, index)) for index in (1, 2, 3))
+    w, r, biases, *steps = map(constants.get, _sources(node))
+    if steps:  # The matrices are integers, with their last two axes swapped.
+        steps = [array.reshape(len(w), -1, 1) for array in steps]
+        w, r = (
+            (matrix.swapaxes(1, 2).astype(np.float32) - zero) * scale
+            for matrix, scale, zero in ((w, *steps[:2]), (r, *steps[2:]))
+        )
     weights = {"weight_ih": w, "weight_hh": r}
     if biases is None:
         return weights
-    if w.ndim != 3 or biases.shape != (len(w), 2 * w.shape[1]):
+    if biases.shape != (len(w), 2 * w.shape[1]):
         raise constants.view.refuse(f"the weights and biases of {name_of(node)} do not agree")
     first, second = np.split(biases.astype(np.float32), 2, -1)
-    is_lstm = node.op_type == "LSTM"
+    is_lstm = _kind(node) == "LSTM"
     return weights | (
         {"bias": first + second} if is_lstm else {"bias_ih": first, "bias_hh": second}
     )
@@ -93,13 +117,16 @@ def _write_recurrent(editor: Editor, node: Any, weights: RecurrentWeights) -> No
             "gate_order": "zrn",
             "linear_before_reset": attribute(node, "linear_before_reset", 0),
         }
-    stored = weights.inputs(node.op_type, node.inputs[1:4], lambda: _arrays(node, constants))
+    stored = weights.inputs(node, node.op_type, _sources(node), lambda: _arrays(node, constants))
     inputs: dict[str, Any] = {"x": node.inputs[0]} | stored
     inputs |= {name: input_of(node, index) for index, name in enumerate(("lengths", "h0", "c0"), 4)}
-    dtype, states = node.inputs[1].dtype, "hc" if node.op_type == "LSTM" else "h"
+    dtype, states = (
+        node.inputs[8 if _is_dynamic(node) else 1].dtype,
+        "hc" if _kind(node) == "LSTM" else "h",
+    )
     batch_first, direction = attribute(node, "layout", 0), attribute(node, "direction", "forward")
     results = editor.custom(
-        node.op_type,
+        _kind(node),
         inputs,
         {"y": dtype} | dict.fromkeys(states, ir.DataType.FLOAT),
         direction=direction,
@@ -147,4 +174,4 @@ def write(editor: Editor, node: ir.Node, weights: RecurrentWeights) -> str:
         _write_layer_norm(editor, node)
         return "LayerNorm"
     _write_recurrent(editor, node, weights)
-    return node.op_type
+    return _kind(node)

@@ -17,7 +17,7 @@ from onnx.external_data_helper import uses_external_data
 
 from onepass import _files
 
-_LARGEST_INLINE = 2**31 - 2**27
+LARGEST_INLINE = 2**31 - 2**27
 """What a model can hold in its own file, with room for its nodes."""
 _SMALLEST_EXTERNAL = 1024
 """Shape inference cannot read external data, so small tensors stay in the model."""
@@ -90,10 +90,10 @@ class Stored:
             sparse += [a.sparse_tensor] if a.HasField("sparse_tensor") else a.sparse_tensors
         return dense + [part for tensor in sparse for part in (tensor.values, tensor.indices)]
 
-    def weight_bytes(self) -> int:
+    def weight_bytes(self, *, external: bool = True) -> int:
         """What the tensors take. Data that several of them share counts once."""
         tensors = self.tensors()
-        extents = {self._extent(t) for t in tensors if uses_external_data(t)}
+        extents = {self._extent(t) for t in tensors if external and uses_external_data(t)}
         inline = (t for t in tensors if not uses_external_data(t))
         return sum(e.length for e in extents) + sum(
             bytes_of(t.data_type, math.prod(t.dims)) for t in inline
@@ -167,7 +167,7 @@ class Stored:
     def write(self, path: Path, data: str, split: bool = False) -> None:
         """Uses up the model. If it needs a data file, or with `split`, that is named `data`."""
         tensors = self.tensors()
-        if split or any(map(uses_external_data, tensors)) or self.weight_bytes() > _LARGEST_INLINE:
+        if split or any(map(uses_external_data, tensors)) or self.weight_bytes() > LARGEST_INLINE:
             with path.with_name(data).open("wb") as file:
                 self._move_out(tensors, file, data)
         path.write_bytes(self.proto.SerializeToString())

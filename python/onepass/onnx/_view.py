@@ -19,6 +19,11 @@ def is_standard(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == "" and node.op_type in op_types
 
 
+def is_contrib(node: ir.Node, op_type: str) -> bool:
+    """Whether it is ONNX Runtime's own node of this type."""
+    return node.domain == "com.microsoft" and node.op_type == op_type
+
+
 def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
 
@@ -68,6 +73,8 @@ class View:
         """Dense or sparse tensors. Those that are only the default of an input are left out."""
         self.homes: dict[ir.Value, ir.Graph] = {}
         """The graph of each of `initializers`."""
+        self.defaults: set[ir.Value] = set()
+        """The inputs that have an initializer."""
         self.declared: dict[ir.Value, onnx.TypeProto] = {}
         self.checked: set[ir.Node] = set()
         """The nodes that inference has found to fit their schemas."""
@@ -105,6 +112,7 @@ class View:
             for name, tensor in tensors.items()
             if is_old or name not in own
         }
+        self.defaults.update(own[name] for name in tensors if own[name] not in constants)
         for name in (name for node in proto.node for name in node.output if name):
             if name in own:
                 raise self.refuse(f"two values are named {name}")

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onepass._report import Entry, Report
 from onepass.onnx._constants import Constants
 from onepass.onnx._editor import Editor
+from onepass.onnx._view import name_of
 
 
 class RecurrentWeights:
@@ -18,15 +19,19 @@ class RecurrentWeights:
         self._made: dict[object, dict[str, ir.Value]] = {}
 
     def inputs(
-        self, kind: object, sources: Iterable[ir.Value | None], make: Callable[[], dict[str, Any]]
+        self,
+        node: ir.Node,
+        kind: object,
+        sources: Iterable[ir.Value | None],
+        make: Callable[[], dict[str, Any]],
     ) -> dict[str, ir.Value]:
         """`make` computes arrays from the constants `sources`, in a way that `kind` names."""
         if (key := (kind, *map(self.constants.origin, sources))) not in self._made:
-            arrays = self.stored_form(make()).items()
+            arrays = self.stored_form(name_of(node), make()).items()
             self._made[key] = {name: self.editor.constant(name, array) for name, array in arrays}
         return self._made[key]
 
-    def stored_form(self, arrays: dict[str, Any]) -> dict[str, Any]:
+    def stored_form(self, name: str, arrays: dict[str, Any]) -> dict[str, Any]:
         return arrays
 
     def note(self, report: Report, name: str, op_type: str) -> None:

@@ -1,0 +1,30 @@
+"""`onepass quantize`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from onepass._fuse_command import add_shared_arguments, read_arrays, require_onnx, rewrite
+from onepass._report import Report
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Adds the command's arguments."""
+    add_shared_arguments(parser)
+    add = parser.add_argument
+    add("--calibration", type=Path, metavar="FILE", help="an .npz file of sample inputs, by name")
+    add("--skip", action="append", metavar="PATTERN", help="a glob of layers to leave in float")
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> int:
+    require_onnx("quantize")
+    from onepass.onnx._calibration import batches
+    from onepass.onnx._quantize import quantize_in_place
+
+    def change(stored: Any) -> Report:
+        path = options.calibration
+        samples = list(batches(read_arrays(path), stored.proto)) if path else None
+        return quantize_in_place(stored, samples, options.skip or ())
+
+    return rewrite(options, "quantized", change, options.calibration)
