@@ -42,12 +42,12 @@ class Selection:
         yield from (value.name for value in (*node.outputs, *weights) if value and value.name)
         for entry in self.constants.view.protos[node].metadata_props:
             if entry.key == "pkg.torch.onnx.name_scopes":
-                yield from re.findall(r"'([^']+)'", str(entry.value))
+                yield from re.findall(r"'([^']*)'", str(entry.value))
 
     def admits(self, nodes: Iterable[ir.Node], obstacle: str = "") -> bool:
         """Whether to quantize the layer that has these nodes. If not, the reason is kept."""
         first, *_ = nodes = list(nodes)
-        self._example = self._example or name_of(first)
+        self._example = self._example or ("" if obstacle else name_of(first))
         names = [name for node in nodes for name in self._names(node)] if self.patterns else []
         matching = {p for p in self.patterns if any(fnmatchcase(n, p) or n == p for n in names)}
         self._matched |= matching
