@@ -283,6 +283,12 @@ def costly_models():
     yield model_of(ROWS, f"{doubled} {norm}", c0=normal(8), **bounds), ""
     body = f"{doubled} y = Reshape(x, c40)"
     yield model_of(ROWS, body, c0=[1]), "over 64 axes"
+    body = f"{doubled} s = Slice(c40, zero, two) y = Reshape(x, s)"
+    yield model_of(ROWS, body, c0=[-1, 8], zero=[0], two=[2]), ""
+    tiled = "r = Range(one, many, one) t = Tile(r, times) g = Slice(t, zero, eight)"
+    sizes = {"one": 1.0, "many": 1e9, "times": [1000]}
+    yield model_of(ROWS, f"{tiled} {NORM} y = Softmax(n)", **sizes, **bounds), ""
+    yield model_of(ROWS, "y, z = Split<num_outputs=2000000000>(x)"), "has fewer"
     signature = "(float[N, 8] x, int64[100000000] s) => (float[N, 8] y)"
     yield model_of(signature, "y = Reshape(x, s)"), "over 64 axes"
     body = f"{chain('c{n} = Gather(c{k}, c{k})')} y = Neg(x)"
@@ -321,7 +327,9 @@ def test_small_costly_files_are_refused_or_skipped_within_a_gibibyte(tmp_path):
         resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, used + 2**29))
         for index, cause in enumerate({causes!r}):
             path = f"{tmp_path}/{{index}}.onnx"
-            with contextlib.redirect_stderr(io.StringIO()) as errors:
-                status = main(["fuse", path, path])
-            assert status == bool(cause) and cause in errors.getvalue(), (index, errors.getvalue())
+            for command in ("fuse", "quantize"):
+                with contextlib.redirect_stderr(io.StringIO()) as errors:
+                    status = main([command, path, path + "2"])
+                assert status == bool(cause), (index, errors.getvalue())
+                assert cause in errors.getvalue()
     """)

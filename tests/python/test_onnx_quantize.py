@@ -136,6 +136,12 @@ def test_shared_weights_are_stored_once(body, calibrated):
     assert ({*np.abs(onnx.numpy_helper.to_array(smooth))} != {1}) == calibrated
 
 
+def test_rows_that_come_from_a_loop_with_constant_inputs():
+    body = """r = Loop<body = step (int64 i, bool go, float[9, 40] h) => (bool on, float[9, 40] z) {
+        on = Identity(go) z = Add(h, x) }>(count, "", start) y = MatMul(r, w)"""
+    assert int8_sizes(quantized(graph(body, count=2, start=normal((9, 40))))[0]) == [1600]
+
+
 def test_layers_in_functions():
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 18, "own": 1]>
         test {ROWS} {{ y = own.layer(x, w) }}

@@ -31,8 +31,9 @@ class Cell(NamedTuple):
 def _made_by(value: ir.Value, op_type: str) -> Any:
     """The inputs of the node that makes a value for one user alone; or none."""
     node = value.producer()
-    is_private = len(value.uses()) == 1 and not value.is_graph_output()
-    return node.inputs if node and is_private and is_standard(node, op_type) else ()
+    if node is None or not is_standard(node, op_type) or value.is_graph_output():
+        return ()
+    return node.inputs if len(value.uses()) == 1 else ()
 
 
 def _orders(pair: Any) -> list[Any]:

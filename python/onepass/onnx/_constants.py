@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 from onepass.onnx import _budget
 from onepass.onnx._storage import bytes_of
-from onepass.onnx._view import View, attribute, input_of, is_standard, sizes
+from onepass.onnx._view import View, attribute, input_of, is_standard, sizes, subgraphs
 
 _MOVES = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Concat", "Slice", "Gather"}
 """These only move the elements of their first input, or for Concat of all."""
@@ -96,7 +96,8 @@ class Constants:
     def visit(self, node: ir.Node) -> None:
         """Call it for each node once its results have their shapes, in order."""
         self._charge_runtime(node)
-        if all(map(self.is_weight, filter(None, node.inputs))) and "Random" not in node.op_type:
+        is_closed = "Random" not in node.op_type and not any(True for _ in subgraphs(node))
+        if is_closed and all(map(self.is_weight, filter(None, node.inputs))):
             self._stored.update(node.outputs)
         if not is_standard(node, *_FOLDED) or node.outputs[0] in self._tensors:
             return

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onepass.onnx._storage import PREFIX
 from onepass.onnx._view import DOMAIN, View
 
 OUTPUTS = {
@@ -54,7 +55,7 @@ class Editor:
         return self._anchor.graph  # type: ignore[no-any-return]
 
     def name(self, hint: str) -> str:
-        names = (f"onepass_{hint}_{number}" for number in self._numbers)
+        names = (f"{PREFIX}{hint}_{number}" for number in self._numbers)
         return next(name for name in names if name not in self.view.names)
 
     def _value(self, hint: str, dtype: ir.DataType | None = None) -> ir.Value:

@@ -139,7 +139,7 @@ class LayerReader(Reader):
         return (x, layer) if x and layer and self.has_weights(x, layer) else None
 
     def has_weights(self, x: ir.Value, layer: Linear) -> bool:
-        return self.constants.is_weight(layer.weight) and not self.constants.is_weight(x)
+        return self.constants.is_weight(layer.weight) and not self.constants.origin(x)
 
     def integer_product(self, node: ir.Node) -> tuple[ir.Value, Linear] | None:
         """As ONNX Runtime's quantize_dynamic writes it: `Cast(MatMulInteger) * (scale * scale)`."""

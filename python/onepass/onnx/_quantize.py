@@ -26,7 +26,7 @@ from onepass.onnx._fuse import Pass
 from onepass.onnx._int8_weights import LinearWeights, RecurrentInt8Weights
 from onepass.onnx._linears import LayerReader, Linear
 from onepass.onnx._selection import PRODUCTS, Selection
-from onepass.onnx._storage import LARGEST_INLINE, Stored, given, nodes_in
+from onepass.onnx._storage import LARGEST_INLINE, Stored, given, is_ours, nodes_in
 from onepass.onnx._view import name_of
 from onepass.onnx._weights import RecurrentWeights
 
@@ -122,7 +122,7 @@ def _inline_functions(stored: Stored) -> None:
 
 def _count_weights(stored: Stored, report: Report) -> None:
     for tensor in stored.tensors():
-        is_scale = str(tensor.name).startswith("onepass_") and "scale" in tensor.name
+        is_scale = is_ours(tensor) and "scale" in tensor.name
         if tensor.dims and tensor.data_type in (*_BYTES, *_FLOATS) and not is_scale:
             report.weights += math.prod(tensor.dims)
             report.int8_weights += math.prod(tensor.dims) * (tensor.data_type in _BYTES)

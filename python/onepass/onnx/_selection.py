@@ -59,9 +59,12 @@ class Selection:
         """A node that has a matrix of float weights, in a way that no int8 layer takes."""
         if node.op_type in _OTHER_LAYERS:
             is_first = node.op_type in ("Gather", "MatMul", "Gemm")
-            for value in filter(self.constants.is_weight, node.inputs[: 1 if is_first else None]):
-                assert value is not None
-                if "float" in dtype_name(value) and len(sizes(value) or ()) >= 2:
+            for value in filter(None, node.inputs[: 1 if is_first else None]):
+                if (
+                    self.constants.origin(value)
+                    and "float" in dtype_name(value)
+                    and len(sizes(value) or ()) >= 2
+                ):
                     self.admits([node], _OTHER_LAYERS[node.op_type])
 
     def finish(self) -> list[Entry]:

@@ -25,7 +25,15 @@ from onepass.onnx._view import (
     subgraphs,
 )
 
-_SHAPE_INPUTS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Col2Im": 1, "Unsqueeze": 1}
+_SHAPE_INPUTS = {
+    "Reshape": 1,
+    "Expand": 1,
+    "ConstantOfShape": 0,
+    "Col2Im": 1,
+    "AffineGrid": 1,
+    "MaxUnpool": 2,
+    "Unsqueeze": 1,
+}
 """The length of this input decides the rank of the result."""
 _LIKE_INPUT = ("GroupNormalization", "MeanVarianceNormalization", "SimplifiedLayerNormalization")
 _ONE_TYPE = ("MatMul", "Gemm", "Add", "Sub", "Mul", "Div")
@@ -141,7 +149,9 @@ class _Inference:
         self, graph: ir.Graph, inputs: Sequence[_Type], opsets: Mapping[str, int]
     ) -> list[_Type]:
         """Returns the types of its outputs."""
-        for value, kind in zip(graph.inputs, itertools.chain(inputs, itertools.repeat(_Type()))):  # noqa: B905
+        for value, kind in zip(
+            graph.inputs, [*inputs, *[_Type()] * len(graph.inputs)], strict=False
+        ):
             if value not in self.view.initializers:
                 self.note(value, kind)
         for node in graph:
@@ -163,6 +173,7 @@ class _Inference:
         inputs = [self.type_of(value) for value in node.inputs]
         if (proto := self.view.protos.get(node)) is None:
             return inputs
+        self.check_counts(node)
         if inner := list(subgraphs(node)):
             return self.control_flow(node, inner, inputs, opsets)
         if function := self.functions.get((proto.domain, proto.op_type, proto.overload)):
@@ -178,9 +189,6 @@ class _Inference:
                 if given.HasField("sparse_tensor"):
                     sparse = given.sparse_tensor
                     return [_Type(sparse.values.data_type, tuple(sparse.dims))]
-        if node.domain == "" and (shape := input_of(node, _SHAPE_INPUTS.get(node.op_type, 99))):  # noqa: SIM102
-            if (count_of(shape) or 0) > _budget.MOST_AXES:
-                raise self.too_many_axes(f"the result of {name_of(node)}")
         data = {
             f"{index}": array
             for index, value in enumerate(node.inputs)
@@ -196,6 +204,20 @@ class _Inference:
             self.view.checked.add(node)
         return self.refined(node, found or [], inputs)
 
+    def check_counts(self, node: ir.Node) -> None:
+        """ONNX's rules, which ONNX Runtime also runs, make lists of these lengths."""
+        shape = (
+            input_of(node, _SHAPE_INPUTS[node.op_type])
+            if is_standard(node, *_SHAPE_INPUTS)
+            else None
+        )
+        if shape and (count_of(shape) or 0) > _budget.MOST_AXES:
+            raise self.too_many_axes(f"the result of {name_of(node)}")
+        if is_standard(node, "Split", "Scan"):
+            count = attribute(node, "num_outputs") or attribute(node, "num_scan_inputs", 0)
+            if not isinstance(count, int) or not 0 <= count <= len((*node.inputs, *node.outputs)):
+                raise self.view.refuse(f"{name_of(node)} counts {count} values, and has fewer")
+
     def tells_shape(self, node: ir.Node, index: int) -> bool:
         if node.op_type in ("Range", "ConstantOfShape") or node.op_type.endswith("Window"):
             return True
@@ -208,10 +230,8 @@ class _Inference:
             version = max(version, 17)  # ONNX Runtime has it in every opset.
         if not onnx.defs.has(node.op_type, version, node.domain):
             return None
-        schema, proto = (
-            onnx.defs.get_schema(node.op_type, version, node.domain),
-            anonymous(self.view, node),
-        )
+        schema = onnx.defs.get_schema(node.op_type, version, node.domain)
+        proto = anonymous(self.view, node)
         context = onnx.checker.C.CheckerContext()
         context.ir_version, context.opset_imports = onnx.IR_VERSION, {node.domain: version}
         try:

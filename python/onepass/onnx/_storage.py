@@ -17,6 +17,8 @@ from onnx.external_data_helper import uses_external_data
 
 from onepass import _files
 
+PREFIX = "onepass_"
+"""Of every name that we add to a model."""
 LARGEST_INLINE = 2**31 - 2**27
 """What a model can hold in its own file, with room for its nodes."""
 _SMALLEST_EXTERNAL = 1024
@@ -49,6 +51,10 @@ def bytes_of(data_type: int, count: int) -> int:
         return (count * ir.DataType(data_type).bitwidth + 7) // 8
     except (TypeError, ValueError):
         return count
+
+
+def is_ours(tensor: Any) -> bool:
+    return str(tensor.name).startswith(PREFIX)
 
 
 class _Extent(NamedTuple):
@@ -165,9 +171,11 @@ class Stored:
             tensor.ClearField("data_location")
 
     def write(self, path: Path, data: str, split: bool = False) -> None:
-        """Uses up the model. If it needs a data file, or with `split`, that is named `data`."""
+        """Uses up the model. Its data file is named `data`. With `split`, new weights go there."""
         tensors = self.tensors()
-        if split or any(map(uses_external_data, tensors)) or self.weight_bytes() > LARGEST_INLINE:
+        if self.weight_bytes(external=False) <= LARGEST_INLINE:
+            tensors = [t for t in tensors if uses_external_data(t) or (split and is_ours(t))]
+        if tensors:
             with path.with_name(data).open("wb") as file:
                 self._move_out(tensors, file, data)
         path.write_bytes(self.proto.SerializeToString())
