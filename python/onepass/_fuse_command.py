@@ -84,9 +84,8 @@ def rewrite(
     print(printable(f"Wrote {target}.{f' {_HOW_TO_LOAD}' * is_ours}"), flush=True)
     if not options.check:
         return 0
-    is_int8 = any(entry.detail == "in int8" for entry in report.fused) or bool(report.quantized)
     sizes = sum(file.stat().st_size for file in (source, *data_files)), size
-    return _check.run(source, target, label, given, sizes, options.tolerance, is_int8=is_int8)
+    return _check.run(source, target, label, given, sizes, options.tolerance, report)
 
 
 def _run(options: argparse.Namespace) -> int:

@@ -195,7 +195,14 @@ def test_the_check_gives_a_verdict_and_figures_that_agree(capsys):
 
 
 @pytest.mark.parametrize(
-    "tail", ["y = Reshape(n, size)", "z = Sub(size, size) f = Cast<to=1>(z) y = Mul(n, f)"]
+    "tail",
+    [
+        "y = Reshape(n, size)",
+        *(
+            f"z = Sub(size, size) f = Cast<to=1>(z) {end}"
+            for end in ("y = Mul(n, f)", "m = Mul(n, f) y = Exp(m)")
+        ),
+    ],
 )
 def test_the_check_says_which_real_inputs_it_needs(tail, capsys):
     signature = "(float[N, 512] x, int64[1] size) => (float y)"

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from onepass._report import printable, size_in_words
+from onepass._report import Report, printable, size_in_words
 from onepass.bench import _timing
 from onepass.onnx import _storage
 from onepass.onnx._sessions import RuntimeRefusal, open_session, quiet_options, refusals
@@ -127,6 +127,8 @@ class Comparison(NamedTuple):
     noise: dict[str, Difference]
     """The original's own distance from its run without ONNX Runtime's optimizations."""
     made_up: list[str]
+    guessed: list[str]
+    """Those of them that are not floats, and so may mean nothing to the model."""
     times: tuple[list[float], list[float]]
 
     @property
@@ -158,7 +160,7 @@ def compare(
             expected = before.run(None, inputs)
     except RuntimeRefusal as error:
         if made_up:
-            raise NeedsInputs(made_up, f"the original does not run without: {error}") from error
+            raise NeedsInputs(made_up, f"the original fails on made-up ones: {error}") from error
         raise ValueError(f"the original model does not run on these inputs: {error}") from error
     names = [output.name for output in before.get_outputs()]
 
@@ -174,7 +176,8 @@ def compare(
         raise ValueError(f"{changed} does not run: {error}") from error
     calls = {str(k): partial(s.run, None, inputs) for k, s in enumerate((before, after))}
     old, new = _timing.interleave(calls, rounds, 0.1).values()
-    return Comparison(differences, noise, made_up, (old, new))
+    guessed = [name for name in made_up if inputs[name].dtype.kind != "f"]
+    return Comparison(differences, noise, made_up, guessed, (old, new))
 
 
 def _tolerance(original: Path, is_int8: bool) -> float:
@@ -201,8 +204,7 @@ def run(
     given: Mapping[str, Any],
     sizes: tuple[int, int],
     tolerance: float | None,
-    *,
-    is_int8: bool,
+    report: Report,
 ) -> int:
     """Prints a comparison and its verdict, and returns the exit status."""
     try:
@@ -210,14 +212,16 @@ def run(
     except NeedsInputs as error:
         print(printable(f"Undecided: {error}"))
         return UNDECIDED
+    is_int8 = bool(report.quantized) or any(entry.detail == "in int8" for entry in report.fused)
+    is_changed = is_int8 or bool(report.fused)
     failed, usual = [], _tolerance(original, is_int8)
-    for name, (error_, words, _) in result.differences.items():
+    for name, (relative, words, _) in result.differences.items():
         noise = result.noise[name].relative
         allowed = (
             max(usual, 4 * noise if noise < math.inf else 0) if tolerance is None else tolerance
         )
-        failed += [name] * (error_ > allowed)
-        figures = f"{error_:.1e} (allowed {allowed:.1e}; the original unoptimized {noise:.1e})"
+        failed += [name] * (relative > allowed)
+        figures = f"{relative:.1e} (allowed {allowed:.1e}; the original unoptimized {noise:.1e})"
         print(printable(f"{name} {words}. Relative error {figures}"))
     print(f"Size: original {size_in_words(sizes[0])}, {label} {size_in_words(sizes[1])}")
     before, after = map(_in_words, result.times)
@@ -230,6 +234,10 @@ def run(
     if blank and (result.made_up or len(blank) == len(result.differences)):
         cause = f"the original gives nothing but zeros or NaN in {', '.join(blank)}"
         print(printable(f"Undecided: {NeedsInputs(result.made_up or [*given], cause)}"))
+        return UNDECIDED
+    if is_changed and result.guessed and not any(d.relative for d in result.differences.values()):
+        cause = "no bit differs, so the made-up ones may never reach the new nodes"
+        print(printable(f"Undecided: {NeedsInputs(result.made_up, cause)}"))
         return UNDECIDED
     print(printable(f"Passed{', on made-up inputs' if result.made_up else ''}."))
     return 0
