@@ -314,7 +314,8 @@ def test_a_model_of_version_1_runs():
     )
     assert len({node.op_type for node in fused.graph.node if node.domain == "ai.onepass"}) == 10
     inputs = random_inputs(original)
-    assert_agree(session(fused).run(None, inputs), session(original).run(None, inputs), 1e-5)
+    for model in (fused, onepass.onnx.fuse(fused)[0]):  # Which repairs it.
+        assert_agree(session(model).run(None, inputs), session(original).run(None, inputs), 1e-5)
 
 
 def test_a_quantized_model_of_version_1_runs():

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -54,7 +55,7 @@ def int8_sizes(model):
     [
         ("y = MatMul(x, w)", "QuantizedLinear"),
         ("y = Gemm<transB=1, alpha=-0.5, beta=3.0>(x, w, b)", "QuantizedLinear"),
-        ("y = Gemm(x, w, two)", "QuantizedLinear"),
+        ("y = Gemm<alpha=0.3>(x, w, two)", "QuantizedLinear"),
         ("t = Transpose(w) m = MatMul(x, t) y = Add(b, m)", "QuantizedLinear"),
         ("m = MatMul(x, w) s = Add(m, b) y = Div(s, two)", "QuantizedLinear"),
         ("m = MatMul(x, w) s = Mul(two, m) y = Add(s, b)", "QuantizedLinear"),
@@ -134,6 +135,13 @@ def test_shared_weights_are_stored_once(body, calibrated):
     assert not report.notes
     (smooth,) = (t for t in Stored(result, "").tensors() if "smooth" in t.name)
     assert ({*np.abs(onnx.numpy_helper.to_array(smooth))} != {1}) == calibrated
+
+
+def test_bfloat16_weights():
+    body = "n = Cast<to=16>(x) m = MatMul(n, k) y = Cast<to=1>(m)"
+    model, x = graph(body, k=WEIGHTS["w"].astype(ml_dtypes.bfloat16)), normal((9, 40))
+    (y,) = session(onepass.onnx.quantize(model)[0]).run(None, {"x": x})
+    assert relative_error(y, x.astype(np.float64) @ WEIGHTS["w"]) < 0.025
 
 
 def test_rows_that_come_from_a_loop_with_constant_inputs():

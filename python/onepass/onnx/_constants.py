@@ -217,9 +217,12 @@ class Constants:
             if pending[-1] in self._arrays:
                 pending.pop()
                 continue
+            if pending[-1] in self._tensors:  # Many nodes may each take a little of it.
+                self._arrays[pending[-1]] = self.view.stored.array(self._tensors[pending[-1]])
+                continue
             cost = sum(bytes_of(v.dtype or 1, count_of(v) or 0) for v in node.outputs)
             read = [o for o in map(self.origin, self._read_by(node)) if o is not None]
-            needed = [o for o in read if o not in self._arrays and o not in self._tensors]
+            needed = [o for o in read if o not in self._arrays]
             if cost > self.allowance or not self.unaffordable.isdisjoint(read):
                 self.unaffordable.update(node.outputs)
                 self._arrays.update(dict.fromkeys(node.outputs))
@@ -268,4 +271,4 @@ class Constants:
         if (key := signature(self.view, node)) not in self._evaluators:
             proto = anonymous(self.view, node)
             self._evaluators[key] = ReferenceEvaluator(proto, opsets={"": self.opset})
-        return [np.asarray(result) for result in self._evaluators[key].run(None, arrays)]
+        return [np.asarray(result, order="C") for result in self._evaluators[key].run(None, arrays)]

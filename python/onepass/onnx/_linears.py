@@ -129,6 +129,8 @@ class LayerReader(Reader):
         if is_standard(node, "MatMul", "Gemm") and node in self.constants.view.checked:
             alpha, beta = (attribute(node, name, 1.0) for name in ("alpha", "beta"))
             layer = Linear((node,), inputs[1], inputs[2], attribute(node, "transB", 0), alpha, beta)
+            if alpha > 0:  # So that it can share its int8 weights.
+                layer = replace(layer, factor=1.0, result_factor=alpha)
         elif is_standard(node, "Mul"):
             return self.integer_product(node)
         elif is_contrib(node, "DynamicQuantizeMatMul") and all(inputs[:3]):
