@@ -69,6 +69,10 @@ class ONEPASS_API QuantizedLinear {
   LinearInt8Weights<TensorType> int8_weight_types() const;
   bool rotates() const;
 
+  /// Writes the float32 [N, K] weight that the layer stands for, with rotation and smoothing
+  /// undone.
+  void dequantized_weight(const Tensor& out) const;
+
   /// The memory that the packed weights take.
   std::int64_t packed_bytes() const;
 

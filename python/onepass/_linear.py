@@ -59,6 +59,10 @@ class QuantizedLinear(Product):
         arrays = zip(names, _core.linear_int8_weights(self._packed), strict=True)
         return {name: a for name, a in arrays if a is not None} | {"rotate": self._rotate}
 
+    def dequantized_weight(self) -> Array:
+        """The float32 `[N, K]` weight that it stands for, with rotation and smoothing undone."""
+        return _core.dequantized_weight(self._packed)
+
 
 def _packed(caller: str, name: str, layer: object) -> "_core.Packed":
     if not isinstance(layer, QuantizedLinear):

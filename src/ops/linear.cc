@@ -99,6 +99,11 @@ void QuantizedLinear::int8_weights(const LinearInt8Weights<Tensor>& out) const {
   packed_->unpack(kLinear, out);
 }
 
+void QuantizedLinear::dequantized_weight(const Tensor& out) const {
+  kLinear.memory({}, {{"out", out, {DType::kFloat32, packed_->shape()}}}, {});
+  packed_->dequantize(kLinear, out);
+}
+
 TensorType QuantizedLinear::infer(const QuantizedLinearInputs& in,
                                   const QuantizedLinearOptions& options) const {
   return infer_layer(packed_->shape(), in, options);

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "core/float_mode.h"
+#include "cpu/row_kernels.h"
 #include "ops/line.h"
 
 namespace onepass {
@@ -67,6 +69,26 @@ LinearInt8Weights<TensorType> PackedLinear::int8_weight_types() const {
 void PackedLinear::unpack(const Checker& check, const LinearInt8Weights<Tensor>& out) const {
   matrix_.unpack(check, {shape_[0]}, out.weight, out.weight_scale, out.bias);
   if (smooth_) Line(out.smooth_scale, 0).write(shape_[1], smooth_scale());
+}
+
+void PackedLinear::dequantize(const Checker& check, const Tensor& out) const {
+  const FloatMode mode;
+  const std::int64_t depth = shape_[1];
+  const Buffer codes = allocate(check.op(), shape_.elements());
+  const Buffer floats = allocate(check.op(), 4 * (shape_[0] + depth));
+  auto* const row = reinterpret_cast<float*>(floats.get());
+  float* const scales = row + depth;
+  matrix_.unpack(check, {shape_[0]}, {codes.get(), DType::kInt8, shape_},
+                 {scales, DType::kFloat32, {shape_[0]}}, {});
+  for (std::int64_t index = 0; index < shape_[0]; ++index) {
+    const auto* first = reinterpret_cast<const std::int8_t*>(codes.get()) + index * depth;
+    std::transform(first, first + depth, row,
+                   [&](std::int8_t code) { return static_cast<float>(code) * scales[index]; });
+    // The rotation is its own inverse.
+    cpu::smooth_and_rotate({cpu::float_rows(row), {}, {}, rotates_}, depth, row);
+    if (smooth_) std::transform(row, row + depth, smooth_scale(), row, std::multiplies());
+    Line(out, index * out.stride(0) * 4).write(depth, row);
+  }
 }
 
 }  // namespace onepass

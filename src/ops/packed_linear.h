@@ -28,6 +28,7 @@ class PackedLinear {
   LinearInt8Weights<TensorType> int8_weight_types() const;
   /// `out` must have those types.
   void unpack(const Checker& check, const LinearInt8Weights<Tensor>& out) const;
+  void dequantize(const Checker& check, const Tensor& out) const;
 
  private:
   Shape shape_;

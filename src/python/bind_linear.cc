@@ -95,6 +95,14 @@ nb::object linear_int8_weights(handle self) {
   return call.run([&](const Context& /*context*/) { layer.int8_weights(out); });
 }
 
+nb::object dequantized_weight(handle self) {
+  const QuantizedLinear& layer = linear_of(self);
+  Call call("QuantizedLinear");
+  const Tensor out =
+      call.output("weight", {DType::kFloat32, layer.int8_weight_types().weight.shape});
+  return call.run([&](const Context& /*context*/) { layer.dequantized_weight(out); });
+}
+
 }  // namespace
 
 void bind_linear(nb::module_& module) {
@@ -107,6 +115,7 @@ void bind_linear(nb::module_& module) {
   define(module, "quantized_linear", call_linear);
   define(module, "quantized_linear_group", call_group);
   define(module, "quantized_mlp", call_mlp);
+  define(module, "dequantized_weight", dequantized_weight);
   define(module, "linear_int8_weights", linear_int8_weights);
 }
 

@@ -57,6 +57,7 @@ SAMPLES = {
         *(1, True, True, False, "int8", torch.tensor([5, 0, 2])),
     ),
     "dynamic_rnn_v2": lambda: (plain(5, 3, 4), plain(4, 24), plain(6, 24)),
+    "int8_linear": lambda: (plain(3, 8), codes(5, 8), plain(5), plain(8), plain(5)),
     "quantized_linear": lambda: (codes(3, 8), plain(3), plain(5, 8), plain(5)),
 }
 

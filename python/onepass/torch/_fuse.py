@@ -23,7 +23,7 @@ _NO_INT8_NOTE = (
 )
 
 
-def _check_model(caller: str, model: object) -> None:
+def check_model(caller: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: model must be a torch.nn.Module, got {type(model).__name__}")
 
@@ -47,7 +47,7 @@ def _check_is_stock(module: nn.Module) -> None:
         raise UnfitError("its weights are not initialized yet")
 
 
-def _set_class(module: Any, kind: type) -> None:
+def set_class(module: Any, kind: type) -> None:
     if not _has_foreign_forward(module):
         vars(module).pop("forward", None)
     vars(module).pop("__module__", None)
@@ -56,7 +56,7 @@ def _set_class(module: Any, kind: type) -> None:
 
 
 def _swap(module: Any, recipe: Recipe) -> None:
-    _set_class(module, fused_class(recipe.kind, module.__class__))
+    set_class(module, fused_class(recipe.kind, module.__class__))
     if recipe.settings is not None:
         module._onepass = recipe.settings
 
@@ -101,7 +101,7 @@ def _decide(model: nn.Module, report: Report) -> list[tuple[str, Any, Recipe | N
 
 
 def _is_recurrent(module: nn.Module) -> bool:
-    return isinstance(module, Fused) and hasattr(type(module), "cell")
+    return isinstance(module, Fused) and hasattr(type(module), "cell") and module.is_reversible
 
 
 def fuse(model: nn.Module, quantize: str | None = None) -> Report:
@@ -111,7 +111,7 @@ def fuse(model: nn.Module, quantize: str | None = None) -> Report:
     LSTM and GRU layers and cells, and fusing again packs their weights again. Returns what was
     fused, and what was skipped and why.
     """
-    _check_model("fuse", model)
+    check_model("fuse", model)
     check_quantize("fuse", quantize)
     report = Report()
     with _probe.probing():
@@ -148,22 +148,23 @@ def _restore(module: Any) -> None:
     if _is_recurrent(module):
         vars(module).pop("quantize", None)
         _packing.forget(module.parameters(recurse=False))
-    vars(module).pop("_onepass", None)
-    _set_class(module, stock)
+    for name in [name for name in vars(module) if name.startswith("_onepass")]:
+        del vars(module)[name]
+    set_class(module, stock)
 
 
 def unfuse(model: nn.Module) -> None:
-    """Gives every fused module of a model its stock class again."""
-    _check_model("unfuse", model)
+    """Gives every fused module of a model its stock class again. int8 layers stay as they are."""
+    check_model("unfuse", model)
     for module in model.modules():
-        if isinstance(module, Fused):
+        if isinstance(module, Fused) and module.is_reversible:
             _restore(module)
 
 
 def yield_to_torch_ao(module: Any) -> None:
     """Called as torch.ao sets a module's `qconfig`. It knows modules by their exact class."""
     if module.qconfig is not None:
-        if module.stock_class.__module__.startswith("torch.nn."):
+        if module.stock_class.__module__.startswith("torch.nn.") and module.is_reversible:
             _restore(module)
     elif _is_recurrent(module) and not module.quantize:
         warnings.warn(

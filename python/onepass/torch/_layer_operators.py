@@ -105,3 +105,21 @@ def quantized_linear(
     dtype: torch.dtype | None = None,
 ) -> Tensor:  # fmt: skip
     return packed(_pack_linear, (weight, bias))(y, scale, dtype=dtype)
+
+
+def _pack_int8(arrays: Sequence[Any]) -> QuantizedLinear:
+    weight, scale, smooth, bias = arrays
+    return QuantizedLinear(weight, bias, weight_scale=scale, smooth_scale=smooth, rotate=True)
+
+
+def _fake_int8(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0], dtype=rest[-1])
+
+
+@operator(fake=lambda _: _fake_int8)
+def int8_linear(
+    x: Tensor, weight: Tensor, weight_scale: Tensor, smooth_scale: Tensor,
+    bias: Tensor | None = None, dtype: torch.dtype | None = None,
+) -> Tensor:  # fmt: skip
+    """What a layer of `quantize` becomes in an exported program: it rotates."""
+    return packed(_pack_int8, (weight, weight_scale, smooth_scale, bias))(x, dtype=dtype)

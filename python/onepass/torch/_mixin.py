@@ -30,6 +30,8 @@ class Fused:
     does: ClassVar[str]
     """For the report."""
     stock_class: ClassVar[type]
+    is_reversible: ClassVar[bool] = True
+    """False once the stock weights are gone."""
 
     if TYPE_CHECKING:
 

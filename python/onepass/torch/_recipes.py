@@ -92,7 +92,7 @@ def _custom_rms_norms(module: Any) -> Iterator[Recipe]:
                 yield Recipe("custom_rms_norm", (name, *rest), calls)
 
 
-def _activation(child: nn.Module) -> str:
+def activation_of(child: nn.Module) -> str:
     with probing() as random:
         try:
             points = torch.tensor(activations.POINTS, device="cpu")
@@ -121,7 +121,7 @@ def _block(
     idle = {
         n: stock_type(c) for n, c in module._modules.items() if c is not None and n not in stubs
     }
-    name = _activation(module._modules[activation]) if activation else None
+    name = activation_of(module._modules[activation]) if activation else None
     if name == "sigmoid" and nn.GroupNorm in replaced.values():
         raise UnfitError("no kernel has a sigmoid after GroupNorm")
     return Recipe(kind, (name, idle | replaced), calls, stubs)

@@ -7,12 +7,13 @@ import functools
 from typing import Any
 
 from onepass.torch import _block_mixins, _norm_mixins, _recurrent_mixins, nn
+from onepass.torch._int8 import blocks, layers
 from onepass.torch._mixin import Fused, pass_for_stock, with_signature
 
 _VERSION = 1
 _MIXINS = {
     mixin.kind: mixin
-    for module in (_norm_mixins, _block_mixins, _recurrent_mixins)
+    for module in (_norm_mixins, _block_mixins, _recurrent_mixins, layers, blocks)
     for mixin in vars(module).values()
     if isinstance(mixin, type) and issubclass(mixin, Fused) and "kind" in vars(mixin)
 }

@@ -1,0 +1,92 @@
+"""The mixin of a module whose int8 layers run together with what lies between them."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as modules
+
+from onepass.torch._int8 import fusions
+from onepass.torch._int8.layers import Int8
+from onepass.torch._int8.operators import without_gradient
+from onepass.torch._int8.program import Program
+from onepass.torch._int8.tracing import trace
+from onepass.torch._mixin import Fused, is_fused, stock_forward, usable
+
+_PROGRAMS = "_onepass_programs"
+
+
+class _Guarded:
+    """A block's program for one kind of call. It holds while nothing that it has read is set."""
+
+    def __init__(self, block: nn.Module, args: Any, kwargs: Any, dtype: torch.dtype) -> None:
+        self.program: Program | None = None
+        self.tables: list[dict[Any, Any]] = []
+        members = list(block.modules())
+        if any(m._onepass is None for m in members if isinstance(m, Int8)):
+            self.tables = [vars(m) for m in members if isinstance(m, Int8)]
+        elif (found := trace(block, args, kwargs, dtype)) is not None:
+            self.program = Program(found, fusions.find(found))
+            for m in members:
+                self.tables += m._modules, m._parameters, m._forward_hooks, m._forward_pre_hooks
+                self.tables += [] if m in found.called else [vars(m)]
+        self.copies = [table.copy() for table in self.tables]
+        self.trainable = [p for p in block.parameters() if type(p) is nn.Parameter]
+
+    def is_current(self) -> bool:
+        # One comparison in C, which takes the same object for equal without asking it.
+        try:
+            return self.tables == self.copies
+        except (RuntimeError, ValueError):  # An array was replaced, and cannot say if it is equal.
+            return False
+
+
+def describe(block: Any, dtype: torch.dtype) -> str:
+    """What its program does in eval mode, given only the arguments that it requires."""
+    forward = block.stock_class.forward if isinstance(block, Fused) else type(block).forward
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    args = [torch.empty(0, device="cpu")] * max(len(required), 1)
+    found = trace(block, args, {}, dtype, as_in_eval=True)
+    return "" if found is None else fusions.find(found).summary()
+
+
+class Block(Fused):
+    """It keeps nothing that is stored: the stock `forward` is traced again wherever it runs."""
+
+    kind = "int8_block"
+    does = "its int8 layers together"
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values())
+        if not (values and is_fused(self)) or torch.compiler.is_compiling():
+            return stock_forward(self)(*args, **kwargs)
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                guarded = self._guarded(values, args, kwargs)
+            if guarded and guarded.program:
+                sources = (*values, *guarded.trainable)
+                return without_gradient(partial(guarded.program, values), sources)
+        elif (guarded := self._guarded(values, args, kwargs)) and guarded.program:
+            return guarded.program(values)
+        return stock_forward(self)(*args, **kwargs)
+
+    def _guarded(self: Any, values: Any, args: Any, kwargs: Any) -> _Guarded | None:
+        is_watched = modules._global_forward_hooks or modules._global_forward_pre_hooks
+        if is_watched or not usable(values[0]) or torch.is_autocast_enabled("cpu"):
+            return None
+        programs, dtype = self.__dict__.setdefault(_PROGRAMS, {}), values[0].dtype
+        kinds = [value if type(value) is bool else type(value) for value in values]
+        key = id(self), self.training, dtype, *kwargs, *kinds
+        guarded: _Guarded | None = programs.get(key)
+        if guarded is None or not guarded.is_current():
+            if guarded is not None:
+                programs.clear()  # The others may hold on to weights that were replaced.
+            guarded = programs[key] = _Guarded(self, args, kwargs, dtype)
+        return guarded
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[misc]
+        return {name: value for name, value in state.items() if name != _PROGRAMS}

@@ -1,0 +1,98 @@
+"""Which modules can become int8 layers, and why the others cannot."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from onepass.torch import _probe
+from onepass.torch._int8.layers import FLOATS
+from onepass.torch._mixin import Fused, UnfitError, stock_type
+
+_MOST_INPUTS = 1 << 17
+"""Beyond this the int32 sums could overflow."""
+_RECURRENT = {
+    nn.LSTM: "int8_lstm",
+    nn.GRU: "int8_gru",
+    nn.LSTMCell: "int8_lstm_cell",
+    nn.GRUCell: "int8_gru_cell",
+}
+
+
+def _check_is_a_product(module: Any, *, is_transposed: bool) -> None:
+    """Probes a class with its own `forward`, on a small copy."""
+    small = _probe.bare(module)
+    shapes = {"weight": (4, 6) if is_transposed else (6, 4), "bias": (6,)}
+    sizes = {"nx": 4, "nf": 6} if is_transposed else {"in_features": 4, "out_features": 6}
+    with _probe.probing() as random:
+        given = module._parameters.items()
+        parameters = {name: None if p is None else random(shapes[name]) for name, p in given}
+        vars(small).update(sizes, _parameters=parameters)
+        small = _probe.shell(small, random)
+        weight, bias = small.weight.t() if is_transposed else small.weight, small.bias
+        for scale in (1e-4, 1.0, 300.0):
+            x = random((2, 3, 4)) * scale
+            try:
+                found = small.forward(x.clone())
+                torch.testing.assert_close(found, functional.linear(x, weight, bias))
+            except Exception as error:
+                raise UnfitError("its own forward is not a plain product") from error
+
+
+def _check_weights(module: Any, is_recurrent: bool) -> None:
+    if "forward" in vars(module):
+        raise UnfitError("its forward was replaced")
+    if nn.utils.parametrize.is_parametrized(module):
+        raise UnfitError("its weights are parametrized")
+    names = {name for name, value in module._parameters.items() if value is not None}
+    if any(name.endswith(("_orig", "_g", "_v")) for name in names):
+        raise UnfitError("its weight is computed by a hook, as pruning and weight_norm do")
+    is_odd = not is_recurrent and not {"weight"} <= names <= {"weight", "bias"}
+    if is_odd or module._modules or module._buffers:
+        raise UnfitError("it holds more than its weights and biases")
+    for parameter in module.parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise UnfitError("its weights are not initialized yet")
+        if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
+            raise UnfitError(f"its weights are of the class {type(parameter).__name__}, or sparse")
+        if parameter.dtype not in FLOATS or parameter.device.type not in ("cpu", "meta"):
+            raise UnfitError(f"its weights are {parameter.dtype} on {parameter.device}")
+        if parameter.numel() == 0:
+            raise UnfitError("it has no weights")
+        if not parameter.is_meta and parameter.untyped_storage().nbytes() == 0:
+            raise UnfitError("its weights are offloaded")
+
+
+def kind_of(module: Any) -> str | None:
+    """The mixin for a linear or recurrent module. Raises UnfitError if it must stay in float."""
+    weight = module._parameters.get("weight") if isinstance(module._parameters, dict) else None
+    is_conv1d = weight is not None and weight.shape[1:] == (getattr(module, "nf", None),)
+    recurrent = next((kind for base, kind in _RECURRENT.items() if isinstance(module, base)), None)
+    if isinstance(module, nn.MultiheadAttention):
+        raise UnfitError("its Q, K and V weights are parameters of its own, and no linear layers")
+    if isinstance(module, nn.RNN | nn.RNNCell):
+        raise UnfitError("there is no kernel for a plain RNN")
+    if getattr(module, "original_name", None) in ("Linear", "LSTM", "GRU"):
+        raise UnfitError("it is TorchScript, whose code is fixed")
+    if not (recurrent or is_conv1d or isinstance(module, nn.Linear)):
+        return None
+    _check_weights(module, recurrent is not None)
+    stock: Any = stock_type(module)
+    if isinstance(module, Fused) and type(module).__name__ != stock.__name__:
+        raise UnfitError("it is a subclass of a onepass module")
+    if recurrent:
+        if not stock.forward.__module__.startswith("torch.nn."):
+            raise UnfitError("it is a subclass with its own forward")
+    elif stock.forward is not nn.Linear.forward:
+        _check_is_a_product(module, is_transposed=is_conv1d)
+    matrices = [p for p in module.parameters() if p.dim() == 2]
+    if any(matrix.shape[0 if is_conv1d else 1] > _MOST_INPUTS for matrix in matrices):
+        raise UnfitError(f"it has more than {_MOST_INPUTS:,} inputs")
+    if (
+        not recurrent
+        and not is_conv1d
+        and weight.shape != (module.out_features, module.in_features)
+    ):
+        raise UnfitError("its weight does not have the shape that it declares")
+    return recurrent or ("int8_conv1d" if is_conv1d else "int8_linear")

@@ -1,0 +1,168 @@
+"""Puts a model's layers in int8, and makes blocks of the modules around them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from onepass._report import Entry, Report
+from onepass.torch import _checkpoints, _fuse, _packing, _probe
+from onepass.torch._int8 import blocks, calibration, candidates
+from onepass.torch._int8.layers import Int8, Linear, check_finite
+from onepass.torch._mixin import Fused, UnfitError, stock_type
+from onepass.torch._recurrent_mixins import allow_tracing
+from onepass.torch._stored import fused_class, has_our_class
+
+Chosen = list[tuple[str, Any, str]]
+"""Modules with their names and mixins."""
+
+
+def _skipped(model: nn.Module, skip: Iterable[str]) -> dict[nn.Module, str]:
+    """Each module that a pattern matches, or that lies below one, with that pattern."""
+    skipped: dict[nn.Module, str] = {}
+    named = [
+        (f"{parent}.{name}" if parent else name, child)
+        for parent, module in model.named_modules()
+        for name, child in module._modules.items()
+        if child is not None
+    ]
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        if not isinstance(pattern, str):
+            raise TypeError(f"quantize: skip must hold strings, got {type(pattern).__name__}")
+        matches = [module for name, module in named if fnmatchcase(name, pattern)]
+        if not matches:
+            example = f", such as {named[-1][0]!r}" if named else ""
+            raise ValueError(
+                f"quantize: the skip pattern {pattern!r} matches no module. It is compared with "
+                f"whole names{example}."
+            )
+        skipped.update((below, pattern) for module in matches for below in module.modules())
+    return skipped
+
+
+def _choose(model: nn.Module, skipped: dict[nn.Module, str], report: Report) -> Chosen:
+    chosen: Chosen = []
+    for name, module in model.named_modules():
+        try:
+            kind = None if isinstance(module, Int8) else candidates.kind_of(module)
+            if kind and module in skipped:
+                raise UnfitError(f"skip has {skipped[module]!r}")
+        except UnfitError as reason:
+            report.left_in_float.append(Entry(name, type(module).__name__, str(reason)))
+            continue
+        if kind:
+            for own, parameter in module.named_parameters(name):
+                check_finite(f"quantize: {own}", parameter)
+            chosen.append((name, module, kind))
+    return chosen
+
+
+def _size(model: nn.Module) -> int:
+    return sum(
+        parameter.numel() * parameter.element_size() for parameter in model.parameters()
+    ) + sum(_beyond_parameters(module) for module in model.modules() if isinstance(module, Int8))
+
+
+def _beyond_parameters(module: Any) -> int:
+    """What an int8 layer stores, less what its parameters show."""
+    if not module._is_intact():
+        return 0
+    types = module._int8_layout().types().values()
+    stored = sum(dtype.itemsize * torch.Size(shape).numel() for dtype, shape in types)
+    return int(stored - sum(p.numel() * p.element_size() for p in module.parameters()))
+
+
+def _convert(module: Any, kind: str, smooth_scale: Any) -> None:
+    floats = {name: parameter.detach() for name, parameter in module.named_parameters()}
+    stock = stock_type(module)
+    converted = _probe.bare(module, fused_class(kind, stock))
+    vars(converted)["_parameters"] = dict(module._parameters)
+    vars(converted).pop("quantize", None)
+    # The module changes only once its int8 weights exist.
+    converted._quantize(floats, smooth_scale)
+    if isinstance(module, Fused):
+        _packing.forget(floats.values())
+    vars(module).clear()
+    vars(module).update(vars(converted))
+    _fuse.set_class(module, type(converted))
+
+
+def _holders(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
+    """The modules that have int8 layers below them, each with one of those."""
+    for name, module in model.named_modules():
+        layers = [below for below in module.modules() if isinstance(below, Int8)]
+        if layers:
+            yield name, module, next((m for m in layers if isinstance(m, Linear)), layers[0])
+
+
+def _make_blocks(holders: Sequence[tuple[str, Any, Any]], report: Report) -> None:
+    entries = {entry.name: entry for entry in report.fused}
+    for name, module, layer in holders:
+        is_foreign = isinstance(module, Fused) and not has_our_class(module)
+        if isinstance(module, Int8):
+            entries.pop(name, None)
+        elif is_foreign or "forward" in vars(module):
+            continue
+        elif summary := blocks.describe(module, layer._shown_dtype()):
+            vars(module).pop("_onepass", None)
+            _fuse.set_class(module, fused_class(blocks.Block.kind, stock_type(module)))
+            entries[name] = Entry(name, type(module).__name__, summary)
+    report.fused = list(entries.values())
+    report.skipped = [entry for entry in report.skipped if entry.name not in entries]
+
+
+def quantize(
+    model: nn.Module, *, calibration: Iterable[Any] | None = None, skip: Iterable[str] = ()
+) -> Report:
+    """Puts a model's linear and recurrent layers in int8, in place and for inference.
+
+    It frees their float weights, and does all that `fuse` does. `calibration` holds sample inputs,
+    each a dict of keywords or a tuple, and lowers the error further. `skip` holds glob patterns
+    over the names of modules to leave in float.
+    """
+    _fuse.check_model("quantize", model)
+    report = Report(bytes_before=_size(model))
+    with _probe.probing():
+        chosen = _choose(model, _skipped(model, skip), report)
+    scales = {} if calibration is None else _calibrated(model, calibration, chosen, report)
+
+    with torch.no_grad():
+        for name, module, kind in chosen:
+            _convert(module, kind, scales.get(module))
+            if hasattr(type(module), "cell"):
+                allow_tracing()
+            report.quantized.append(Entry(name, type(module).__name__, type(module).does))
+    fused = _fuse.fuse(model)
+    report.fused, report.skipped = fused.fused, fused.skipped
+    report.notes += fused.notes
+    holders = list(_holders(model))
+    _make_blocks(holders, report)
+    if chosen:
+        _checkpoints.prepare(model, {module for _, module, _ in holders})
+
+    report.bytes_after = _size(model)
+    report.weights = sum(parameter.numel() for parameter in model.parameters())
+    layers = [m for m in model.modules() if isinstance(m, Int8) and m._is_intact()]
+    report.int8_weights = sum(p.numel() for m in layers for p in m.parameters() if p.dim() == 2)
+    if layers and not chosen:
+        report.notes.append(f"{len(layers)} layers were in int8 already.")
+    return report
+
+
+def _calibrated(model: nn.Module, inputs: Any, chosen: Chosen, report: Report) -> Any:
+    layers = {
+        module: (name, module.weight.detach().t() if "conv1d" in kind else module.weight.detach())
+        for name, module, kind in chosen
+        if kind in ("int8_linear", "int8_conv1d")
+    }
+    scales = calibration.smooth_scales(model, inputs, layers)
+    if unreached := [name for module, (name, _) in layers.items() if module not in scales]:
+        report.notes.append(
+            f"Calibration did not reach {len(unreached)} layers, such as {unreached[0]}. "
+            "They were quantized without it."
+        )
+    elif not layers:
+        report.notes.append("Calibration changed nothing: it applies to linear layers.")
+    return scales

@@ -1,0 +1,98 @@
+"""Copies of modules on which a `forward` can be run without touching anything real."""
+
+import dis
+import inspect
+import types
+from collections.abc import Callable, Container
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from onepass.torch._int8.stand_in import StandIn
+from onepass.torch._mixin import stock_type
+
+SCALARS = (types.NoneType, bool, int, float, str, torch.dtype)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
+_OWN = set(vars(nn.Module())) - {"training"}
+_PURE_MODULES = {"torch", "math", "operator"}
+
+
+class Unfollowable(BaseException):
+    """The code did something that a probe cannot follow. `except Exception` does not hide it."""
+
+
+def refuse(*_: Any, **__: Any) -> NoReturn:
+    raise Unfollowable
+
+
+class Sealed:
+    """Stands for an object that code may hand on, but not use or ask about."""
+
+    __class__ = property(refuse)  # type: ignore[assignment]
+    __getattr__ = __setattr__ = __bool__ = __eq__ = __ne__ = __hash__ = refuse  # type: ignore[assignment]
+    __str__ = __format__ = refuse
+
+
+def _sealed(value: Any) -> Any:
+    if isinstance(value, (*SCALARS, *_FUNCTIONS, StandIn)):
+        return value
+    return tuple(map(_sealed, value)) if type(value) is tuple else Sealed()
+
+
+class Shadows:
+    """Makes copies whose tensors and mutable attributes are sealed.
+
+    Calling a copy calls `on_call(module, copy, *args, **kwargs)`. The copies of the `hidden`
+    modules show nothing at all.
+    """
+
+    def __init__(
+        self, on_call: Callable[..., Any], *, as_in_eval: bool, hidden: Container[nn.Module] = ()
+    ) -> None:
+        self._on_call, self._as_in_eval, self._hidden = on_call, as_in_eval, hidden
+        self.copies: dict[nn.Module, Any] = {}
+
+    def of(self, module: Any) -> Any:
+        if module is None or module in self.copies:
+            return self.copies.get(module)
+        copy = self.copies[module] = object.__new__(stock_type(module))
+        own = vars(copy)
+        seal = (lambda _: Sealed()) if module in self._hidden else _sealed
+        own.update({n: v if n in _OWN else seal(v) for n, v in vars(module).items()})
+        own.pop("forward", None)
+        own.update(
+            training=module.training and not self._as_in_eval,
+            _compiled_call_impl=partial(self._on_call, module, copy),
+            _non_persistent_buffers_set=set(),
+            _parameters={name: _sealed(value) for name, value in module._parameters.items()},
+            _buffers={name: _sealed(value) for name, value in module._buffers.items()},
+            _modules={name: self.of(child) for name, child in module._modules.items()},
+        )
+        return copy
+
+
+def contents(copy: Any) -> list[int]:
+    """Changes when code sets anything on a copy."""
+    tables = vars(copy), copy._parameters, copy._buffers, copy._modules
+    return [id(value) for table in tables for value in table.values()]
+
+
+def is_self_contained(forward: Any) -> bool:
+    """Whether its own code names nothing outside it but functions, classes and PyTorch."""
+    function = inspect.unwrap(forward)
+    if not isinstance(function, types.FunctionType):
+        return False
+    used = [*inspect.getclosurevars(function).nonlocals.values()]
+    for instruction in dis.get_instructions(function):
+        if instruction.opname == "STORE_GLOBAL" or instruction.argval == "print":
+            return False
+        if instruction.opname == "LOAD_GLOBAL" and instruction.argval in function.__globals__:
+            used.append(function.__globals__[instruction.argval])
+    return all(
+        value.__name__.partition(".")[0] in _PURE_MODULES
+        if isinstance(value, types.ModuleType)
+        else isinstance(value, (*_FUNCTIONS, type))
+        for value in used
+    )

@@ -1,0 +1,150 @@
+"""What an int8 module shows as its parameters, for the parents and tools that read them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from onepass.torch._int8 import operators
+
+aten = torch.ops.aten
+_WRITES = {Tensor.__setitem__, Tensor.data.__set__}  # type: ignore[attr-defined]
+_LEARNS = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+_NEED_MEMORY = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
+_READ_ONLY = (
+    "onepass: the weights of an int8 layer cannot be changed in place. Assign a new parameter, "
+    "or change the float model and quantize it again."
+)
+
+
+class StandIn(Tensor):
+    """A read-only float tensor without memory, with the shape of the stock parameter.
+
+    A product with a linear layer's weight runs in int8. Any other use dequantizes it.
+    """
+
+    handle: Tensor
+    part: str
+    """The name of the stock parameter."""
+    stock_shape: tuple[int, ...]
+    is_flipped: bool
+    """Whether it shows that parameter transposed."""
+    outputs_axis: int | None
+    """Where the stock weight of a linear layer has its outputs."""
+
+    @staticmethod
+    def __new__(
+        cls,  # noqa: ANN001
+        handle: Tensor,
+        part: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        outputs_axis: int | None = None,
+        is_flipped: bool = False,
+    ) -> "StandIn":
+        layout: Any = {"strides": (1, shape[1])} if is_flipped else {}
+        shown = shape[::-1] if is_flipped else shape
+        with torch.inference_mode(False):
+            self: Any = Tensor._make_wrapper_subclass(
+                cls, shown, dtype=dtype, device=handle.device, **layout
+            )
+        self.handle, self.part, self.stock_shape = handle, part, shape
+        self.outputs_axis, self.is_flipped = outputs_axis, is_flipped
+        return self  # type: ignore[no-any-return]
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        with torch._C.DisableTorchFunctionSubclass():
+            dtype = self.dtype
+        return ["handle"], (self.part, self.stock_shape, dtype, self.outputs_axis, self.is_flipped)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, facts: Any, *_layout: Any) -> "StandIn":
+        return StandIn(inner["handle"], *facts)
+
+    def floats(self) -> Tensor:
+        values: Tensor = operators.dequantized(self.handle, self.part, self.stock_shape, self.dtype)
+        return values.t() if self.is_flipped else values
+
+    def element_size(self) -> int:
+        """What an element takes in the int8 layer, for the tools that add up a model's size."""
+        return 1 if len(self.stock_shape) == 2 else 4
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self.numel() * self.element_size()
+
+    def __repr__(self, **_: Any) -> str:
+        return f"<{self.part} of an int8 layer, shown as {self.dtype} {list(self.shape)}>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.floats().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.floats()
+
+    # Having this also keeps PyTorch's Transformer layers off their path for float weights.
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], StandIn):
+            if func in _WRITES:
+                raise RuntimeError(_READ_ONLY)
+            if func in _LEARNS and all((*args[1:], *kwargs.values())):
+                raise RuntimeError(operators.NO_GRADIENT)
+            if func in _NEED_MEMORY:
+                args = args[0].floats(), *args[1:]
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for argument, value in zip(func._schema.arguments, args, strict=False):
+            is_written = argument.alias_info is not None and argument.alias_info.is_write
+            if is_written and any(isinstance(v, StandIn) for v in pytree.tree_leaves(value)):
+                raise RuntimeError(_READ_ONLY)
+        if isinstance(kwargs.get("out"), StandIn):
+            raise RuntimeError(_READ_ONLY)
+        if not kwargs and (result := _without_floats(func, *args)) is not None:
+            return result
+        args, kwargs = pytree.tree_map_only(StandIn, StandIn.floats, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _view(weight: StandIn, *, flips: bool) -> StandIn:
+    *facts, is_flipped = weight.__tensor_flatten__()[1]
+    return StandIn(weight.handle, *facts, is_flipped != flips)  # type: ignore[call-arg]
+
+
+def _product(x: Any, weight: Any, bias: Any, outputs_axis: int) -> Tensor | None:
+    """x times a weight that has its outputs along this axis, if that is the layer's own product."""
+    if isinstance(x, StandIn) or not isinstance(weight, StandIn) or weight.outputs_axis is None:
+        return None
+    if weight.outputs_axis ^ weight.is_flipped != outputs_axis or x.dtype != weight.dtype:
+        return None
+    outputs = weight.shape[outputs_axis]
+    if isinstance(bias, StandIn) and bias.handle is weight.handle:
+        return operators.linear(x, weight.handle, outputs, x.dtype)  # type: ignore[no-any-return]
+    # The layer adds its own bias, which this caller has not asked for.
+    y: Tensor = operators.linear(x, weight.handle, outputs, torch.float32)
+    y = y - operators.dequantized(weight.handle, "bias", (outputs,), torch.float32)
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def _without_floats(func: Any, *args: Any) -> Tensor | None:
+    """The result of the operators that need no float weights."""
+    if func in (aten.detach.default, aten.alias.default):
+        return _view(args[0], flips=False)
+    if func in (aten.t.default, aten.numpy_T.default) and args[0].dim() == 2:
+        return _view(args[0], flips=True)
+    if func in (aten.transpose.int, aten.permute.default) and args[0].dim() == 2:
+        first, second = (axis % 2 for axis in pytree.tree_leaves(args[1:]))
+        return _view(args[0], flips=first == 1 if func is aten.permute.default else first != second)
+    if func is aten.linear.default:
+        return _product(args[0], args[1], args[2] if len(args) > 2 else None, 0)
+    if func is aten.addmm.default:
+        return _product(args[1], args[2], args[0], 1)
+    if func in (aten.mm.default, aten.matmul.default):
+        return _product(args[0], args[1], None, 1)
+    return None
