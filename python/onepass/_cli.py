@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from onepass import _core, _fuse_command, _machine, _quantize_command
 from onepass._report import printable
 from onepass.bench import _command as bench
+from onepass.bench._models import command as models
 
 
 def _info(_: argparse.Namespace) -> None:
@@ -23,6 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _fuse_command.configure(commands.add_parser("fuse", help="put fused nodes into an ONNX model"))
     _quantize_command.configure(commands.add_parser("quantize", help="put an ONNX model in int8"))
     bench.configure(commands.add_parser("bench", help="check and time the operators against peers"))
+    models.configure(commands.add_parser("bench-models", help="the same for whole models in int8"))
     options = parser.parse_args(arguments)
     try:
         return options.run(options) or 0

@@ -20,14 +20,14 @@ from onepass.bench._peers import PEERS
 from onepass.bench._runner import Method, Result, run_case
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
     return int(text)
 
 
 def _shape(text: str) -> Shape:
-    return tuple(map(_positive, text.split("x")))
+    return tuple(map(positive, text.split("x")))
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,10 +44,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--busy", action="store_true", help="all threads over one, beside 0 to 3 busy programs")
     add("--shape", type=_shape, action="append", help="such as 64x1024, instead of the listed ones")
     add("--dtype", action="append", help="only this type")
-    add("--threads", type=_positive, action="append", help="default: 1 and all")
+    add("--threads", type=positive, action="append", help="default: 1 and all")
     add("--peer", choices=list(PEERS), action="append", help="default: all that are installed")
     add("--onednn", type=Path, metavar="PROGRAM", help="add oneDNN, through bench/onednn's program")
-    add("--rounds", type=_positive, help="default: 9, or 3 with --quick")
+    add("--rounds", type=positive, help="default: 9, or 3 with --quick")
     add(
         "--stock-allocator",
         action="store_true",

@@ -69,7 +69,7 @@ def summary_table(results: Sequence[Result]) -> Table:
     return table
 
 
-def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int) -> str:
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int) -> str:
     rule = ["---"] * labels + ["--:"] * (len(header) - labels)
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
@@ -94,7 +94,7 @@ def markdown(results: Sequence[Result], title: str) -> str:
     page = f"# Benchmark results\n\nWritten by `onepass bench --markdown`. {title}.\n"
     page += "Times are in microseconds; a speed-up is followed by its quartiles.\n\n"
     page += "## Speed-up over the fastest peer\n\n"
-    page += _markdown_table(["Operator", "Type", "Mean", "Least", "Target", ""], summary, 2)
+    page += markdown_table(["Operator", "Type", "Mean", "Least", "Target", ""], summary, 2)
     for name, group in itertools.groupby(results, lambda result: result.benchmark):
         cases: dict[tuple[str, str], list[str]] = {}
         threads: dict[int, None] = {}
@@ -112,7 +112,7 @@ def markdown(results: Sequence[Result], title: str) -> str:
         for count in threads:
             header += [f"{count} thread{'s' * (count > 1)}", "Floor", "Best peer", "Speed-up"]
         rows = ([*case, *figures] for case, figures in cases.items())
-        page += f"\n## {name}\n\n{_markdown_table(header, rows, 2)}"
+        page += f"\n## {name}\n\n{markdown_table(header, rows, 2)}"
     return page
 
 
@@ -134,12 +134,12 @@ def sweep_markdown(results: Sequence[Result], title: str) -> str:
     ]
     page = f"# Sweep\n\nWritten by `onepass bench --sweep --markdown`. {title}.\n\n"
     page += "## Speed-up over the fastest peer\n\n"
-    page += _markdown_table(["Operator", "Type", "Mean", "Least", "Cases"], summary, 2)
+    page += markdown_table(["Operator", "Type", "Mean", "Least", "Cases"], summary, 2)
     page += f"\n## Under {results[0].target}: {len(misses)} of {len(results)} cases\n"
     if misses:
         header = ["Operator", "Type", "Shape", "Threads", "Ours", "Floor", "Best peer", "Speed-up"]
         page += "\nTimes are in microseconds; a speed-up is followed by its quartiles.\n\n"
-        page += _markdown_table(header, misses, 3)
+        page += markdown_table(header, misses, 3)
     return page
 
 

@@ -1,0 +1,1 @@
+"""`onepass bench-models`: whole models beside their peers."""

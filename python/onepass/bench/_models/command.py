@@ -1,0 +1,84 @@
+"""`onepass bench-models`."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+import onepass
+from onepass import _files, _machine
+from onepass._report import printable
+from onepass.bench import _timing
+from onepass.bench._command import positive
+
+MODELS = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "Xenova/all-MiniLM-L6-v2:onnx/model.onnx",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "google/vit-base-patch16-224",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "google/flan-t5-small",
+    "openai/whisper-tiny",
+)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Adds the command's arguments."""
+    add = parser.add_argument
+    add(
+        "models",
+        nargs="*",
+        metavar="model",
+        help="Hugging Face names or folders; NAME:FILE for an ONNX file (default: eight models)",
+    )
+    add("--peer", action="append", help="default: all that are installed")
+    add("--threads", type=positive, action="append", help="default: 1 and all")
+    add("--rounds", type=positive, default=7, help="default: 7")
+    add("--errors-only", action="store_true", help="measure errors and sizes, and time nothing")
+    add("--json", type=Path, metavar="FILE", help="write the results as JSON")
+    add("--markdown", type=Path, metavar="FILE", help="write the results as Markdown tables")
+    parser.set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> None:
+    for path in filter(None, (options.json, options.markdown)):
+        _files.check_writable(path)
+    try:
+        import transformers
+
+        from onepass.bench._models import contest, tables, workloads
+    except ModuleNotFoundError as error:
+        raise ValueError(
+            f"bench-models needs {error.name}: pip install 'onepass[models]'"
+        ) from error
+    if unknown := [name for name in options.peer or () if name not in contest.PEERS]:
+        raise ValueError(f"there is no peer {unknown[0]!r}; there are: {', '.join(contest.PEERS)}")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    _timing.keep_freed_memory()
+    threads = options.threads or [onepass.get_num_threads(), *[1] * (not options.errors_only)]
+    method = (
+        options.peer or contest.PEERS,
+        [*{*threads}],
+        options.rounds * (not options.errors_only),
+    )
+    machine, results, console = _machine.describe(), [], Console(stderr=True)
+    print(f"{machine['processor']}, {machine['target']}. A column's number is its threads.\n")
+    for name in options.models or MODELS:
+        # A spinner's thread would take time from the contenders.
+        def tell(step: str, model: str = printable(name)) -> None:
+            console.print(Text(f"{model}: {step}", "dim"), soft_wrap=True)
+
+        results.append(contest.compete(workloads.load(name), *method, tell))
+        print(tables.markdown(results[-1]) + "\n", flush=True)
+        texts = {
+            options.json: json.dumps([machine, *map(dataclasses.asdict, results)], indent=1),
+            options.markdown: "\n\n".join(map(tables.markdown, results)),
+        }
+        for path in filter(None, texts):
+            with _files.replacing(path) as temporary:
+                temporary.write_text(texts[path] + "\n")

@@ -1,0 +1,151 @@
+"""onepass and its peers in the same framework."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from onepass.bench._case import peer_weight_bits
+from onepass.bench._models.workloads import NEW_TOKENS, Inputs, Workload
+
+
+class Runner(NamedTuple):
+    size: int
+    """The bytes of the stored weights."""
+    forward: Callable[[Inputs], Any]
+    """Returns the model's first output, as a NumPy array."""
+    generate: Callable[[Inputs], Any] | None = None
+
+
+Build = Callable[[int], Runner]
+"""From a number of threads."""
+Contender = Callable[[Workload, Path], Build | None]
+"""It may write to the folder. None means that it does not take this kind of model."""
+
+
+def _tensors(inputs: Inputs) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array) for name, array in inputs.items()}
+
+
+def _in_pytorch(model: Any, folder: Path) -> Runner:
+    torch.save(model.state_dict(), file := folder / "weights")
+    size = file.stat().st_size
+    file.unlink()
+    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+    return Runner(
+        size,
+        lambda inputs: model(**_tensors(inputs))[0].numpy(),
+        lambda inputs: model.generate(**_tensors(inputs), **lengths, do_sample=False, num_beams=1),
+    )
+
+
+def _changed(change: Callable[[Any, Workload], object]) -> Contender:
+    def contender(workload: Workload, folder: Path) -> Build:
+        model = copy.deepcopy(workload.model)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch.ao is deprecated.
+            change(model, workload)
+            runner = _in_pytorch(model, folder)
+        return lambda _threads: runner
+
+    return contender
+
+
+def _eager(workload: Workload, folder: Path) -> Build:
+    runner = _in_pytorch(workload.model, folder)
+    return lambda _threads: runner
+
+
+def _compiled(workload: Workload, folder: Path) -> Build:
+    def build(_threads: int) -> Runner:
+        # Inductor's code has its number of threads built in.
+        torch.compiler.reset()
+        model = copy.deepcopy(workload.model)
+        runner = _in_pytorch(model, folder)
+        is_seq2seq = model.config.is_encoder_decoder
+        if is_seq2seq:
+            model.get_encoder().compile()
+        model.forward = torch.compile(model.forward, dynamic=True if is_seq2seq else None)
+        return runner
+
+    return build
+
+
+def _torch_ao(model: Any, _: Workload) -> None:
+    torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, inplace=True)
+
+
+def _torchao(model: Any, _: Workload) -> None:
+    from torchao import quantization
+
+    quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
+
+
+def _ours(model: Any, workload: Workload | None) -> None:
+    import onepass.torch
+
+    samples = None if workload is None else list(map(_tensors, workload.calibration))
+    onepass.torch.quantize(model, calibration=samples)
+
+
+def _in_onnxruntime(file: Path) -> Build:
+    import onnxruntime
+
+    import onepass.onnx
+
+    onnxruntime.disable_telemetry_events()
+
+    def build(threads: int) -> Runner:
+        options = onepass.onnx.session_options()
+        options.intra_op_num_threads = threads
+        session = onnxruntime.InferenceSession(file, options)
+        names = [value.name for value in session.get_inputs()]
+        first = [session.get_outputs()[0].name]
+        return Runner(
+            file.stat().st_size, lambda inputs: session.run(first, {n: inputs[n] for n in names})[0]
+        )
+
+    return build
+
+
+def _onnxruntime_int8(workload: Workload, folder: Path) -> Build:
+    from onnxruntime.quantization import quantize_dynamic
+
+    file = folder / "model.onnx"
+    quantize_dynamic(workload.model.resolve(), file, reduce_range=peer_weight_bits() < 8)
+    return _in_onnxruntime(file)
+
+
+def _ours_in_onnx(*, calibrates: bool) -> Contender:
+    def contender(workload: Workload, folder: Path) -> Build:
+        import onnx
+
+        import onepass.onnx
+
+        samples = workload.calibration if calibrates else None
+        model, _ = onepass.onnx.quantize(workload.model, calibration=samples)
+        onnx.save(model, folder / "model.onnx")
+        return _in_onnxruntime(folder / "model.onnx")
+
+    return contender
+
+
+OURS, CALIBRATED = "onepass", "onepass, calibrated"
+PYTORCH: dict[str, Contender] = {
+    "PyTorch": _eager,
+    "torch.compile": _compiled,
+    "torch.ao": _changed(_torch_ao),
+    "torchao": _changed(_torchao),
+    OURS: _changed(lambda model, _: _ours(model, None)),
+    CALIBRATED: _changed(_ours),
+}
+ONNX: dict[str, Contender] = {
+    "ONNX Runtime": lambda workload, _: _in_onnxruntime(workload.model),
+    "ONNX Runtime int8": _onnxruntime_int8,
+    OURS: _ours_in_onnx(calibrates=False),
+    CALIBRATED: _ours_in_onnx(calibrates=True),
+}
+"""The first of each is the float model, against which errors are measured."""

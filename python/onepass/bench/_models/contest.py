@@ -1,0 +1,132 @@
+"""Checks and times the contenders on one model."""
+
+import tempfile
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from onepass._report import printable
+from onepass.bench import _timing
+from onepass.bench._models.contenders import CALIBRATED, ONNX, OURS, PYTORCH, Build, Runner
+from onepass.bench._models.engines import ENGINES
+from onepass.bench._models.workloads import Case, Workload
+
+PEERS = [name for name in (*PYTORCH, *ONNX, *ENGINES) if name not in (OURS, CALIBRATED)]
+_HOPELESS = 5
+"""A peer that takes this many times as long as the float model is not run any further."""
+
+
+@dataclass
+class Result:
+    model: str
+    metric: str
+    errors: dict[str, float] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
+    times: dict[str, dict[int, dict[str, list[float]]]] = field(default_factory=dict)
+    """The seconds of each round, by case, threads and contender."""
+    absent: dict[str, str] = field(default_factory=dict)
+    """The peers that did not finish, each with the reason."""
+
+
+def _call(runner: Runner, case: Case) -> Callable[[], Any]:
+    return partial(
+        runner.generate if case.generates and runner.generate else runner.forward, case.inputs
+    )
+
+
+def _second_call(call: Callable[[], Any]) -> float:
+    call()
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+class _Contest:
+    def __init__(self, workload: Workload, folder: Path, peers: Collection[str]) -> None:
+        self.workload, self.result = workload, Result(workload.name, workload.metric.name)
+        own = ONNX if isinstance(workload.model, Path) else PYTORCH
+        self.stock, self.rivals = next(iter(own)), [name for name in own if name in PEERS]
+        self.builds: dict[str, Build] = {}
+        for name, contender in (own | ENGINES).items():
+            if name in (*peers, self.stock, OURS, CALIBRATED):
+                (folder / name).mkdir()
+                if build := self.attempt(name, partial(contender, workload, folder / name)):
+                    self.builds[name] = build
+
+    def attempt(self, name: str, step: Callable[[], Any]) -> Any:
+        """A peer that fails leaves the contest, and the table says why."""
+        try:
+            return step()
+        except Exception as error:
+            if name in (self.stock, OURS, CALIBRATED):
+                raise
+            is_missing = isinstance(error, ModuleNotFoundError)
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            self.leave(name, printable(f"{error}" if is_missing else f"it failed with {cause}"))
+            return None
+
+    def leave(self, name: str, reason: str) -> None:
+        self.result.absent[name] = reason
+        self.builds.pop(name, None)
+
+    def check(self, name: str, runner: Runner, exact: Sequence[Any]) -> None:
+        metric, samples = self.workload.metric, self.workload.samples
+        pairs = zip(exact, samples, strict=True)
+        errors = [metric.errors(y, runner.forward(x), x).ravel() for y, x in pairs]
+        error = self.result.errors[name] = float(np.concatenate(errors).mean())
+        self.result.sizes[name] = runner.size
+        if name in (OURS, CALIBRATED) and not error <= metric.limit:
+            raise AssertionError(f"{name} is wrong on {self.workload.name}: {metric.name} {error}")
+
+    def run(self, threads: int, rounds: int, tell: Callable[[str], None]) -> None:
+        torch.set_num_threads(threads)
+        cases, runners = self.workload.cases, {}
+        is_first = not self.result.errors
+        stock = self.builds[self.stock](threads)
+        exact = [stock.forward(inputs) for inputs in self.workload.samples if is_first]
+        stock_time = _second_call(_call(stock, cases[0]))
+
+        def enter(name: str) -> None:
+            runner = stock if name == self.stock else self.builds[name](threads)
+            slowdown = _second_call(_call(runner, cases[0])) / stock_time
+            if slowdown > _HOPELESS and name in PEERS:
+                self.leave(name, f"it takes {slowdown:.0f} times as long as the float model")
+                return
+            for case in cases[1:]:
+                _call(runner, case)()
+            if is_first:
+                self.check(name, runner, exact)
+            runners[name] = runner
+
+        for name in list(self.builds):
+            if is_first or name != CALIBRATED:
+                tell(f"preparing {name} on {threads} threads")
+                self.attempt(name, partial(enter, name))
+        # Calibration changes no work, so it is not timed.
+        runners.pop(CALIBRATED, None)
+        for case in cases if rounds else ():
+            tell(f"timing {case.name} on {threads} threads")
+            calls = {name: _call(runner, case) for name, runner in runners.items()}
+            times = _timing.interleave(calls, rounds, 0.2, [n for n in self.rivals if n in calls])
+            self.result.times.setdefault(case.name, {})[threads] = times
+
+
+def compete(
+    workload: Workload,
+    peers: Collection[str],
+    threads: Sequence[int],
+    rounds: int,
+    tell: Callable[[str], None],
+) -> Result:
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        tell("converting")
+        contest = _Contest(workload, Path(folder), peers)
+        for count in sorted(threads, reverse=True):
+            contest.run(count, rounds, tell)
+    return contest.result

@@ -1,0 +1,153 @@
+"""The peers that run a model in an engine of their own."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onepass.bench._models.contenders import Build, Contender, Runner
+from onepass.bench._models.workloads import EMBEDDING, NEW_TOKENS, Inputs, Workload
+
+
+def _openvino(workload: Workload, folder: Path) -> Build | None:
+    """With NNCF's static int8, which needs the calibration data."""
+    if not isinstance(workload.model, Path):
+        return None
+    # Without this package, both fall back on a stub that reports nothing.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import nncf
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(workload.model)
+    names = [value.any_name for value in model.inputs]
+    rows = [
+        {name: batch[name][row : row + 1] for name in names}
+        for batch in workload.calibration
+        for row in range(len(batch[names[0]]))
+    ]
+    kind = nncf.ModelType.TRANSFORMER
+    model = nncf.quantize(model, nncf.Dataset(rows), model_type=kind, subset_size=len(rows))
+    openvino.save_model(model, folder / "model.xml", compress_to_fp16=False)
+
+    def build(threads: int) -> Runner:
+        options = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+        request = core.compile_model(model, "CPU", options).create_infer_request()
+        size = (folder / "model.bin").stat().st_size
+        return Runner(size, lambda inputs: request.infer({n: inputs[n] for n in names})[0])
+
+    return build
+
+
+def _real_tokens(inputs: Inputs, name: str = "input_ids") -> list[list[int]]:
+    pairs = zip(inputs[name], inputs["attention_mask"], strict=True)
+    return [row[mask == 1].tolist() for row, mask in pairs]
+
+
+def _ctranslate2(workload: Workload, folder: Path) -> Build | None:
+    """For text embeddings and language models."""
+    model = workload.model
+    if isinstance(model, Path) or model.main_input_name != "input_ids":
+        return None
+    if model.config.is_encoder_decoder or not (
+        model.can_generate() or workload.metric is EMBEDDING
+    ):
+        return None
+    import ctranslate2
+    import transformers
+
+    converter = ctranslate2.converters.TransformersConverter(workload.name)
+    path = converter.convert(str(folder / "model"), quantization="int8")
+    size = Path(path, "model.bin").stat().st_size
+    tokenizer = transformers.AutoTokenizer.from_pretrained(workload.name)
+
+    def encoder(threads: int) -> Runner:
+        engine = ctranslate2.Encoder(path, intra_threads=threads)
+        return Runner(
+            size, lambda x: np.asarray(engine.forward_batch(_real_tokens(x)).last_hidden_state)
+        )
+
+    def generator(threads: int) -> Runner:
+        engine = ctranslate2.Generator(path, intra_threads=threads)
+        lengths = {"min_length": NEW_TOKENS, "max_length": NEW_TOKENS}
+
+        def generate(inputs: Inputs) -> Any:
+            prompts = [tokenizer.convert_ids_to_tokens(row) for row in _real_tokens(inputs)]
+            return engine.generate_batch(prompts, **lengths, include_prompt_in_result=False)
+
+        return Runner(size, lambda x: np.asarray(engine.forward_batch(_real_tokens(x))), generate)
+
+    return generator if model.can_generate() else encoder
+
+
+def _write_gguf(model: Any, file: Path) -> None:
+    """A Llama in Q8_0. It has no vocabulary, as it is given tokens."""
+    import gguf
+
+    config, writer = model.config, gguf.GGUFWriter(file, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("no_vocab")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        values, kind = parameter.detach().numpy(), gguf.GGMLQuantizationType.F32
+        if "q_proj" in name or "k_proj" in name:
+            # Its rotary embedding pairs neighbours, where Transformers pairs the halves of a head.
+            halves = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:])
+            values = halves.swapaxes(1, 2).reshape(values.shape)
+        if values.ndim == 2:
+            kind = gguf.GGMLQuantizationType.Q8_0
+        own = names.get_name(name, (".weight", ".bias"))
+        writer.add_tensor(own, gguf.quantize(values, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _llama_cpp(workload: Workload, folder: Path) -> Build | None:
+    config = getattr(workload.model, "config", None)
+    if config is None or config.model_type != "llama":
+        return None
+    if config.rope_parameters["rope_type"] != "default":
+        return None
+    import llama_cpp
+
+    _write_gguf(workload.model, file := folder / "model.gguf")
+
+    def build(threads: int) -> Runner:
+        options = {"n_threads": threads, "n_threads_batch": threads, "verbose": False}
+        scorer = llama_cpp.Llama(str(file), logits_all=True, **options)
+        writer = llama_cpp.Llama(str(file), **options)
+
+        def forward(inputs: Inputs) -> Any:
+            scorer.reset()
+            scorer.eval(tokens := _real_tokens(inputs)[0])
+            return scorer.scores[None, : len(tokens)]
+
+        def generate(inputs: Inputs) -> None:
+            writer.reset()
+            tokens = _real_tokens(inputs)[0]
+            for _ in range(NEW_TOKENS):
+                writer.eval(tokens)
+                logits = llama_cpp.llama_get_logits_ith(writer.ctx, -1)
+                tokens = [int(np.ctypeslib.as_array(logits, (config.vocab_size,)).argmax())]
+
+        return Runner(file.stat().st_size, forward, generate)
+
+    return build
+
+
+ENGINES: dict[str, Contender] = {
+    "OpenVINO": _openvino,
+    "CTranslate2": _ctranslate2,
+    "llama.cpp": _llama_cpp,
+}

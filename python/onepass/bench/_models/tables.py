@@ -1,0 +1,46 @@
+"""The results of whole models, as Markdown."""
+
+import statistics
+from collections.abc import Collection, Iterator, Sequence
+
+from onepass._report import printable
+from onepass.bench._models.contenders import OURS
+from onepass.bench._models.contest import Result
+from onepass.bench._models.engines import ENGINES
+from onepass.bench._report import markdown_table
+
+
+def _speed_up(times: dict[str, list[float]], left_out: Collection[str]) -> str:
+    """Over the fastest peer: the median of the rounds' ratios, and their range."""
+    peers = [rounds for name, rounds in times.items() if name not in (OURS, *left_out)]
+    fastest = min(peers, key=statistics.median)
+    ratios = [theirs / ours for theirs, ours in zip(fastest, times[OURS], strict=False)]
+    low, _, high = statistics.quantiles(ratios, method="inclusive") if ratios[1:] else ratios * 3
+    return f"**{statistics.median(ratios):.2f}** ({low:.2f}-{high:.2f})"
+
+
+def _rows(result: Result, columns: Sequence[dict[str, list[float]]]) -> Iterator[list[str]]:
+    for name, error in result.errors.items():
+        times = [f"{1e3 * statistics.median(c[name]):.1f}" if name in c else "" for c in columns]
+        yield [
+            name,
+            f"{error:.2g}" if error > 1e-9 else "0",
+            f"{result.sizes[name] / 1e6:.0f}",
+            *times,
+        ]
+    if columns:
+        yield ["Speed-up in the framework", "", "", *(_speed_up(c, ENGINES) for c in columns)]
+    if columns and result.errors.keys() & ENGINES.keys():
+        yield ["Speed-up over all", "", "", *(_speed_up(c, ()) for c in columns)]
+
+
+def markdown(result: Result) -> str:
+    columns = {
+        f"{case} on {threads}, ms": times
+        for case, by_threads in result.times.items()
+        for threads, times in sorted(by_threads.items())
+    }
+    header = ["", result.metric, "MB", *columns]
+    table = markdown_table(header, _rows(result, [*columns.values()]), 1).rstrip()
+    absent = [f"{name} is left out: {reason}." for name, reason in result.absent.items()]
+    return "\n\n".join([f"### {printable(result.model)}", table, *absent])
