@@ -283,5 +283,46 @@ TEST(Recurrent, InferenceCompletesUnknownSizes) {
   EXPECT_FALSE(infer_gru({floats({6, 3}), floats({6, 2})}, {}, {floats({1, 1, 3})}).c);
 }
 
+TEST(Recurrent, ALayerBuiltFromItsInt8WeightsGivesTheSameBits) {
+  Random random(0);
+  for (const auto& [order, projection] : {std::pair{"iofg", 0}, {"ifgo", 19}, {"zrn", 0}}) {
+    SCOPED_TRACE(order);
+    Recurrent call =
+        plain_call(random, order, {3, 2, 13, 70}, kBidirectional, kFloat32, projection);
+    call.forget_bias = 1;
+    const Inputs floats{call.weight_ih.view(), call.weight_hh.view(), call.bias_ih.view(),
+                        call.bias_hh.view(), call.weight_hr.view()};
+    expect_error([&] { pack(call, floats).int8_weight_types(); }, Error::Kind::kValue, "in float");
+    call.quantize = true;
+    const RecurrentLayer layer = pack(call, floats);
+    const auto t = layer.int8_weight_types();
+    Arrays w;
+    for (const TensorType& type : {t.weight_ih, t.weight_hh, t.weight_hr, t.weight_ih_scale,
+                                   t.weight_hh_scale, t.weight_hr_scale, t.bias_ih, t.bias_hh}) {
+      w.emplace_back(type);
+    }
+    layer.int8_weights({w[0].view(), w[1].view(), w[2].view(), w[3].view(), w[4].view(),
+                        w[5].view(), w[6].view(), w[7].view()});
+    Array codes(t.weight_ih);
+    Array scales(t.weight_ih_scale);
+    dynamic_quant({call.weight_ih.view()}, {codes.view(), scales.view()});
+    EXPECT_TRUE(w[0] == codes && w[3] == scales);
+
+    Scenario rebuilt = scenario(call);
+    const Arrays expected = run_plainly(rebuilt);
+    rebuilt.run = [&](const Inputs& in, const Outputs& out, const Context& context) {
+      const RecurrentLayer again =
+          call.is_lstm()
+              ? RecurrentLayer(Lstm({w[0].view(), w[1].view(), w[6].view(), w[2].view(),
+                                     w[3].view(), w[4].view(), w[5].view()},
+                                    {kBidirectional, call.gate_order}))
+              : Gru({w[0].view(), w[1].view(), w[6].view(), w[7].view(), w[3].view(), w[4].view()},
+                    {kBidirectional, call.gate_order});
+      again({in[kX], in[kLengths], in[kH0], in[kC0]}, {out[2], out[0], out[1]}, {}, context);
+    };
+    EXPECT_TRUE(run_plainly(rebuilt) == expected);
+  }
+}
+
 }  // namespace
 }  // namespace onepass::testing

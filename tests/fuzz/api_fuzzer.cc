@@ -74,8 +74,8 @@ Call fused_quant(Arguments& a) {
   const Shape row = last_axis(shape);
   const AddRmsNormDynamicQuantInputs in{a.floats(shape), a.maybe(shape), a.floats(row),
                                         a.maybe(row),    a.maybe(row),   a.maybe(row)};
-  AddRmsNormDynamicQuantOptions options{
-      a.number(1e-6), a.number(0), {}, quant_type(a), a.number(0)};
+  AddRmsNormDynamicQuantOptions options{a.number(1e-6), a.number(0), {},
+                                        quant_type(a),  a.number(0), a.flag()};
   if (a.flag()) options.output_mask = {{!a.flag(), a.flag(), a.flag(), a.flag()}};
   const auto t = infer_add_rms_norm_dynamic_quant(in, options);
   const AddRmsNormDynamicQuantResults<Tensor> out{
@@ -90,9 +90,38 @@ Call quant(Arguments& a) {
   const QuantType type = quant_type(a);
   const auto types = infer_dynamic_quant(in, {type});
   const DynamicQuantResults<Tensor> out{a.output(types.y), a.output(types.scale)};
-  if (a.flag()) return [=](const Context& context) { dynamic_quant(in, out, {type}, context); };
+  const DynamicQuantOptions options{type, a.flag()};
+  if (a.flag()) return [=](const Context& context) { dynamic_quant(in, out, options, context); };
   const Tensor x = a.output(infer_dequantize({out.y, out.scale}, {type}));
   return [=](const Context& context) { dequantize({out.y, out.scale}, x, {type}, context); };
+}
+
+Call norm_quant(Arguments& a) {
+  const Shape shape = rows(a);
+  const Shape row = last_axis(shape);
+  const AddLayerNormDynamicQuantInputs in{a.floats(shape), a.maybe(shape), a.maybe(row),
+                                          a.maybe(row), a.maybe(row)};
+  const AddLayerNormDynamicQuantOptions options{a.number(1e-5), a.flag(), a.flag(), quant_type(a),
+                                                a.flag()};
+  const auto t = infer_add_layer_norm_dynamic_quant(in, options);
+  const AddLayerNormDynamicQuantResults<Tensor> out{
+      a.output(t.y), a.output(t.scale), a.output(t.normalized, in.x1), a.output(t.x, in.x2)};
+  return [=](const Context& context) { add_layer_norm_dynamic_quant(in, out, options, context); };
+}
+
+std::optional<Gate> some_gate(Arguments& a) {
+  return a.flag() ? std::optional(a.option({Gate::kFirst, Gate::kSecond})) : std::nullopt;
+}
+
+Call activation_quant(Arguments& a) {
+  const Shape shape = rows(a);
+  const Shape row = last_axis(shape);
+  const ActivationDynamicQuantInputs in{a.floats(shape), a.maybe(row), a.maybe(shape), a.maybe(row),
+                                        a.maybe(row)};
+  const ActivationDynamicQuantOptions options{activation(a), some_gate(a), quant_type(a), a.flag()};
+  const auto types = infer_activation_dynamic_quant(in, options);
+  const DynamicQuantResults<Tensor> out{a.output(types.y), a.output(types.scale)};
+  return [=](const Context& context) { activation_dynamic_quant(in, out, options, context); };
 }
 
 Call gate(Arguments& a) {
@@ -184,17 +213,43 @@ Call dynamic_rnn(Arguments& a) {
   return [=](const Context& context) { dynamic_rnn_v2(in, out, options, context); };
 }
 
+QuantizedLinearWeights linear_weights(Arguments& a, std::int64_t outputs, std::int64_t inputs) {
+  const bool int8 = a.flag();
+  return {int8 ? a.tensor({DType::kInt8, {outputs, inputs}}) : a.floats({outputs, inputs}),
+          a.maybe({outputs}), int8 ? a.tensor({DType::kFloat32, {outputs}}) : Tensor(),
+          a.maybe({inputs}), a.flag()};
+}
+
+QuantizedLinearInputs linear_inputs(Arguments& a, const Shape& shape, std::int64_t outputs) {
+  const ConstTensor residual = a.maybe(shape.rank() > 0 ? shape.with(-1, outputs) : shape);
+  if (a.flag()) return {a.floats(shape), {}, residual};
+  return {a.tensor({DType::kInt8, shape}),
+          a.tensor({DType::kFloat32, shape.slice(0, std::max(shape.rank() - 1, 0))}), residual};
+}
+
 Call linear(Arguments& a) {
   const Shape shape = rows(a);
   const std::int64_t columns = a.size();
-  const QuantizedLinearWeights weights{a.floats({columns, last_axis(shape)[0]}),
-                                       a.maybe({columns})};
-  const QuantizedLinearInputs in{
-      a.tensor({DType::kInt8, shape}),
-      a.tensor({DType::kFloat32, shape.slice(0, std::max(shape.rank() - 1, 0))})};
-  const QuantizedLinearOptions options{result_type(a)};
-  const Tensor out = a.output(infer_quantized_linear(weights, in, options));
+  const QuantizedLinearWeights weights = linear_weights(a, columns, last_axis(shape)[0]);
+  const QuantizedLinearInputs in = linear_inputs(a, shape, columns);
+  const QuantizedLinearOptions options{result_type(a), activation(a), some_gate(a)};
+  const Tensor out = a.output(infer_quantized_linear(weights, in, options), in.residual);
   return [=](const Context& context) { (QuantizedLinear(weights))(in, out, options, context); };
+}
+
+Call mlp(Arguments& a) {
+  const Shape shape = rows(a);
+  const std::int64_t hidden = a.size();
+  const std::int64_t columns = a.size();
+  const QuantizedLinearWeights up = linear_weights(a, hidden, last_axis(shape)[0]);
+  const std::optional<Gate> gate = some_gate(a);
+  const QuantizedLinearWeights down = linear_weights(a, columns, gate ? hidden / 2 : hidden);
+  const QuantizedLinearInputs in = linear_inputs(a, shape, columns);
+  const TensorType type = infer_quantized_linear(up, {in.y, in.scale});
+  const Tensor out = a.output({type.dtype, type.shape.with(-1, columns)}, in.residual);
+  return [=, function = activation(a)](const Context& context) {
+    QuantizedMlp(QuantizedLinear(up), QuantizedLinear(down), function, gate)(in, out, {}, context);
+  };
 }
 
 void fuzz(Arguments& a) {
@@ -206,8 +261,8 @@ void fuzz(Arguments& a) {
   const InTurn executor(a.pick({1, 2, 3, 7, 100}));
   Call call;
   try {
-    call = a.pick({norm, add_norm, fused_quant, quant, gate, groups, layout, recurrent, dynamic_rnn,
-                   linear})(a);
+    call = a.pick({norm, add_norm, fused_quant, quant, norm_quant, activation_quant, gate, groups,
+                   layout, recurrent, dynamic_rnn, linear, mlp})(a);
   } catch (const Error&) {
     return;
   }

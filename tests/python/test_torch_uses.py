@@ -25,9 +25,10 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
 from transformers.models.t5.modeling_t5 import T5DenseGatedActDense
 from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2GroupNormConvLayer
+from transformers.pytorch_utils import Conv1D
 
 from onepass import _core
-from onepass.torch import _stored, fuse, unfuse
+from onepass.torch import _stored, fuse, quantize, unfuse
 from torch_helpers import quantized, randomized
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore")]
@@ -38,7 +39,7 @@ class Subject(NamedTuple):
     shapes: list[tuple[int, ...]]
     """Of its arguments."""
     change: Callable[[nn.Module], object] = fuse
-    undo: Callable[[nn.Module], object] = unfuse
+    undo: Callable[[nn.Module], object] | None = unfuse
     tolerance: float = 1e-4
     """Of each result's norm."""
     refusals: tuple[tuple[str, str], ...] = ()
@@ -47,6 +48,16 @@ class Subject(NamedTuple):
 
 def in_int8(module):
     return fuse(module, quantize="int8")
+
+
+def int8(make, shapes):
+    """Its floats are gone, so it has no gradient and cannot be changed in place or undone."""
+    refusals = (
+        ("backward", "no gradient"),
+        ("write_a_column", "changed in place"),
+        ("free_and_refill", "invalid python storage"),
+    )
+    return Subject(make, shapes, quantize, None, 0.05, refusals)
 
 
 SIZES = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "pad_token_id": 0}
@@ -80,6 +91,13 @@ SUBJECTS = {
     "converted_gru": Subject(lambda: quantized(nn.GRU(8, 6)), ROWS, tolerance=0.1),
     "converted_lstm_cell": Subject(lambda: quantized(nn.LSTMCell(8, 6)), STEP, tolerance=0.1),
     "converted_gru_cell": Subject(lambda: quantized(nn.GRUCell(8, 6)), STEP, tolerance=0.1),
+    "int8_linear": int8(lambda: nn.Linear(8, 6), ROWS),
+    "int8_conv1d": int8(lambda: Conv1D(6, 8), [(3, 8)]),
+    "int8_block": int8(lambda: LlamaMLP(transformers.LlamaConfig(**SIZES)), ROWS),
+    "int8_lstm": int8(lambda: nn.LSTM(8, 6, 2, batch_first=True, proj_size=4), ROWS),
+    "int8_gru": int8(lambda: nn.GRU(8, 6, bidirectional=True), ROWS),
+    "int8_lstm_cell": int8(lambda: nn.LSTMCell(8, 6), STEP),
+    "int8_gru_cell": int8(lambda: nn.GRUCell(8, 6, bias=False), [(3, 8), (3, 6)]),
 }
 
 USES = {}
@@ -315,7 +333,7 @@ def test_it_does_what_the_stock_module_does(kind, name):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("kind", SUBJECTS)
+@pytest.mark.parametrize("kind", [kind for kind, subject in SUBJECTS.items() if subject.undo])
 def test_after_any_changes_it_can_be_made_stock_again(kind, seed):
     subject = SUBJECTS[kind]
     torch.manual_seed(seed)

@@ -14,6 +14,12 @@ KERNELS = (
     "gated_activation",
     "lstm",
     "gru",
+    "add_rms_norm_dynamic_quant",
+    "add_layer_norm_dynamic_quant",
+    "quantized_linear",
+    "quantized_linear_group",
+    "quantized_mlp",
+    "dequantized_weight",
 )
 
 

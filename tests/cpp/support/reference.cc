@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -132,24 +133,49 @@ Values decode_codes(const Array& codes, QuantType type) {
   return values;
 }
 
+Values rotated(const Values& rows, std::int64_t width, bool magnitudes) {
+  Values result(rows.size());
+  const auto columns = static_cast<std::size_t>(width);
+  for (std::size_t first = 0, size = 0; first < rows.size(); first += size) {
+    size = std::min<std::size_t>(128, std::bit_floor(columns - first % columns));
+    for (std::size_t i = 0; i < size; ++i) {
+      for (std::size_t j = 0; j < size; ++j) {
+        const bool negative = !magnitudes && std::popcount(i & j) % 2 == 1;
+        result[first + i] += negative ? -rows[first + j] : rows[first + j];
+      }
+      result[first + i] /= std::sqrt(static_cast<double>(size));
+    }
+  }
+  return result;
+}
+
 void check_codes(const Array& codes, const Array& scales, QuantType type, const Values& y,
                  const Values& beta, const Values& smooth) {
+  Values v;
+  Values sizes;
+  for (std::size_t i = 0; i < y.size(); ++i) {
+    v.push_back((y[i] + beta[i]) * smooth[i]);
+    sizes.push_back((std::abs(y[i]) + std::abs(beta[i])) * std::abs(smooth[i]));
+  }
+  check_codes(codes, scales, type, v, sizes);
+}
+
+void check_codes(const Array& codes, const Array& scales, QuantType type, const Values& v,
+                 const Values& sizes) {
   const Values grid = grid_of(type);
   const double limit = grid.back();
   const Values actual = decode_codes(codes, type);
   const Values scale = scales.values();
-  ASSERT_EQ(actual.size(), y.size());
+  ASSERT_EQ(actual.size(), v.size());
   for (std::size_t row = 0; row < scale.size(); ++row) {
-    const std::size_t width = y.size() / scale.size();
-    const auto v = [&](std::size_t i) { return (y[i] + beta[i]) * smooth[i]; };
+    const std::size_t width = v.size() / scale.size();
     double peak = 0;
     double uncancelled = 0;
     bool finite = true;
     for (std::size_t i = row * width; i < (row + 1) * width; ++i) {
-      finite &= std::abs(v(i)) <= std::numeric_limits<float>::max();
-      peak = std::max(peak, std::abs(v(i)));
-      uncancelled =
-          std::max(uncancelled, (std::abs(y[i]) + std::abs(beta[i])) * std::abs(smooth[i]));
+      finite &= std::abs(v[i]) <= std::numeric_limits<float>::max();
+      peak = std::max(peak, std::abs(v[i]));
+      uncancelled = std::max(uncancelled, sizes[i]);
     }
     if (!finite || peak < 1e-30) {
       ASSERT_TRUE(finite ? scale[row] == 0 : std::isnan(scale[row]))
@@ -164,7 +190,7 @@ void check_codes(const Array& codes, const Array& scales, QuantType type, const 
     ASSERT_NEAR(scale[row], peak / limit, 4e-6 * uncancelled / limit) << "row " << row;
     const double slack = 1e-5 * limit * uncancelled / peak;
     for (std::size_t i = row * width; i < (row + 1) * width; ++i) {
-      const double exact = v(i) * limit / peak;
+      const double exact = v[i] * limit / peak;
       ASSERT_TRUE(nearest(grid, exact - slack, false) <= actual[i] &&
                   actual[i] <= nearest(grid, exact + slack, true))
           << "code " << i << " is " << actual[i] << " for " << exact;

@@ -33,7 +33,7 @@ class _Guarded:
                 self.tables += m._modules, m._parameters, m._forward_hooks, m._forward_pre_hooks
                 self.tables += [] if m in found.called else [vars(m)]
         self.copies = [table.copy() for table in self.tables]
-        self.trainable = [p for p in block.parameters() if type(p) is nn.Parameter]
+        self.floats = [p for p in block.parameters() if type(p) is nn.Parameter]
 
     def is_current(self) -> bool:
         # One comparison in C, which takes the same object for equal without asking it.
@@ -41,6 +41,10 @@ class _Guarded:
             return self.tables == self.copies
         except (RuntimeError, ValueError):  # An array was replaced, and cannot say if it is equal.
             return False
+
+
+def _any_needy(values: Any) -> bool:
+    return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
 
 
 def describe(block: Any, dtype: torch.dtype) -> str:
@@ -66,9 +70,13 @@ class Block(Fused):
         if torch.is_grad_enabled():
             with torch.no_grad():
                 guarded = self._guarded(values, args, kwargs)
-            if guarded and guarded.program:
-                sources = (*values, *guarded.trainable)
-                return without_gradient(partial(guarded.program, values), sources)
+            # Where only its own float weights need a gradient, they may well be able to get it.
+            if (
+                guarded
+                and guarded.program
+                and (_any_needy(values) or not _any_needy(guarded.floats))
+            ):
+                return without_gradient(partial(guarded.program, values), values)
         elif (guarded := self._guarded(values, args, kwargs)) and guarded.program:
             return guarded.program(values)
         return stock_forward(self)(*args, **kwargs)

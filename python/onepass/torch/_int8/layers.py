@@ -57,8 +57,13 @@ class Int8(Fused):
             shown[name]._is_param = True
         self._parameters.update(shown)
         vars(self).update(zip(_STATE, (weights, handle, shown), strict=True))
+        self._list_weights()
+
+    def _list_weights(self: Any) -> None:
+        """LSTM and GRU keep a list of them, and weak references that would stop parametrize."""
         if isinstance(self, nn.RNNBase):
-            self._init_flat_weights()
+            self._flat_weights = [getattr(self, name) for name in self._flat_weights_names]
+            self._flat_weight_refs = [None] * len(self._flat_weights)
 
     def _is_intact(self: Any) -> bool:
         parameters = self._parameters
@@ -204,7 +209,7 @@ class Linear(Int8):
 
     def forward(self: Any, input: Any = None, **named: Any) -> Any:
         x = next(iter(named.values())) if input is None and len(named) == 1 else input
-        if self._runs_stock(x):
+        if self._runs_stock(x) or not isinstance(x, Tensor):
             return stock_forward(self)(x)
         is_autocast = torch.is_autocast_enabled("cpu")
         if is_compiling() or is_autocast or not _core.are_plain(x):
@@ -254,6 +259,7 @@ class _Recurrent(Int8):
     def forward(self: Any, input: Any, hx: Any = None) -> Any:
         x = input.data if isinstance(input, nn.utils.rnn.PackedSequence) else input
         if self._runs_stock(x):
+            self._list_weights()
             return stock_forward(self)(input, hx)
         call = partial(super().forward, input, hx)
         if is_compiling() or not torch.is_grad_enabled():
@@ -264,11 +270,14 @@ class _Recurrent(Int8):
         return []
 
     def _takes(self, x: Any, states: Any, _weights: object) -> bool:
-        if states is None or torch.is_autocast_enabled("cpu"):
-            return False
         if is_compiling():
-            return x.dtype in FLOATS and not torch.compiler.is_exporting()
-        return _core.are_plain(x, *states)
+            takes = x.dtype in FLOATS and not torch.compiler.is_exporting()
+        else:
+            takes = states is not None and _core.are_plain(x, *states)
+        if takes and states is not None and not torch.is_autocast_enabled("cpu"):
+            return True
+        self._list_weights()  # For the stock code.
+        return False
 
     def _run(self: Any, x: Tensor, lengths: Any, states: Any, _weights: object) -> Any:
         if is_compiling():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils.flop_counter import register_flop_formula
 
 from onepass.torch import _stack
 from onepass.torch._int8.weights import weights_of
@@ -31,7 +32,7 @@ def _register(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
 
 @_register(lambda x, handle, outputs, dtype: x.new_empty(*x.shape[:-1], outputs, dtype=dtype))
 def linear(x: Tensor, handle: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
-    return weights_of(handle).layer(x, dtype=dtype)  # type: ignore[no-any-return]
+    return weights_of(handle).layer(x.detach(), dtype=dtype)  # type: ignore[no-any-return]
 
 
 def _fake_recurrent(x: Tensor, _handle: Tensor, _states: Any, sizes: Sequence[int]) -> list[Tensor]:
@@ -45,7 +46,7 @@ def recurrent(
     x: Tensor, handle: Tensor, states: Sequence[Tensor | None], sizes: Sequence[int]
 ) -> list[Tensor]:
     """`sizes` holds y's width, the length of the states' first axis, and their widths."""
-    return list(_stack.run(weights_of(handle).layers, x, None, states, False))
+    return list(_stack.run(weights_of(handle).layers, x.detach(), None, states, False))
 
 
 @_register(lambda handle, name, shape, dtype: handle.new_empty(shape, dtype=dtype))
@@ -89,6 +90,11 @@ def _refuse_all(ctx: Any, gradients: Any) -> Any:
 
 def _batched_linear(_info: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
     return linear(x.movedim(axes[0], 0), *rest), 0
+
+
+@register_flop_formula(torch.ops._onepass_int8.linear)  # type: ignore[untyped-decorator]
+def _linear_flops(x: torch.Size, _handle: Any, outputs: int, *_: Any, **__: Any) -> int:
+    return 2 * x.numel() * outputs
 
 
 for _operator in (linear, recurrent):

@@ -1,0 +1,321 @@
+"""onepass.torch.quantize on whole models, and what it refuses."""
+
+import copy
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+from torch.nn.utils.rnn import pack_sequence
+
+from onepass.torch import fuse, quantize, unfuse
+from tiny_models import FAMILIES, inputs_for, tiny
+from torch_helpers import kernel_calls, randomized
+
+
+def error(found, exact):
+    return float((found.detach().float() - exact.detach()).norm() / exact.detach().float().norm())
+
+
+# Norms that quantize, joined projections, MLPs, and single layers.
+CALLS = {
+    "bert": (4, 2, 2, 4),
+    "distilbert": (3, 2, 2, 2),
+    "mpnet": (0, 2, 2, 3),
+    "vit": (4, 2, 2, 3),
+    "dinov2": (4, 2, 2, 2),
+    "llama": (4, 2, 2, 3),
+    "qwen3": (4, 2, 2, 3),
+    "gemma2": (4, 2, 2, 3),
+    "phi3": (4, 2, 2, 3),
+    "gpt2": (4, 2, 2, 3),
+    "t5": (10, 8, 4, 7),
+    "flan-t5": (10, 8, 4, 7),
+    "bart": (5, 7, 3, 6),
+    "whisper": (8, 7, 3, 6),
+}
+
+
+@pytest.mark.usefixtures("no_grad")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_runs_its_blocks_in_few_calls(family):
+    model = randomized(tiny(family))
+    inputs = inputs_for(model)
+    exact = copy.deepcopy(model).double()(
+        **{name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
+    )[0]
+    report = quantize(model)
+    with kernel_calls() as calls:
+        found = model(**inputs)[0]
+    assert error(found, exact) < 0.04
+    assert not report.left_in_float
+    counts = Counter(calls)
+    norms = counts["add_layer_norm_dynamic_quant"] + counts["add_rms_norm_dynamic_quant"]
+    products = [counts[f"quantized_{kind}"] for kind in ("linear_group", "mlp", "linear")]
+    assert (norms, *products) == CALLS[family]
+    assert not counts["dequantized_weight"]
+    # The stock code around single int8 layers differs only where a value rounds the other way.
+    unfuse(model)
+    assert error(model(**inputs)[0], found) < 0.02
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("family", ["bert", "llama", "flan-t5", "whisper"])
+def test_half_precision(family, dtype):
+    model = tiny(family).to(dtype)
+    with torch.inference_mode():
+        exact = model(**inputs_for(model))[0]
+        quantize(model)
+        found = model(**inputs_for(model))[0]
+    assert found.dtype == dtype == model.dtype
+    assert error(found, exact) < 0.04
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "whisper"])
+def test_generate_agrees_with_one_pass_over_its_tokens(family):
+    model = tiny(family)
+    quantize(model)
+    first = {model.main_input_name: inputs_for(model)[model.main_input_name][:1]}
+    options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+    output = model.generate(**first, min_new_tokens=4, max_new_tokens=4, **options)
+    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    logits = model(**first | {name: output.sequences[:, :-1]}).logits[:, -4:]
+    assert error(torch.stack(output.logits, 1), logits) < 0.02
+
+
+def test_hidden_states_and_attentions_are_still_given():
+    model = tiny("bert")
+    model.set_attn_implementation("eager")
+    inputs = inputs_for(model) | {"output_hidden_states": True, "output_attentions": True}
+    ours = copy.deepcopy(model)
+    quantize(ours)
+    ours(**inputs_for(model))
+    found, exact = ours(**inputs), model(**inputs)
+    for name in ("hidden_states", "attentions"):
+        assert all(error(a, b) < 0.02 for a, b in zip(found[name], exact[name], strict=True))
+
+
+@pytest.mark.usefixtures("no_grad")
+def test_a_sentence_does_not_depend_on_its_batch():
+    model = tiny("bert")
+    quantize(model)
+    tokens = inputs_for(model)["input_ids"]
+    assert torch.equal(model(tokens)[0][:1], model(tokens[:1])[0])
+
+
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_without_no_grad_it_runs_and_only_backward_is_refused(family):
+    model = tiny(family)
+    quantize(model)
+    inputs = inputs_for(model)
+    with kernel_calls() as calls:
+        loss = model(**inputs, labels=inputs["input_ids"]).loss
+    assert "quantized_mlp" in calls
+    with pytest.raises(RuntimeError, match="an int8 layer has no gradient"):
+        loss.backward()
+    with pytest.raises(RuntimeError, match="an int8 layer has no gradient"):
+        model.requires_grad_()
+
+
+def test_a_float_head_trains_on_int8_features():
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
+    quantize(model, skip=["2"])
+    model(torch.randn(3, 8)).sum().backward()
+    assert torch.equal(model[2].bias.grad, torch.full((2,), 3.0))
+
+
+@pytest.mark.parametrize(("family", "backend"), [("llama", "inductor"), ("t5", "aot_eager")])
+def test_compile(family, backend):
+    model = tiny(family)
+    quantize(model)
+    inputs = inputs_for(model) | {"use_cache": False}
+    layer = model if family == "t5" else model.model.layers[0].mlp
+    arguments = inputs if family == "t5" else {"x": torch.randn(3, 48, requires_grad=True)}
+    compiled = torch.compile(layer, backend=backend, fullgraph=True)
+    with kernel_calls() as calls:
+        found = compiled(**arguments)[0]
+    assert "quantized_linear" in calls
+    assert "dequantized_weight" not in calls
+    assert error(found, layer(**arguments)[0]) < 0.02
+    with pytest.raises(RuntimeError, match="no gradient"):
+        found.sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_parent_that_reads_the_weight_gets_the_int8_product(mode):
+    layer = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True)
+    stock = randomized(nn.TransformerEncoder(layer, 2))
+    model, x = copy.deepcopy(stock), torch.randn(2, 5, 16)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    report = quantize(model)
+    assert {entry.kind for entry in report.left_in_float} == {"MultiheadAttention"}
+    with mode(), kernel_calls() as calls:
+        found = model(x, src_key_padding_mask=padding)
+    assert calls.count("quantized_linear") + 2 * calls.count("quantized_mlp") == 6
+    assert "dequantized_weight" not in calls
+    assert error(found[~padding], stock(x, src_key_padding_mask=padding)[~padding]) < 0.02
+
+
+def test_the_weight_can_be_read_in_any_way_and_replaced():
+    stock, x = nn.Linear(20, 7), torch.randn(3, 20)
+    layer = copy.deepcopy(stock)
+    quantize(layer)
+    for read in (
+        lambda m: x @ m.weight.T,
+        lambda m: nn.functional.linear(x, m.weight, 2 * m.bias),
+        lambda m: x[:, :7] @ m.weight,
+        lambda m: m.weight[2:4],
+        lambda m: torch.tensor(m.weight.detach().numpy()),
+    ):
+        assert error(read(layer), read(stock)) < 0.02
+    with pytest.raises(RuntimeError, match="cannot be changed in place"):
+        nn.init.zeros_(layer.weight)
+    layer.weight = stock.weight
+    assert torch.equal(layer(x), stock(x))
+    assert torch.equal(copy.deepcopy(layer).state_dict()["weight"], stock.weight)
+
+
+def test_tied_embeddings_stay_in_float():
+    model = tiny("llama")
+    table = model.get_input_embeddings().weight
+    before = table.clone()
+    quantize(model)
+    assert model.get_input_embeddings().weight is table
+    assert torch.equal(table, before)
+    assert model.state_dict()["lm_head.weight"].dtype == torch.int8
+    model.tie_weights()
+    assert model.lm_head.weight is table
+
+
+def test_recurrent_layers_take_packed_sequences_without_no_grad():
+    stock = nn.LSTM(8, 16, 2, bidirectional=True)
+    model, sequences = copy.deepcopy(stock), pack_sequence([torch.randn(5, 8), torch.randn(2, 8)])
+    fuse(model)
+    quantize(model)
+    with kernel_calls() as calls:
+        y, (_, c) = model(sequences)
+    assert calls == ["lstm", "lstm"]
+    exact, (_, exact_c) = stock(sequences)
+    assert max(error(y.data, exact.data), error(c, exact_c)) < 0.02
+
+
+def loud_rows():
+    return torch.randn(64, 128) * torch.tensor([200.0, 50.0] + [1.0] * 126)
+
+
+@pytest.mark.usefixtures("no_grad")
+def test_rotation_tames_loud_channels_and_calibration_goes_further():
+    stock, x = nn.Linear(128, 32), loud_rows()
+    stock.weight[:, :2] /= 100
+    plain, calibrated = copy.deepcopy(stock), copy.deepcopy(stock)
+    quantize(plain)
+    quantize(calibrated, calibration=iter([(loud_rows(),), {"input": loud_rows()}]))
+    assert error(calibrated(x), stock(x)) < error(plain(x), stock(x)) / 4
+
+
+@pytest.mark.usefixtures("no_grad")
+def test_calibrated_layers_that_read_one_tensor_stay_joined():
+    model = tiny("flan-t5").train()
+    inputs = inputs_for(model)
+    quantize(model, calibration=[inputs])
+    assert model.training
+    with kernel_calls() as calls:
+        model.eval()(**inputs)
+    assert (calls.count("quantized_linear_group"), calls.count("quantized_mlp")) == (8, 4)
+
+
+class Clamped(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).clamp(-6, 6)
+
+
+class Spelled(nn.Linear):
+    def forward(self, x):
+        return x @ self.weight.T + self.bias
+
+
+def test_the_report_names_each_layer_left_in_float():
+    model = nn.ModuleDict(
+        {
+            "plain": nn.Linear(100, 100, bias=False),
+            "spelled": Spelled(4, 4),
+            "clamped": Clamped(4, 4),
+            "wider": nn.Linear(4, 4).double(),
+            "pruned": prune.identity(nn.Linear(4, 4), "weight"),
+            "normed": nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
+            "lazy": nn.LazyLinear(4),
+            "wide": nn.Linear(2**17 + 1, 1, device="meta"),
+            "head": nn.Sequential(nn.Linear(4, 4)),
+            "rnn": nn.RNN(4, 4),
+        }
+    )
+    report = quantize(model, skip="head")
+    assert [entry.name for entry in report.quantized] == ["plain", "spelled"]
+    reasons = {entry.name: entry.detail for entry in report.left_in_float}
+    for name, words in {
+        "clamped": "not a plain product",
+        "wider": "float64",
+        "pruned": "pruning",
+        "normed": "parametrized",
+        "lazy": "not initialized",
+        "wide": "131,072 inputs",
+        "head.0": "skip has 'head'",
+        "rnn": "plain RNN",
+    }.items():
+        assert words in reasons.pop(name)
+    assert not reasons
+
+
+def test_the_report_gives_the_share_and_the_sizes():
+    model = nn.Sequential(nn.Embedding(100, 100), nn.Linear(100, 300, bias=False))
+    report = quantize(model)
+    assert (report.int8_share, report.bytes_before, report.bytes_after) == (0.75, 160_000, 71_600)
+    assert report.bytes_after == sum(tensor.nbytes for tensor in model.state_dict().values())
+    assert "in int8 already" in str(quantize(model))
+    assert "Nothing was quantized" in str(quantize(nn.Conv1d(2, 2, 1)))
+
+
+ROW = torch.ones(1, 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "words"),
+    [
+        ({"poison": float("nan")}, ValueError, "2.weight holds a value that is not finite"),
+        ({"poison": float("-inf")}, ValueError, "2.weight holds a value that is not finite"),
+        ({"skip": ["0", "head*"]}, ValueError, r"'head\*' matches no module"),
+        ({"skip": [nn.Linear]}, TypeError, "skip must hold strings"),
+        ({"calibration": []}, ValueError, "calibration is empty"),
+        ({"calibration": {"input": ROW}}, TypeError, "an iterable of inputs"),
+        ({"calibration": ["some text"]}, TypeError, "input 0 must be a dict"),
+        ({"calibration": [(ROW,), (torch.ones(5),)]}, ValueError, "input 1 fails with Runtime"),
+        ({"calibration": [(ROW / 0,)]}, ValueError, "not finite to 0"),
+        ({"calibration": [(ROW[:0],)]}, ValueError, "no rows"),
+    ],
+)
+def test_an_error_leaves_the_model_as_it_was(options, kind, words):
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4))
+    options = dict(options)
+    model[2].weight.data[1, 1] = options.pop("poison", 0)
+
+    def snapshot():
+        hooks = [len(m._forward_pre_hooks) for m in model.modules()]
+        return (
+            [(type(m), m.training) for m in model.modules()],
+            [*map(id, model.parameters())],
+            hooks,
+        )
+
+    before = snapshot()
+    with pytest.raises(kind, match=words):
+        quantize(model, **options)
+    assert snapshot() == before
+
+
+def test_quantizing_draws_no_random_numbers():
+    model = tiny("llama")
+    state = torch.get_rng_state()
+    quantize(model)
+    model(**inputs_for(model))
+    assert torch.equal(torch.get_rng_state(), state)
