@@ -158,4 +158,4 @@ def busy_tables(results: Sequence[Scaling]) -> tuple[Table, str]:
     table = _table(f"The speed of {results[0].threads} threads over one", labels, figures)
     for row in rows:
         table.add_row(*row)
-    return table, _markdown_table(labels + figures, rows, len(labels))
+    return table, markdown_table(labels + figures, rows, len(labels))

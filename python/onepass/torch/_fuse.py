@@ -100,7 +100,7 @@ def _decide(model: nn.Module, report: Report) -> list[tuple[str, Any, Recipe | N
     return chosen
 
 
-def _is_recurrent(module: nn.Module) -> bool:
+def is_recurrent(module: nn.Module) -> bool:
     return isinstance(module, Fused) and hasattr(type(module), "cell") and module.is_reversible
 
 
@@ -121,7 +121,7 @@ def fuse(model: nn.Module, quantize: str | None = None) -> Report:
         if recipe is not None:
             _swap(module, recipe)
         detail = type(module).does
-        if _is_recurrent(module):
+        if is_recurrent(module):
             recurrent.append(module)
             _recurrent_mixins.allow_tracing()
             if quantize and quantize != module.quantize:
@@ -145,7 +145,7 @@ def _restore(module: Any) -> None:
         stock = type(kind.__name__, (stock,), dict(vars(kind)))
     elif not has_our_class(module):
         return
-    if _is_recurrent(module):
+    if is_recurrent(module):
         vars(module).pop("quantize", None)
         _packing.forget(module.parameters(recurse=False))
     for name in [name for name in vars(module) if name.startswith("_onepass")]:
@@ -166,7 +166,7 @@ def yield_to_torch_ao(module: Any) -> None:
     if module.qconfig is not None:
         if module.stock_class.__module__.startswith("torch.nn.") and module.is_reversible:
             _restore(module)
-    elif _is_recurrent(module) and not module.quantize:
+    elif is_recurrent(module) and not module.quantize:
         warnings.warn(
             f"torch.ao does not know a fused {type(module).__name__} by its class, and leaves it "
             'in float. Use onepass.torch.fuse(model, quantize="int8"), or unfuse the model first.',

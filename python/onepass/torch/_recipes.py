@@ -84,6 +84,8 @@ def _custom_rms_norms(module: Any) -> Iterator[Recipe]:
     weight = module._parameters.get("weight")
     if weight is None or weight.dim() != 1 or module._modules or module._buffers:
         return
+    if isinstance(weight, nn.UninitializedParameter):
+        return
     width = len(weight)
     calls: list[list[Shape]] = [[(3, width)], [(2, 3, width)], [(2, 2, 3, width)]]
     for name in ("variance_epsilon", "eps", "epsilon"):

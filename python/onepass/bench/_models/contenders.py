@@ -115,7 +115,9 @@ def _onnxruntime_int8(workload: Workload, folder: Path) -> Build:
     from onnxruntime.quantization import quantize_dynamic
 
     file = folder / "model.onnx"
-    quantize_dynamic(workload.model.resolve(), file, reduce_range=peer_weight_bits() < 8)
+    # By default it quantizes the embedding tables too, which adds error and no speed.
+    options = {"op_types_to_quantize": ["MatMul"], "reduce_range": peer_weight_bits() < 8}
+    quantize_dynamic(workload.model.resolve(), file, per_channel=True, **options)
     return _in_onnxruntime(file)
 
 

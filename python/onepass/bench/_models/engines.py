@@ -58,7 +58,7 @@ def _ctranslate2(workload: Workload, folder: Path) -> Build | None:
     import transformers
 
     converter = ctranslate2.converters.TransformersConverter(workload.name)
-    path = converter.convert(str(folder / "model"), quantization="int8")
+    path = converter.convert(str(folder / "model"), quantization="int8_float32")
     size = Path(path, "model.bin").stat().st_size
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.name)
 
@@ -124,22 +124,32 @@ def _llama_cpp(workload: Workload, folder: Path) -> Build | None:
     _write_gguf(workload.model, file := folder / "model.gguf")
 
     def build(threads: int) -> Runner:
-        options = {"n_threads": threads, "n_threads_batch": threads, "verbose": False}
-        scorer = llama_cpp.Llama(str(file), logits_all=True, **options)
-        writer = llama_cpp.Llama(str(file), **options)
+        engine = llama_cpp.Llama(
+            str(file), n_threads=threads, n_threads_batch=threads, verbose=False
+        )
+        batch = llama_cpp.llama_batch_init(engine.n_batch, 0, 1)
+
+        def decode(tokens: list[int], start: int, wanted: int) -> Any:
+            """The logits of the last few tokens. The Python class would copy them, slowly."""
+            if start == 0:
+                llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(engine.ctx), False)
+            batch.n_tokens = len(tokens)
+            for i, token in enumerate(tokens):
+                batch.token[i], batch.pos[i], batch.n_seq_id[i] = token, start + i, 1
+                batch.seq_id[i][0], batch.logits[i] = 0, i >= len(tokens) - wanted
+            if status := llama_cpp.llama_decode(engine.ctx, batch):
+                raise RuntimeError(f"llama_decode returned {status}")
+            logits = llama_cpp.llama_get_logits(engine.ctx)
+            return np.ctypeslib.as_array(logits, (wanted, config.vocab_size))
 
         def forward(inputs: Inputs) -> Any:
-            scorer.reset()
-            scorer.eval(tokens := _real_tokens(inputs)[0])
-            return scorer.scores[None, : len(tokens)]
+            tokens = _real_tokens(inputs)[0]
+            return decode(tokens, 0, len(tokens))[None]
 
         def generate(inputs: Inputs) -> None:
-            writer.reset()
-            tokens = _real_tokens(inputs)[0]
+            tokens, start = _real_tokens(inputs)[0], 0
             for _ in range(NEW_TOKENS):
-                writer.eval(tokens)
-                logits = llama_cpp.llama_get_logits_ith(writer.ctx, -1)
-                tokens = [int(np.ctypeslib.as_array(logits, (config.vocab_size,)).argmax())]
+                tokens, start = [int(decode(tokens, start, 1).argmax())], start + len(tokens)
 
         return Runner(file.stat().st_size, forward, generate)
 

@@ -13,7 +13,7 @@ from onepass.torch._int8.layers import Int8
 from onepass.torch._int8.operators import without_gradient
 from onepass.torch._int8.program import Program
 from onepass.torch._int8.tracing import trace
-from onepass.torch._mixin import Fused, is_fused, stock_forward, usable
+from onepass.torch._mixin import Fused, is_fused, stock_forward, stock_type, usable
 
 _PROGRAMS = "_onepass_programs"
 
@@ -34,6 +34,7 @@ class _Guarded:
                 self.tables += [] if m in found.called else [vars(m)]
         self.copies = [table.copy() for table in self.tables]
         self.floats = [p for p in block.parameters() if type(p) is nn.Parameter]
+        self.matrices = [p for p in self.floats if p.dim() > 1]
 
     def is_current(self) -> bool:
         # One comparison in C, which takes the same object for equal without asking it.
@@ -49,8 +50,8 @@ def _any_needy(values: Any) -> bool:
 
 def describe(block: Any, dtype: torch.dtype) -> str:
     """What its program does in eval mode, given only the arguments that it requires."""
-    forward = block.stock_class.forward if isinstance(block, Fused) else type(block).forward
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    stock: Any = stock_type(block)
+    parameters = list(inspect.signature(stock.forward).parameters.values())[1:]
     required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
     args = [torch.empty(0, device="cpu")] * max(len(required), 1)
     found = trace(block, args, {}, dtype, as_in_eval=True)
@@ -70,13 +71,11 @@ class Block(Fused):
         if torch.is_grad_enabled():
             with torch.no_grad():
                 guarded = self._guarded(values, args, kwargs)
-            # Where only its own float weights need a gradient, they may well be able to get it.
-            if (
-                guarded
-                and guarded.program
-                and (_any_needy(values) or not _any_needy(guarded.floats))
-            ):
-                return without_gradient(partial(guarded.program, values), values)
+            # A float layer that is being trained may well get its gradient, if no input needs one.
+            learns = guarded and _any_needy(guarded.matrices) and not _any_needy(values)
+            if guarded and guarded.program and not learns:
+                sources = (*values, *guarded.floats)
+                return without_gradient(partial(guarded.program, values), sources)
         elif (guarded := self._guarded(values, args, kwargs)) and guarded.program:
             return guarded.program(values)
         return stock_forward(self)(*args, **kwargs)
@@ -96,5 +95,5 @@ class Block(Fused):
         return guarded
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[misc]
+        state: Any = super().__getstate__()
         return {name: value for name, value in state.items() if name != _PROGRAMS}

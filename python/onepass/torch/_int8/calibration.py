@@ -105,6 +105,6 @@ def smooth_scales(
             group = observer.groups[layer]
             rows = torch.stack([observer.maxima.get(member, largest) for member in group])
             weights = torch.stack([_largest_weights(layers[member][1]) for member in group])
-            scale = smoothing_scale(len(largest), rows.amax(0), weights.amax(0))
+            scale: Tensor = smoothing_scale(len(largest), rows.amax(0), weights.amax(0))
             scales.update(dict.fromkeys(group, scale))
     return scales

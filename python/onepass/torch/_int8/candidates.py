@@ -66,8 +66,8 @@ def _check_weights(module: Any, is_recurrent: bool) -> None:
 
 def kind_of(module: Any) -> str | None:
     """The mixin for a linear or recurrent module. Raises UnfitError if it must stay in float."""
-    weight = module._parameters.get("weight") if isinstance(module._parameters, dict) else None
-    is_conv1d = weight is not None and weight.shape[1:] == (getattr(module, "nf", None),)
+    weight: Any = module._parameters.get("weight") if isinstance(module._parameters, dict) else None
+    is_conv1d = type(weight) is nn.Parameter and weight.shape[1:] == (getattr(module, "nf", None),)
     recurrent = next((kind for base, kind in _RECURRENT.items() if isinstance(module, base)), None)
     if isinstance(module, nn.MultiheadAttention):
         raise UnfitError("its Q, K and V weights are parameters of its own, and no linear layers")

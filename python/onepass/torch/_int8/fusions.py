@@ -73,7 +73,7 @@ def _read_alike(first: Any, second: Any) -> bool:
 def _operands(node: Any, function: Any) -> tuple[Any, ...]:
     """The two nodes that `function` combines, or nothing."""
     is_match = node.target is function and all(isinstance(each, Node) for each in node.args)
-    return node.args if is_match else ()  # type: ignore[no-any-return]
+    return node.args if is_match else ()
 
 
 class _Matcher:

@@ -43,7 +43,8 @@ class Int8(Fused):
     def _hold(self: Any, weights: Weights | None, dtype: torch.dtype) -> None:
         """Lets go of the present weights."""
         handle = None if weights is None else weights.handle()
-        layout, shown = self._int8_layout(), {}
+        layout = self._int8_layout()
+        shown: dict[str, Any] = {}
         for name, parameter in self._parameters.items():
             if parameter is None:
                 continue
@@ -155,8 +156,8 @@ class Int8(Fused):
         is_meta = any(tensor.is_meta for tensor in floats.values())
         self._hold(None if is_meta else layout.quantize(floats, smooth_scale), first.dtype)
 
-    def __getstate__(self: Any) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[misc]
+    def __getstate__(self: Any) -> Any:
+        state: Any = super().__getstate__()
         weights, _, shown = (state.pop(name) for name in _STATE)
         if not self._is_intact():
             return state | {"_onepass": None}
@@ -225,7 +226,7 @@ class Linear(Int8):
                 "onepass: an int8 layer cannot be exported to ONNX. Export the float model, "
                 "and run `onepass quantize` on the file."
             )
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if torch.compiler.is_exporting() or torch._C._is_tracing():
             # The program may be saved, so it gets the weights and not a handle.
             names = "weight", "weight_scale", "smooth_scale", "bias"
             return _layer_operators.int8_linear(x, *[_constant(self, n) for n in names], dtype)

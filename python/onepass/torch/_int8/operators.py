@@ -92,7 +92,7 @@ def _batched_linear(_info: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Tenso
     return linear(x.movedim(axes[0], 0), *rest), 0
 
 
-@register_flop_formula(torch.ops._onepass_int8.linear)  # type: ignore[untyped-decorator]
+@register_flop_formula(torch.ops._onepass_int8.linear)
 def _linear_flops(x: torch.Size, _handle: Any, outputs: int, *_: Any, **__: Any) -> int:
     return 2 * x.numel() * outputs
 

@@ -12,7 +12,6 @@ from onepass.torch import _checkpoints, _fuse, _packing, _probe
 from onepass.torch._int8 import blocks, calibration, candidates
 from onepass.torch._int8.layers import Int8, Linear, check_finite
 from onepass.torch._mixin import Fused, UnfitError, stock_type
-from onepass.torch._recurrent_mixins import allow_tracing
 from onepass.torch._stored import fused_class, has_our_class
 
 Chosen = list[tuple[str, Any, str]]
@@ -59,10 +58,13 @@ def _choose(model: nn.Module, skipped: dict[nn.Module, str], report: Report) -> 
     return chosen
 
 
+def _weights(model: nn.Module) -> list[nn.Parameter]:
+    return [p for p in model.parameters() if not isinstance(p, nn.UninitializedParameter)]
+
+
 def _size(model: nn.Module) -> int:
-    return sum(
-        parameter.numel() * parameter.element_size() for parameter in model.parameters()
-    ) + sum(_beyond_parameters(module) for module in model.modules() if isinstance(module, Int8))
+    rest = sum(_beyond_parameters(m) for m in model.modules() if isinstance(m, Int8))
+    return rest + sum(weight.numel() * weight.element_size() for weight in _weights(model))
 
 
 def _beyond_parameters(module: Any) -> int:
@@ -128,22 +130,21 @@ def quantize(
         chosen = _choose(model, _skipped(model, skip), report)
     scales = {} if calibration is None else _calibrated(model, calibration, chosen, report)
 
+    fused = _fuse.fuse(model)
     with torch.no_grad():
         for name, module, kind in chosen:
             _convert(module, kind, scales.get(module))
-            if hasattr(type(module), "cell"):
-                allow_tracing()
             report.quantized.append(Entry(name, type(module).__name__, type(module).does))
-    fused = _fuse.fuse(model)
     report.fused, report.skipped = fused.fused, fused.skipped
-    report.notes += fused.notes
+    if any(map(_fuse.is_recurrent, model.modules())):
+        report.notes += fused.notes
     holders = list(_holders(model))
     _make_blocks(holders, report)
     if chosen:
         _checkpoints.prepare(model, {module for _, module, _ in holders})
 
     report.bytes_after = _size(model)
-    report.weights = sum(parameter.numel() for parameter in model.parameters())
+    report.weights = sum(weight.numel() for weight in _weights(model))
     layers = [m for m in model.modules() if isinstance(m, Int8) and m._is_intact()]
     report.int8_weights = sum(p.numel() for m in layers for p in m.parameters() if p.dim() == 2)
     if layers and not chosen:

@@ -30,8 +30,8 @@ def refuse(*_: Any, **__: Any) -> NoReturn:
 class Sealed:
     """Stands for an object that code may hand on, but not use or ask about."""
 
-    __class__ = property(refuse)  # type: ignore[assignment]
-    __getattr__ = __setattr__ = __bool__ = __eq__ = __ne__ = __hash__ = refuse  # type: ignore[assignment]
+    __class__ = property(refuse)
+    __getattr__ = __setattr__ = __bool__ = __eq__ = __ne__ = __hash__ = refuse
     __str__ = __format__ = refuse
 
 
@@ -57,7 +57,8 @@ class Shadows:
     def of(self, module: Any) -> Any:
         if module is None or module in self.copies:
             return self.copies.get(module)
-        copy = self.copies[module] = object.__new__(stock_type(module))
+        copy: Any = object.__new__(stock_type(module))
+        self.copies[module] = copy
         own = vars(copy)
         seal = (lambda _: Sealed()) if module in self._hidden else _sealed
         own.update({n: v if n in _OWN else seal(v) for n, v in vars(module).items()})

@@ -74,7 +74,7 @@ class StandIn(Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         return self.numel() * self.element_size()
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.part} of an int8 layer, shown as {self.dtype} {list(self.shape)}>"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -98,7 +98,7 @@ class StandIn(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         for argument, value in zip(func._schema.arguments, args, strict=False):
             is_written = argument.alias_info is not None and argument.alias_info.is_write
@@ -129,7 +129,7 @@ def _product(x: Any, weight: Any, bias: Any, outputs_axis: int) -> Tensor | None
     # The layer adds its own bias, which this caller has not asked for.
     y: Tensor = operators.linear(x, weight.handle, outputs, torch.float32)
     y = y - operators.dequantized(weight.handle, "bias", (outputs,), torch.float32)
-    return (y if bias is None else y + bias).to(x.dtype)
+    return (y if bias is None else y + bias).to(x.dtype)  # type: ignore[no-any-return]
 
 
 def _without_floats(func: Any, *args: Any) -> Tensor | None:

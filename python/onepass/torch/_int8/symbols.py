@@ -130,7 +130,7 @@ class _Symbol:
     __iadd__ = __imul__ = __setattr__ = refuse
 
 
-class _Tensor(_Symbol, Tensor):  # type: ignore[misc]
+class _Tensor(_Symbol, Tensor):
     pass
 
 
@@ -148,7 +148,7 @@ class _Anything(_Symbol, Sealed):
             raise Unfollowable
         return iter([self[index] for index in range(count)])
 
-    __torch_function__ = classmethod(refuse)  # type: ignore[var-annotated]
+    __torch_function__ = classmethod(refuse)
 
 
 _NOTHING = torch.empty(0, device="cpu")
