@@ -89,11 +89,28 @@ nb::object stamp(const nb::args& objects) {
   return nb::make_tuple(place.value(), state.value());
 }
 
+/// A hash of which objects a list of dicts holds. It reads only their addresses: comparing them in
+/// Python would fetch each from memory, after a layer's weights have swept the caches.
+std::uint64_t fingerprint(const nb::list& tables) {
+  Hash hash;
+  for (const nb::handle table : tables) {
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t position = 0; PyDict_Next(table.ptr(), &position, &key, &value) != 0;) {
+      hash.add(std::uint64_t{reinterpret_cast<std::uintptr_t>(key)} * 3 +
+               reinterpret_cast<std::uintptr_t>(value));
+    }
+    hash.add(std::int64_t{1});
+  }
+  return hash.value();
+}
+
 }  // namespace
 
 void bind_torch(nb::module_& module) {
   module.def("are_plain", are_plain);
   module.def("calls_so_far", calls_so_far);
+  module.def("fingerprint", fingerprint);
   module.def("stamp", stamp);
 }
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as modules
 
+from onepass import _core
 from onepass.torch._int8 import fusions
 from onepass.torch._int8.layers import Int8
 from onepass.torch._int8.operators import without_gradient
@@ -32,16 +33,11 @@ class _Guarded:
             for m in members:
                 self.tables += m._modules, m._parameters, m._forward_hooks, m._forward_pre_hooks
                 self.tables += [] if m in found.called else [vars(m)]
+        self.fingerprint = _core.fingerprint(self.tables)
+        # While these live, no new object can take the address of an old one.
         self.copies = [table.copy() for table in self.tables]
         self.floats = [p for p in block.parameters() if type(p) is nn.Parameter]
         self.matrices = [p for p in self.floats if p.dim() > 1]
-
-    def is_current(self) -> bool:
-        # One comparison in C, which takes the same object for equal without asking it.
-        try:
-            return self.tables == self.copies
-        except (RuntimeError, ValueError):  # An array was replaced, and cannot say if it is equal.
-            return False
 
 
 def _any_needy(values: Any) -> bool:
@@ -88,7 +84,7 @@ class Block(Fused):
         kinds = [value if type(value) is bool else type(value) for value in values]
         key = id(self), self.training, dtype, *kwargs, *kinds
         guarded: _Guarded | None = programs.get(key)
-        if guarded is None or not guarded.is_current():
+        if guarded is None or guarded.fingerprint != _core.fingerprint(guarded.tables):
             if guarded is not None:
                 programs.clear()  # The others may hold on to weights that were replaced.
             guarded = programs[key] = _Guarded(self, args, kwargs, dtype)
