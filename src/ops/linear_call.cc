@@ -13,8 +13,10 @@ namespace {
 
 using cpu::kPanel;
 
-/// Enough rows to repay streaming the weights.
-constexpr std::int64_t kBlockRows = 64;
+/// Enough rows in a block to repay streaming the weights from the cache, and from memory.
+constexpr std::int64_t kOwnRows = 48;
+constexpr std::int64_t kSharedRows = 64;
+constexpr std::int64_t kTileRows = 4;
 /// With fewer rows for each task, the tasks share out the weights instead.
 constexpr std::int64_t kLeastOwnRows = 24;
 /// Rows that are quantized at a time.
@@ -130,9 +132,13 @@ void LinearCall::run(const Checker& check, const Context& context) {
   // Either each task takes its own blocks through the whole call, or all share one block at a time.
   const bool own = rows >= tasks * kLeastOwnRows && weights <= cached_bytes(tasks);
   const int owners = own ? tasks : 1;
-  const std::int64_t blocks = round_up(ceil_div(rows, kBlockRows), owners);
-  // The product's tiles have four or six rows.
-  height_ = blocks == 0 ? 0 : std::min(rows, round_up(ceil_div(rows, blocks), 4));
+  const std::int64_t blocks = round_up(ceil_div(rows, own ? kOwnRows : kSharedRows), owners);
+  // Blocks are as even as whole tiles of the product allow.
+  const std::int64_t tiles = ceil_div(rows, kTileRows);
+  const auto start = [&](std::int64_t index) {
+    return std::min(rows, (tiles / blocks * index + tiles % blocks * index / blocks) * kTileRows);
+  };
+  height_ = blocks == 0 ? 0 : std::min(rows, ceil_div(tiles, blocks) * kTileRows);
 
   Carver counter;
   carve_space(counter);
@@ -144,11 +150,10 @@ void LinearCall::run(const Checker& check, const Context& context) {
   const Plan plan{Strategy::kNormal, tasks,
                   scratch_size(owners * block_bytes + tasks * task_bytes_)};
   launch(check, in_.y, plan, context, [&](std::byte* scratch) {
-    if (rows == 0) return;
-    parallel_for(context, owners, ceil_div(rows, height_), [&](int owner, std::int64_t index) {
+    parallel_for(context, owners, blocks, [&](int owner, std::int64_t index) {
       std::byte* const shared = scratch + owner * block_bytes;
-      run_block(context, {.first = index * height_,
-                          .rows = std::min(height_, rows - index * height_),
+      run_block(context, {.first = start(index),
+                          .rows = start(index + 1) - start(index),
                           .codes = shared,
                           .hidden = reinterpret_cast<float*>(shared + code_bytes),
                           .spaces = scratch + owners * block_bytes + owner * task_bytes_,

@@ -1,7 +1,15 @@
-// What onepass.torch's modules ask before every call, where Python would take too long.
+// What onepass.torch's modules ask before every call, where Python would take too long, and what
+// they ask of the system.
+
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include "core/strided.h"
 #include "python/call.h"
@@ -105,12 +113,31 @@ std::uint64_t fingerprint(const nb::list& tables) {
   return hash.value();
 }
 
+/// Lets the system take back the pages of a dense tensor that is mapped from a file. They would
+/// stay until the file's last tensor is gone. No value changes, so failure costs only memory.
+void page_out([[maybe_unused]] std::uintptr_t address, [[maybe_unused]] std::uintptr_t bytes) {
+#ifdef MADV_PAGEOUT
+  const std::uintptr_t skipped = address % static_cast<std::uintptr_t>(getpagesize());
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  madvise(reinterpret_cast<void*>(address - skipped), bytes + skipped, MADV_PAGEOUT);
+#endif
+}
+
+/// glibc keeps freed blocks that lie between live ones, unless it is asked.
+void trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 }  // namespace
 
 void bind_torch(nb::module_& module) {
   module.def("are_plain", are_plain);
   module.def("calls_so_far", calls_so_far);
   module.def("fingerprint", fingerprint);
+  module.def("page_out", page_out);
+  module.def("trim_heap", trim_heap);
   module.def("stamp", stamp);
 }
 

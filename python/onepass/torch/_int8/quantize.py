@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from onepass import _core
 from onepass._report import Entry, Report
 from onepass.torch import _checkpoints, _fuse, _packing, _probe
 from onepass.torch._int8 import blocks, calibration, candidates
@@ -86,6 +87,9 @@ def _convert(module: Any, kind: str, smooth_scale: Any) -> None:
     converted._quantize(floats, smooth_scale)
     if isinstance(module, Fused):
         _packing.forget(floats.values())
+    for tensor in floats.values():
+        if tensor.is_cpu and tensor.is_contiguous() and not tensor.untyped_storage().resizable():
+            _core.page_out(tensor.data_ptr(), tensor.nbytes)
     vars(module).clear()
     vars(module).update(vars(converted))
     _fuse.set_class(module, type(converted))
@@ -135,6 +139,7 @@ def quantize(
         for name, module, kind in chosen:
             _convert(module, kind, scales.get(module))
             report.quantized.append(Entry(name, type(module).__name__, type(module).does))
+    _core.trim_heap()
     report.fused, report.skipped = fused.fused, fused.skipped
     if any(map(_fuse.is_recurrent, model.modules())):
         report.notes += fused.notes
