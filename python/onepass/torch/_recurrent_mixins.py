@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from onepass._core import are_plain
 from onepass.torch import _layer_operators, _stack
-from onepass.torch._mixin import Fused, is_fused, stock_forward
+from onepass.torch._mixin import Fused, is_fused, stock_forward, weight_of
 from onepass.torch._packing import packed
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -59,10 +59,12 @@ class _Recurrent(Fused):
 
     def _has_shapes(self: Any, x: Tensor, states: Any, *leading: int) -> bool:
         """Whether a call is well formed. One that is not gets the stock code's own error."""
-        widths = getattr(self, "proj_size", 0) or self.hidden_size, self.hidden_size
-        return x.shape[-1] == self.input_size and all(
-            state is None or state.shape == (*leading, width)
-            for state, width in zip(states, widths, strict=False)
+        h, c = states[0], states[1] if len(states) > 1 else None
+        outputs = self.__dict__.get("proj_size") or self.hidden_size
+        return bool(
+            x.shape[-1] == self.input_size
+            and (h is None or h.shape == (*leading, outputs))
+            and (c is None or c.shape == (*leading, self.hidden_size))
         )
 
     def _layers(self: Any, weights: Sequence[Tensor]) -> Any:
@@ -90,7 +92,7 @@ class _Layers(_Recurrent):
         )
 
     def _weights(self: Any) -> list[Tensor]:
-        return [getattr(self, name) for name in self._flat_weights_names]
+        return [weight_of(self, name) for name in self._flat_weights_names]
 
     def forward(self: Any, input: Any, hx: Any = None) -> Any:
         if not is_fused(self):
@@ -156,8 +158,8 @@ class _Cell(_Recurrent):
         return _stack.Layout(self.cell, 1, self.bias, False, self.quantize)
 
     def _weights(self: Any) -> list[Tensor]:
-        biases = [self.bias_ih, self.bias_hh] if self.bias else []
-        return [self.weight_ih, self.weight_hh, *biases]
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        return [weight_of(self, name) for name in names[: 4 if self.bias else 2]]
 
     def forward(self: Any, input: Tensor, hx: Any = None) -> Any:
         if is_fused(self):
@@ -174,13 +176,14 @@ class _Cell(_Recurrent):
         front = (None,) * (3 - x.dim())
         initial = [None if state is None else state[front] for state in states]
         _, *final = self._run(x[front], None, initial, weights)
-        final = [state[(0,) * len(front)] for state in final]
         if is_compiling():
-            return self._as_hx(final)
+            return self._as_hx([state[(0,) * len(front)] for state in final])
+        # The stock states are no views, and `detach_` refuses one.
+        for state in final * len(front):
+            state.squeeze_(0)
         if self.cell == "gru" and states[0] is not None and not states[0].is_contiguous():
             return torch.empty_like(states[0]).copy_(final[0])
-        # The stock states are no views, and `detach_` refuses one. No gradient is lost here.
-        return self._as_hx([state.detach() for state in final])
+        return self._as_hx(final)
 
 
 class LSTM(_Layers):
