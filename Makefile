@@ -75,9 +75,10 @@ test-sanitize-short: $(VENV)/.group-build ## most of those, on the baseline targ
 	$(call build,sanitize-short,$(call quickly,HWY_SSE2) $(ASAN) -DONEPASS_BUILD_TESTS=ON)
 	ASAN_OPTIONS=quarantine_size_mb=16 $(CTEST) build/sanitize-short -E '$(LONGEST)'
 
-test-threads: $(VENV)/.group-build ## concurrent calls under ThreadSanitizer
-	$(call build,threads,$(SANITIZED) -DONEPASS_SANITIZE=thread -DONEPASS_BUILD_TESTS=ON)
-	$(CTEST) build/threads -R Concurrent
+test-threads: $(VENV)/.group-build ## concurrent calls under ThreadSanitizer, on the baseline target
+	$(call build,threads,$(call quickly,HWY_SSE2) -DONEPASS_SANITIZE=thread -DONEPASS_BUILD_TESTS=ON) \
+	  --target onepass_concurrent_tests
+	build/threads/tests/cpp/onepass_concurrent_tests --gtest_brief=1 --gtest_filter='Concurrent.*'
 
 test-emulated: test-arm test-nehalem ## the C++ tests for Arm, and for x86 without AVX, under qemu
 

@@ -29,6 +29,12 @@ target_link_libraries(onepass_tests PRIVATE onepass_test_support)
 
 target_link_options(onepass_tests PRIVATE "LINKER:--wrap=aligned_alloc")
 
+# The tests for ThreadSanitizer alone, which build far sooner than all.
+add_executable(onepass_concurrent_tests EXCLUDE_FROM_ALL robustness_test.cc support/array.cc)
+target_include_directories(onepass_concurrent_tests PRIVATE . "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(onepass_concurrent_tests PRIVATE onepass GTest::gtest_main Threads::Threads)
+target_link_options(onepass_concurrent_tests PRIVATE "LINKER:--wrap=aligned_alloc")
+
 # The build of the short checks: common headers are parsed once, and only the library is sanitized.
 if(CMAKE_BUILD_TYPE STREQUAL "Quick")
   set(common <algorithm> <array> <cmath> <functional> <memory> <span> <sstream> <string> <vector>)

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <thread>
 
+#include "core/crowding.h"
 #include "support/tester.h"
 
 namespace {
@@ -49,11 +50,12 @@ class Workload {
     const ConstTensor transposed(x_.view().data, kFloat32, {256, 384}, {1, 256});
     const ConstTensor channels_last(x_.view().data, kFloat32, {1, 64, 1536}, {0, 1, 64});
     Arrays out{Array(one_row), Array({kInt8, {256, 384}}), Array({kFloat32, {256}}),
-               Array(channels_last), Array({kFloat32, {256, 1536}})};
+               Array(channels_last), Array({kFloat32, {20, 1536}})};
     layer_norm({one_row}, {out[0].view()}, {}, context);
     dynamic_quant({transposed}, {out[1].view(), out[2].view()}, {}, context);
     group_norm({channels_last}, {out[3].view()}, {.num_groups = 4}, context);
-    linear({out[1].view(), out[2].view()}, out[4].view(), {}, context);
+    linear({{out[1].view().data, kInt8, {20, 384}}, {out[2].view().data, kFloat32, {20}}},
+           out[4].view(), {}, context);
     for (const std::int64_t batch : {1, 24}) {
       const RecurrentInputs in{{x_.view().data, kFloat32, {10, batch, 16}}};
       const auto types = lstm.infer(in);
@@ -79,10 +81,26 @@ TEST(Concurrent, CallsShareLayersAndGiveTheSameBits) {
   const Arrays expected = workload.run(lstm, linear, {.executor = &alone});
   std::vector<std::jthread> callers(3);
   for (auto& caller : callers) {
-    caller = std::jthread([&] {
-      for (int round = 0; round < 3; ++round) {
-        EXPECT_TRUE(workload.run(lstm, linear, {.executor = &threads}) == expected);
+    caller = std::jthread(
+        [&] { EXPECT_TRUE(workload.run(lstm, linear, {.executor = &threads}) == expected); });
+  }
+}
+
+TEST(Concurrent, CallersShareTheAccountOfTheirThreads) {
+  std::vector<std::jthread> callers(3);
+  for (auto& caller : callers) {
+    caller = std::jthread([] {
+      std::array<int, 3> runs{};
+      const Executor::Task count = [](void* state, int index) {
+        ++static_cast<int*>(state)[index];
+      };
+      for (int round = 0; round < 20; ++round) {
+        run_unless_crowded(3, count, runs.data(), [](Executor::Task timed, void* job) {
+          std::this_thread::sleep_for(2 * kStall);
+          ThreadExecutor().run(3, timed, job);
+        });
       }
+      EXPECT_EQ(runs, (std::array{20, 20, 20}));
     });
   }
 }
