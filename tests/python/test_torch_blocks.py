@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import onepass.torch
 from onepass.torch import quantize, unfuse
 from torch_helpers import kernel_calls, randomized
 
-pytestmark = pytest.mark.usefixtures("no_grad")
+pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore:onepass")]
 LOG = []
 
 
@@ -127,8 +128,81 @@ class Branches(Parts):
         return self.mlp(x) if x.sum() > 0 else x
 
 
-FOLLOWED = [PreNorm, Parallel, Scaled, Halves, HiddenIsReturned]
-OTHERS = [AsksIfNone, AsksForATuple, ReadsItsChild, Counts, Remembers, Logs, Draws, AddsInPlace]
+class Optional(nn.Module):
+    def forward(self, x):
+        return x * 2 if x.shape[1] > 100 else None
+
+
+class AsksIfItsChildGaveNone(Parts):
+    def __init__(self):
+        super().__init__()
+        self.bias = Optional()
+
+    def forward(self, x):
+        bias = self.bias(x)
+        return self.mlp(x if bias is None else x + bias)
+
+
+class ConvertsItsMask(Parts):
+    def forward(self, x, mask):
+        if mask.dtype == torch.bool:
+            mask = torch.where(mask, 0.0, -3.0)
+        return self.mlp(self.norm(x)) + mask
+
+
+class Slices(Parts):
+    def forward(self, x, count):
+        return self.mlp(self.attention(x)[0][:count])
+
+
+class Shifting(Attention):
+    def forward(self, x, extra=None):
+        if extra is not None:
+            x += extra
+        return super().forward(x)
+
+
+class HandsOnAShift(Parts):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.shift = Shifting(), nn.Softmax(-1)
+
+    def forward(self, x):
+        return self.mlp(self.attention(self.norm(x), self.shift(x))[0] * 30)
+
+
+class Doubled(onepass.torch.nn.LayerNorm):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+class SizedByAnInteger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps, self.normalized_shape = nn.Parameter(torch.ones(16)), 1e-6, 16
+
+    def forward(self, x):
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps) * self.weight
+
+
+class OwnNorms(PreNorm):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.rms = Doubled(16), SizedByAnInteger()
+
+
+FOLLOWED = [OwnNorms, HandsOnAShift, PreNorm, Parallel, Scaled, Halves, HiddenIsReturned]
+OTHERS = [
+    AsksIfItsChildGaveNone,
+    AsksIfNone,
+    AsksForATuple,
+    ReadsItsChild,
+    Counts,
+    Remembers,
+    Logs,
+    Draws,
+    AddsInPlace,
+]
 
 
 def twins(kind):
@@ -158,6 +232,17 @@ def test_it_does_what_its_own_code_does(kind):
     assert_alike(block, plain)
     assert block.attention.steps == plain.attention.steps
     assert (type(block) is not kind) == (kind in FOLLOWED)
+
+
+@pytest.mark.parametrize(
+    ("kind", "others"),
+    [(ConvertsItsMask, [torch.ones(16), torch.arange(16) > 7]), (Slices, [1, 2])],
+)
+def test_arguments_that_steer_the_code(kind, others):
+    block, plain = twins(kind)
+    x = torch.randn(2, 5, 16)
+    for other in others:
+        torch.testing.assert_close(block(x, other), plain(x, other), atol=0.02, rtol=0.02)
 
 
 def test_terms_that_broadcast():

@@ -69,6 +69,14 @@ def test_the_floats_are_freed_and_the_file_is_a_quarter(make):
         assert file.tell() < 0.27 * before
 
 
+def test_a_float_checkpoint_loads_into_a_quantized_model():
+    stock, model = tiny("llama"), tiny("llama")
+    quantize(model)
+    model.load_state_dict(stock.state_dict())
+    quantize(stock)
+    assert torch.equal(model(**inputs_for(model))[0], stock(**inputs_for(model))[0])
+
+
 def test_a_model_from_the_meta_device_says_that_it_has_no_weights():
     layer = nn.Linear(4, 4, device="meta")
     quantize(layer)

@@ -169,23 +169,51 @@ def test_the_weight_can_be_read_in_any_way_and_replaced():
         lambda m: torch.tensor(m.weight.detach().numpy()),
     ):
         assert error(read(layer), read(stock)) < 0.02
-    with pytest.raises(RuntimeError, match="cannot be changed in place"):
-        nn.init.zeros_(layer.weight)
-    layer.weight = stock.weight
+    for part in (layer.weight, layer.weight.data[5], layer.bias[:4][1:], layer.weight.chunk(2)[1]):
+        with pytest.raises(RuntimeError, match="cannot be changed in place"):
+            nn.init.zeros_(part)
+    with pytest.warns(UserWarning, match="back in float"):
+        layer.weight = stock.weight
     assert torch.equal(layer(x), stock(x))
     assert torch.equal(copy.deepcopy(layer).state_dict()["weight"], stock.weight)
 
 
-def test_tied_embeddings_stay_in_float():
-    model = tiny("llama")
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_tied_embeddings_stay_in_float(family):
+    model = tiny(family)
     table = model.get_input_embeddings().weight
     before = table.clone()
     quantize(model)
     assert model.get_input_embeddings().weight is table
     assert torch.equal(table, before)
-    assert model.state_dict()["lm_head.weight"].dtype == torch.int8
-    model.tie_weights()
-    assert model.lm_head.weight is table
+    assert model.get_output_embeddings().state_dict()["weight"].dtype == torch.int8
+    with pytest.warns(UserWarning, match="back in float"):
+        model.tie_weights()
+    assert model.get_output_embeddings().weight is table
+    assert len(quantize(model).quantized) == 1
+
+
+def test_a_model_that_holds_itself():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Identity())
+    model[1].parent = model
+    assert len(quantize(model).quantized) == 1
+    assert model(torch.ones(4)).shape == (4,)
+
+
+@pytest.mark.usefixtures("no_grad")
+def test_an_encoder_whose_first_layer_stays_in_float():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), 2).eval()
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[5], [3]])
+    exact = model(x, src_key_padding_mask=padding)[~padding]
+    quantize(model, skip=["layers.0"])
+    assert error(model(x, src_key_padding_mask=padding)[~padding], exact) < 0.02
+
+
+def test_a_subclass_keeps_its_other_arguments():
+    layer, x = Spelled(4, 4), torch.randn(3, 4)
+    exact = layer(x, gain=3)
+    quantize(layer)
+    assert max(error(layer(x, gain=3), exact), error(layer(x, 3), exact)) < 0.02
 
 
 def test_recurrent_layers_take_packed_sequences_without_no_grad():
@@ -231,8 +259,19 @@ class Clamped(nn.Linear):
 
 
 class Spelled(nn.Linear):
+    def forward(self, x, gain=1):
+        return x @ self.weight.T * gain + self.bias
+
+
+class Widening(nn.Linear):
     def forward(self, x):
-        return x @ self.weight.T + self.bias
+        return super().forward(x).float()
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Parameter(torch.ones(2, 4, 4))
 
 
 def test_the_report_names_each_layer_left_in_float():
@@ -248,6 +287,8 @@ def test_the_report_names_each_layer_left_in_float():
             "wide": nn.Linear(2**17 + 1, 1, device="meta"),
             "head": nn.Sequential(nn.Linear(4, 4)),
             "rnn": nn.RNN(4, 4),
+            "widening": Widening(4, 4),
+            "experts": Experts(),
         }
     )
     report = quantize(model, skip="head")
@@ -262,6 +303,8 @@ def test_the_report_names_each_layer_left_in_float():
         "wide": "131,072 inputs",
         "head.0": "skip has 'head'",
         "rnn": "plain RNN",
+        "widening": "changes the type",
+        "experts": "its up is a parameter",
     }.items():
         assert words in reasons.pop(name)
     assert not reasons

@@ -136,7 +136,7 @@ def fuse(model: nn.Module, quantize: str | None = None) -> Report:
     return report
 
 
-def _restore(module: Any) -> None:
+def restore_stock(module: Any) -> None:
     kind, stock = type(module), module.stock_class
     if nn.utils.parametrize.is_parametrized(module):
         # Parametrizing has put a class of its own on top of ours, which copies share.
@@ -158,14 +158,14 @@ def unfuse(model: nn.Module) -> None:
     check_model("unfuse", model)
     for module in model.modules():
         if isinstance(module, Fused) and module.is_reversible:
-            _restore(module)
+            restore_stock(module)
 
 
 def yield_to_torch_ao(module: Any) -> None:
     """Called as torch.ao sets a module's `qconfig`. It knows modules by their exact class."""
     if module.qconfig is not None:
         if module.stock_class.__module__.startswith("torch.nn.") and module.is_reversible:
-            _restore(module)
+            restore_stock(module)
     elif is_recurrent(module) and not module.quantize:
         warnings.warn(
             f"torch.ao does not know a fused {type(module).__name__} by its class, and leaves it "

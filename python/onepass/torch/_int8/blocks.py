@@ -32,12 +32,18 @@ class _Guarded:
             self.program = Program(found, fusions.find(found))
             for m in members:
                 self.tables += m._modules, m._parameters, m._forward_hooks, m._forward_pre_hooks
-                self.tables += [] if m in found.called else [vars(m)]
-        self.fingerprint = _core.fingerprint(self.tables)
+                self.tables += [] if m in found.called or m is block else [vars(m)]
+        # The block's own attributes hold this object, so keeping their table would make a cycle.
+        own = [] if self.program is None else [vars(block)]
+        self.fingerprint = _core.fingerprint(own + self.tables)
         # While these live, no new object can take the address of an old one.
-        self.copies = [table.copy() for table in self.tables]
+        self.copies = [v for table in own + self.tables for n, v in table.items() if n != _PROGRAMS]
         self.floats = [p for p in block.parameters() if type(p) is nn.Parameter]
         self.matrices = [p for p in self.floats if p.dim() > 1]
+
+    def holds_for(self, block: nn.Module) -> bool:
+        tables = self.tables if self.program is None else [block.__dict__, *self.tables]
+        return _core.fingerprint(tables) == self.fingerprint
 
 
 def _any_needy(values: Any) -> bool:
@@ -49,7 +55,7 @@ def describe(block: Any, dtype: torch.dtype) -> str:
     stock: Any = stock_type(block)
     parameters = list(inspect.signature(stock.forward).parameters.values())[1:]
     required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-    args = [torch.empty(0, device="cpu")] * max(len(required), 1)
+    args = [torch.empty(0, dtype=dtype, device="cpu")] * max(len(required), 1)
     found = trace(block, args, {}, dtype, as_in_eval=True)
     return "" if found is None else fusions.find(found).summary()
 
@@ -81,10 +87,13 @@ class Block(Fused):
         if is_watched or not usable(values[0]) or torch.is_autocast_enabled("cpu"):
             return None
         programs, dtype = self.__dict__.setdefault(_PROGRAMS, {}), values[0].dtype
-        kinds = [value if type(value) is bool else type(value) for value in values]
-        key = id(self), self.training, dtype, *kwargs, *kinds
+        kinds = [
+            v.dtype if isinstance(v, torch.Tensor) else v if type(v) is bool else type(v)
+            for v in values
+        ]
+        key = self.training, *kwargs, *kinds
         guarded: _Guarded | None = programs.get(key)
-        if guarded is None or guarded.fingerprint != _core.fingerprint(guarded.tables):
+        if guarded is None or not guarded.holds_for(self):
             if guarded is not None:
                 programs.clear()  # The others may hold on to weights that were replaced.
             guarded = programs[key] = _Guarded(self, args, kwargs, dtype)

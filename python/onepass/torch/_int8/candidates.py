@@ -31,13 +31,16 @@ def _check_is_a_product(module: Any, *, is_transposed: bool) -> None:
         vars(small).update(sizes, _parameters=parameters)
         small = _probe.shell(small, random)
         weight, bias = small.weight.t() if is_transposed else small.weight, small.bias
-        for scale in (1e-4, 1.0, 300.0):
-            x = random((2, 3, 4)) * scale
-            try:
+        try:
+            for scale in (1e-4, 1.0, 300.0):
+                x = random((2, 3, 4)) * scale
                 found = small.forward(x.clone())
                 torch.testing.assert_close(found, functional.linear(x, weight, bias))
-            except Exception as error:
-                raise UnfitError("its own forward is not a plain product") from error
+            dtype = small.bfloat16().forward(x.bfloat16()).dtype
+        except Exception as error:
+            raise UnfitError("its own forward is not a plain product") from error
+    if dtype != torch.bfloat16:
+        raise UnfitError("its own forward changes the type")
 
 
 def _check_weights(module: Any, is_recurrent: bool) -> None:
@@ -64,6 +67,16 @@ def _check_weights(module: Any, is_recurrent: bool) -> None:
             raise UnfitError("its weights are offloaded")
 
 
+def _check_has_no_matrix(module: nn.Module) -> None:
+    """Experts and others multiply by parameters of their own, which the report should show."""
+    if not type(module).__module__.startswith(("torch.", "onepass.")) and not isinstance(
+        module, nn.Embedding | nn.modules.conv._ConvNd
+    ):
+        for name, value in module.named_parameters(recurse=False):
+            if type(value) is nn.Parameter and value.dim() > 1 and min(value.shape) > 1:
+                raise UnfitError(f"its {name} is a parameter of its own, and no linear layer")
+
+
 def kind_of(module: Any) -> str | None:
     """The mixin for a linear or recurrent module. Raises UnfitError if it must stay in float."""
     weight: Any = module._parameters.get("weight") if isinstance(module._parameters, dict) else None
@@ -76,6 +89,7 @@ def kind_of(module: Any) -> str | None:
     if getattr(module, "original_name", None) in ("Linear", "LSTM", "GRU"):
         raise UnfitError("it is TorchScript, whose code is fixed")
     if not (recurrent or is_conv1d or isinstance(module, nn.Linear)):
+        _check_has_no_matrix(module)
         return None
     _check_weights(module, recurrent is not None)
     stock: Any = stock_type(module)

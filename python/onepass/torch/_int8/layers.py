@@ -1,5 +1,6 @@
 """The mixins of the linear and recurrent modules whose weights are int8."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -32,7 +33,7 @@ def check_finite(name: str, tensor: Tensor) -> None:
 class Int8(Fused):
     """`_onepass` holds the `Weights`, or None while the module is on the meta device.
 
-    The parameters are stand-ins. Once one of them is replaced, the module runs its stock code.
+    The parameters are stand-ins. While a tool has swapped one out, the module runs its stock code.
     """
 
     is_reversible = False
@@ -84,13 +85,30 @@ class Int8(Fused):
         return self._onepass is None
 
     def _shown_dtype(self: Any) -> torch.dtype:
-        return next(iter(self._onepass_shown.values())).dtype  # type: ignore[no-any-return]
+        return next(self.parameters()).dtype  # type: ignore[no-any-return]
+
+    def _dequantize_parameters(self: Any) -> None:
+        for name, value in self._parameters.items():
+            if isinstance(value, StandIn):
+                self._parameters[name] = nn.Parameter(value.floats(), False)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        """A new parameter, as `tie_weights` assigns one, makes it a stock module again."""
+        is_new = type(value) is nn.Parameter and name in vars(self).get("_onepass_shown", ())
+        if is_new and self._is_intact():
+            from onepass.torch._fuse import restore_stock
+
+            warnings.warn(f"onepass: a new {name} puts an int8 layer back in float", stacklevel=2)
+            self._dequantize_parameters()
+            self._list_weights()
+            restore_stock(self)
+            setattr(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def _apply(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if not self._is_intact():
-            for name, value in self._parameters.items():
-                if isinstance(value, StandIn):
-                    self._parameters[name] = nn.Parameter(value.floats(), False)
+            self._dequantize_parameters()
             return super()._apply(fn, recurse)  # type: ignore[misc]
         device, dtype = "meta" if self._onepass is None else "cpu", self._shown_dtype()
         moved = fn(torch.empty(0, dtype=dtype, device=device))
@@ -125,7 +143,7 @@ class Int8(Fused):
         """Takes the stored form, or the stock module's floats, which it quantizes."""
         missing, unexpected, errors = problems
         if not self._is_intact():
-            self._apply(lambda tensor: tensor)
+            self._dequantize_parameters()
             super()._load_from_state_dict(state, prefix, metadata, strict, *problems)  # type: ignore[misc]
             return
         given = {key[len(prefix) :]: t for key, t in state.items() if key.startswith(prefix)}
@@ -208,10 +226,10 @@ class Linear(Int8):
         has_bias = self._parameters.get("bias") is not None
         return LinearLayout(self.out_features, self.in_features, has_bias, False)
 
-    def forward(self: Any, input: Any = None, **named: Any) -> Any:
-        x = next(iter(named.values())) if input is None and len(named) == 1 else input
-        if self._runs_stock(x) or not isinstance(x, Tensor):
-            return stock_forward(self)(x)
+    def forward(self: Any, *args: Any, **named: Any) -> Any:
+        x, *others = (*args, *named.values()) or (None,)
+        if others or not isinstance(x, Tensor) or self._runs_stock(x):
+            return stock_forward(self)(*args, **named)
         is_autocast = torch.is_autocast_enabled("cpu")
         if is_compiling() or is_autocast or not _core.are_plain(x):
             return self._dispatched(x, torch.get_autocast_dtype("cpu") if is_autocast else x.dtype)

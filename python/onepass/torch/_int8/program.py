@@ -42,7 +42,7 @@ def _norm_kernel(norm: Any, quantizer: Quantizer) -> Callable[[Any, Any], Any]:
     """A function of two terms that gives `(y, scale, normalized, sum)`, or None if it cannot."""
     parameters, kind = norm._parameters, type(norm).kind
     smooth = quantizer.reader._onepass.smooth_scale.numpy()
-    width = getattr(norm, "normalized_shape", None) or parameters["weight"].shape
+    width = parameters["weight"].shape if kind == "custom_rms_norm" else norm.normalized_shape
     epsilon, offset = getattr(norm, "eps", None), 0.0
     if kind == "custom_rms_norm":
         epsilon, offset = getattr(norm, norm._onepass[0]), norm._onepass[1]

@@ -106,6 +106,8 @@ def _holders(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
 def _make_blocks(holders: Sequence[tuple[str, Any, Any]], report: Report) -> None:
     entries = {entry.name: entry for entry in report.fused}
     for name, module, layer in holders:
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False  # Only its path for float weights takes those.
         is_foreign = isinstance(module, Fused) and not has_our_class(module)
         if isinstance(module, Int8):
             entries.pop(name, None)
@@ -146,7 +148,7 @@ def quantize(
     holders = list(_holders(model))
     _make_blocks(holders, report)
     if chosen:
-        _checkpoints.prepare(model, {module for _, module, _ in holders})
+        _checkpoints.prepare(model, [module for _, module, _ in holders])
 
     report.bytes_after = _size(model)
     report.weights = sum(weight.numel() for weight in _weights(model))

@@ -18,6 +18,34 @@ _READ_ONLY = (
 )
 
 
+class _ReadOnly(Tensor):
+    """A part of a dequantized weight. A write to it would be lost."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        is_write = func in _WRITES or (name.endswith("_") and not name.endswith("__"))
+        first = args[0] if args else kwargs.get("tensor")
+        if isinstance(first if is_write else kwargs.get("out"), _ReadOnly):
+            raise RuntimeError(_READ_ONLY)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            is_view = (
+                isinstance(first, _ReadOnly)
+                and type(result) is Tensor
+                and result.untyped_storage() is first.untyped_storage()
+            )
+            return result.as_subclass(_ReadOnly) if is_view else result
+
+
+def _guard_views(result: Any) -> Any:
+    if type(result) in (tuple, list):
+        return type(result)(map(_guard_views, result))
+    if torch.compiler.is_compiling() or type(result) is not Tensor:
+        return result
+    return result.as_subclass(_ReadOnly) if isinstance(result._base, StandIn) else result
+
+
 class StandIn(Tensor):
     """A read-only float tensor without memory, with the shape of the stock parameter.
 
@@ -95,7 +123,7 @@ class StandIn(Tensor):
             if func in _NEED_MEMORY:
                 args = args[0].floats(), *args[1:]
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+            return _guard_views(func(*args, **kwargs))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -1,9 +1,10 @@
 """The values that a traced `forward` computes with, and the graph that they record."""
 
 import dis
+import functools
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +42,7 @@ class Node:
     activation: str | None = None
     is_tensor: bool = True
     """False for what is, or may be, anything else."""
-    may_be_none: bool = False
+    dtype: torch.dtype | None = None
 
 
 def as_tuple(*values: Any) -> tuple[Any, ...]:
@@ -55,15 +56,15 @@ def halves(x: Tensor) -> Any:
 class Graph(TorchFunctionMode):
     """As a mode it stops any use of PyTorch that it cannot record."""
 
-    def __init__(self, dtype: torch.dtype, *, has_nones: bool) -> None:
-        """With `has_nones`, each result of a call but its first is None."""
+    def __init__(self, dtype: torch.dtype, nones: Container[int] = ()) -> None:
+        """`dtype` is that of the children's results. The nodes at `nones` give None."""
         super().__init__()
-        self.dtype, self._has_nones = dtype, has_nones
+        self.dtype, self._nones = dtype, nones
         self.nodes: list[Node] = []
 
     def symbol(self, node: Node) -> Any:
         self.nodes.append(node)
-        if node.may_be_none and self._has_nones:
+        if len(self.nodes) - 1 in self._nones:
             return None
         with torch._C.DisableTorchFunction():
             symbol = Tensor._make_subclass(_Tensor, _NOTHING) if node.is_tensor else _Anything()
@@ -75,26 +76,34 @@ class Graph(TorchFunctionMode):
             return vars(value)["node"]
         if type(value) is tuple:
             return self.operand(self.record("pure", as_tuple, value, is_tensor=False))
-        if type(value) not in (*SCALARS, slice):
+        parts = (value.start, value.stop, value.step) if type(value) is slice else (value,)
+        if not all(type(part) in SCALARS for part in parts):
             raise Unfollowable
         return value
 
     def record(self, op: str, target: Any, args: Any, kwargs: Any = None, **facts: Any) -> Any:
         operands = tuple(map(self.operand, (*args, *(kwargs or {}).values())))
+        types = [each.dtype for each in operands if isinstance(each, Node) and each.dtype]
+        with torch._C.DisableTorchFunction():
+            dtype = functools.reduce(torch.promote_types, types) if types else self.dtype
+        if facts.get("is_tensor", True) and dtype.is_floating_point:
+            facts["dtype"] = dtype
         return self.symbol(Node(op, target, operands, tuple(kwargs or ()), **facts))
 
     def arithmetic(self, function: Any, a: Any, b: Any) -> Any:
         return self.record("pure", function, (a, b), is_tensor=_Tensor in (type(a), type(b)))
 
     def item(self, value: Any, index: Any) -> Any:
-        may_be_none = type(index) is int and index != 0
-        facts = {"is_tensor": False, "may_be_none": may_be_none}
-        return self.record("pure", operator.getitem, (value, index), **facts)
+        return self.record("pure", operator.getitem, (value, index), is_tensor=False)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func == Tensor.dtype.__get__:  # type: ignore[attr-defined]
-            return args[0].dtype if type(args[0]) is StandIn else self.dtype
+            return (
+                args[0].dtype
+                if type(args[0]) is StandIn
+                else self.operand(args[0]).dtype or refuse()
+            )
         if func is functional.dropout and not (kwargs["training"] and kwargs["p"]):
             return args[0]
         if func in _ARITHMETIC and not kwargs:

@@ -4,6 +4,7 @@ Children are followed as far as they are made of linear layers, norms, activatio
 other child, such as attention, stays one call, with whatever arguments the block gives it.
 """
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,10 +31,12 @@ class Trace(NamedTuple):
 def is_row_norm(module: Any) -> bool:
     """Whether `fuse` has found it to be a LayerNorm or an RMSNorm over the last axis."""
     kind = type(module).kind if isinstance(module, Fused) else None
+    # A subclass of our class, as a user or parametrize makes it, may compute something else.
+    if kind and "stock_class" not in vars(type(module)):
+        return False
     if kind in ("layer_norm", "rms_norm"):
         has_gamma = kind == "layer_norm" or module._parameters.get("weight") is not None
-        is_parametrized = nn.utils.parametrize.is_parametrized(module)
-        return has_gamma and len(module.normalized_shape) == 1 and not is_parametrized
+        return has_gamma and len(module.normalized_shape) == 1
     return kind == "custom_rms_norm" and "weight" in module._parameters
 
 
@@ -93,7 +96,8 @@ class _Tracer:
         graph, inputs = self.graph, []
         copy = self.shadows.of(block)
         for value in (*args, *kwargs.values()):
-            symbol = graph.symbol(Node("input", None, is_tensor=isinstance(value, Tensor)))
+            dtype = value.dtype if isinstance(value, Tensor) else None
+            symbol = graph.symbol(Node("input", None, is_tensor=dtype is not None, dtype=dtype))
             inputs.append(value if value is None or isinstance(value, bool) else symbol)
         with graph:
             named = dict(zip(kwargs, inputs[len(args) :], strict=True))
@@ -104,9 +108,26 @@ class _Tracer:
         return Trace(graph.nodes, results, structure, called)
 
 
-def _outline(trace: Trace) -> Any:
-    """Equal for two traces that differ only in having None where there may be one."""
-    places = {node: None if node.may_be_none else [i] for i, node in enumerate(trace.nodes)}
+def _may_be_none(trace: Trace) -> set[int]:
+    """The places of the children's results, and their items, that are not taken apart."""
+    opened = {
+        part
+        for node in trace.nodes
+        if node.target is operator.getitem or (node.target is operator.add and not node.is_tensor)
+        for part in node.args
+        if isinstance(part, Node)
+    }
+    return {
+        place
+        for place, node in enumerate(trace.nodes)
+        if node.op == "call" or (node.target is operator.getitem and not node.is_tensor)
+        if node not in opened
+    }
+
+
+def _outline(trace: Trace, nones: set[int]) -> Any:
+    """Equal for two traces that differ only in having None at those places."""
+    places = {node: None if i in nones else [i] for i, node in enumerate(trace.nodes)}
 
     def placed(operands: Sequence[Any]) -> list[Any]:
         return [places[each] if isinstance(each, Node) else each for each in operands]
@@ -126,15 +147,16 @@ def trace(
     """What the block does with any arguments of these types, and with these Nones and booleans."""
     activations: dict[Any, Any] = {}
 
-    def run(called: set[nn.Module], *, has_nones: bool) -> Trace:
-        graph = Graph(dtype, has_nones=has_nones)
+    def run(called: set[nn.Module], nones: set[int]) -> Trace:
+        graph = Graph(dtype, nones)
         return _Tracer(graph, activations, called, as_in_eval=as_in_eval).run(block, args, kwargs)
 
     try:
-        first = run(set(), has_nones=False)
+        first = run(set(), set())
         # A second run shows whether the code asks if a result is None, which a symbol cannot see,
         # or reads the state of a child that it calls.
-        second = run(first.called, has_nones=True)
+        nones = _may_be_none(first)
+        second = run(first.called, nones)
     except Unfollowable:
         return None
-    return first if _outline(first) == _outline(second) else None
+    return first if _outline(first, nones) == _outline(second, nones) else None

@@ -1,0 +1,63 @@
+"""`onepass bench-models`, on a tiny model in a folder."""
+
+import json
+from unittest import mock
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import onepass.torch
+from onepass._cli import main
+from onepass.bench import _timing
+from onepass.bench._models import contenders, data
+from tiny_models import TEXT
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("encoder")
+    words = dict.fromkeys(["[PAD]", "[UNK]", *" ".join(data.sentences()).split()])
+    vocabulary = dict(zip(words, range(TEXT["vocab_size"]), strict=False))
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, pad_token="[PAD]")
+    tokenizer.save_pretrained(path)
+    transformers.BertModel(transformers.BertConfig(**TEXT)).save_pretrained(path)
+    return str(path)
+
+
+@pytest.fixture(autouse=True)
+def _process_as_it_was():
+    threads = torch.get_num_threads()
+    with mock.patch.object(_timing, "keep_freed_memory"):
+        yield
+    torch.set_num_threads(threads)
+
+
+def test_it_prints_speed_error_and_size_and_says_why_a_peer_is_missing(folder, tmp_path, capsys):
+    def broken(*_):
+        raise RuntimeError("no such kernel")
+
+    options = ["--peer", "torchao", "--threads", "1", "--rounds", "1"]
+    with mock.patch.dict(contenders.PYTORCH, torchao=broken):
+        assert main(["bench-models", folder, *options, "--json", str(tmp_path / "out.json")]) == 0
+    printed = capsys.readouterr().out
+    assert "| 1 - cosine | MB | short on 1, ms | full on 1, ms | ragged on 1, ms |" in printed
+    assert "torchao is left out: it failed with RuntimeError: no such kernel." in printed
+    _, result = json.loads((tmp_path / "out.json").read_text())
+    assert 0 < result["errors"]["onepass"] < 1e-4
+    assert result["sizes"]["onepass"] < result["sizes"]["PyTorch"]
+    assert set(result["times"]["ragged"]["1"]) == {"PyTorch", "onepass"}
+
+
+def test_a_wrong_result_is_not_timed(folder, capsys):
+    def spoil(model, **_):
+        model.embeddings.LayerNorm.weight.neg_()
+
+    with mock.patch.object(onepass.torch, "quantize", spoil):
+        assert main(["bench-models", folder, "--peer", "PyTorch"]) == 1
+    printed = capsys.readouterr()
+    assert "onepass is wrong" in printed.err
+    assert "timing" not in printed.err
