@@ -6,12 +6,12 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/checker.h"
-#include "core/overlap.h"
+#include "base/checker.h"
+#include "base/overlap.h"
 #include "host/planner.h"
 #include "host/storage.h"
 #include "kernels/launch.h"
-#include "ops/quant_format.h"
+#include "schema/quant_format.h"
 
 namespace onepass::ascend {
 namespace {

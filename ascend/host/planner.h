@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "core/checker.h"
+#include "base/checker.h"
 #include "host/operators.h"
 #include "kernels/tiling.h"
 

@@ -4,7 +4,7 @@
 #include <random>
 #include <stdexcept>
 
-#include "core/scalar.h"
+#include "base/scalar.h"
 
 namespace onepass::bench {
 namespace {

@@ -23,14 +23,14 @@ target_include_directories(onepass_test_support PUBLIC . "${PROJECT_SOURCE_DIR}/
 target_compile_options(onepass_test_support PUBLIC ${ONEPASS_WARNINGS} -O1)
 target_link_libraries(onepass_test_support PUBLIC onepass GTest::gtest_main Threads::Threads)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cc)
 add_executable(onepass_tests ${sources})
 target_link_libraries(onepass_tests PRIVATE onepass_test_support)
 
 target_link_options(onepass_tests PRIVATE "LINKER:--wrap=aligned_alloc")
 
 # The tests for ThreadSanitizer alone, which build far sooner than all.
-add_executable(onepass_concurrent_tests EXCLUDE_FROM_ALL robustness_test.cc support/array.cc)
+add_executable(onepass_concurrent_tests EXCLUDE_FROM_ALL runtime/robustness_test.cc support/array.cc)
 target_include_directories(onepass_concurrent_tests PRIVATE . "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(onepass_concurrent_tests PRIVATE onepass GTest::gtest_main Threads::Threads)
 target_link_options(onepass_concurrent_tests PRIVATE "LINKER:--wrap=aligned_alloc")
@@ -43,8 +43,13 @@ if(CMAKE_BUILD_TYPE STREQUAL "Quick")
   target_compile_options(onepass_test_support PUBLIC -fno-sanitize=all)
   if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
     # GCC 12 crashes on arm_sve.h after a precompiled header.
-    file(GLOB kernels "${PROJECT_SOURCE_DIR}/src/cpu/*.cc")
-    set_source_files_properties(${kernels} TARGET_DIRECTORY onepass PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+    file(GLOB_RECURSE files "${PROJECT_SOURCE_DIR}/src/cpu/*.cc")
+    foreach(file IN LISTS files)
+      file(STRINGS "${file}" is_kernel REGEX "hwy/|dispatch.h")
+      if(is_kernel)
+        set_source_files_properties("${file}" TARGET_DIRECTORY onepass PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+      endif()
+    endforeach()
   endif()
 endif()
 

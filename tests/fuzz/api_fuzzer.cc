@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "arguments.h"
-#include "core/cpu_info.h"
+#include "runtime/cpu_info.h"
 
 namespace onepass::fuzzing {
 namespace {

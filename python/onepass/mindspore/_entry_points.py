@@ -1,4 +1,4 @@
-"""The parameters of the entry points in src/mindspore/, in their order."""
+"""The parameters of the entry points in src/bindings/mindspore/, in their order."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

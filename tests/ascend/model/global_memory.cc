@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "acl/acl.h"
-#include "core/arithmetic.h"
+#include "base/arithmetic.h"
 
 namespace onepass::model {
 namespace {

@@ -7,8 +7,8 @@
 #include <cstring>
 #include <limits>
 
-#include "core/arithmetic.h"
-#include "core/scalar.h"
+#include "base/arithmetic.h"
+#include "base/scalar.h"
 
 namespace onepass::model {
 namespace {

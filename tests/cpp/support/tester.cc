@@ -6,7 +6,7 @@
 #include <numeric>
 #include <optional>
 
-#include "core/cpu_info.h"
+#include "runtime/cpu_info.h"
 
 namespace onepass::testing {
 namespace {

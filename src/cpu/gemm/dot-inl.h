@@ -1,0 +1,95 @@
+// Exact int8 dot products, four codes to a lane.
+//
+// Without VNNI, x86's fast way adds two products in 16 bits, where they can saturate. A stored
+// weight is at most 255, so two codes are safe if their sum is within 128. In a row scaled to its
+// largest value few pairs are not: their second code spills into a list, and is multiplied alone.
+
+#if defined(ONEPASS_CPU_DOT_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef ONEPASS_CPU_DOT_INL_H_
+#undef ONEPASS_CPU_DOT_INL_H_
+#else
+#define ONEPASS_CPU_DOT_INL_H_
+#endif
+
+#include <cstdint>
+#include <cstring>
+
+#include "cpu/gemm/gemm_kernels.h"
+#include "cpu/simd/sweep-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onepass::cpu::HWY_NAMESPACE {
+
+inline constexpr bool kSpills = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3;
+
+/// What a stored weight exceeds its code by, as `dot` sees it.
+inline constexpr std::int32_t kWeightOffset = HWY_ARCH_X86 ? 128 : 0;
+
+/// Adds to each lane the product of its four stored weights and the four codes at `codes`.
+HWY_INLINE Ints dot(Ints sums, const std::byte* weights, const void* codes) {
+  std::int32_t quad = 0;
+  std::memcpy(&quad, codes, sizeof(quad));
+  const auto signed_codes = hn::BitCast(I8(), ints(quad));
+  const Bytes stored = hn::Load(U8(), as<std::uint8_t>(weights));
+  // Through intrinsics, GCC 12 holds each sum twice, as lanes of 32 and of 64 bits. A tile of them
+  // then outgrows the registers.
+#if HWY_TARGET == HWY_AVX3_DL
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(stored.raw), "v"(signed_codes.raw));
+  return sums;
+#elif HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  const auto pairs = hn::SatWidenMulPairwiseAdd(I16(), stored, signed_codes);
+  const Ints quads = hn::WidenMulPairwiseAdd(I32(), pairs, hn::Set(I16(), 1));
+  asm("vpaddd %1, %0, %0" : "+v"(sums.raw) : "v"(quads.raw));
+  return sums;
+#elif HWY_ARCH_X86
+  return hn::SumOfMulQuadAccumulate(I32(), stored, signed_codes, sums);
+#else
+  const auto centered = hn::BitCast(I8(), hn::Xor(stored, hn::Set(U8(), 0x80)));
+  return hn::SumOfMulQuadAccumulate(I32(), centered, signed_codes, sums);
+#endif
+}
+
+/// A finished sum as floats.
+HWY_INLINE Vector float_of(Ints sums) {
+#if HWY_TARGET == HWY_AVX3_DL
+  asm volatile("" : "+v"(sums.raw));  // Keeps this view of the lanes out of the loop before it.
+#endif
+  return hn::ConvertTo(F32(), sums);
+}
+
+/// Sets a row's offset and takes out its spills. Its codes must be padded with zeros.
+HWY_INLINE void finish_codes(CodeRow& row, std::int64_t depth) {
+  auto* codes = as<std::int8_t>(row.codes());
+  auto* spills = as<Spill>(row.codes() + padded_codes(depth));
+  std::int32_t count = 0;
+  Ints total = ints(0);
+  for (std::int64_t index = 0; kWeightOffset != 0 && index < depth; index += step()) {
+    const auto all = hn::Load(I8(), codes + index);
+    const auto pairs = hn::SatWidenMulPairwiseAdd(I16(), hn::Set(U8(), 1), all);
+    total = hn::Add(total, hn::WidenMulPairwiseAdd(I32(), pairs, hn::Set(I16(), 1)));
+#if HWY_ARCH_X86
+    if constexpr (kSpills) {
+      const auto second =
+          hn::IfThenElseZero(hn::Gt(hn::Abs(pairs), hn::Set(I16(), 128)), hn::Set(I16(), -256));
+      const Ints taken = hn::And(hn::BitCast(I32(), all), hn::BitCast(I32(), second));
+      hn::Store(hn::Xor(all, hn::BitCast(I8(), taken)), I8(), codes + index);
+      HWY_ALIGN std::int32_t quads[kMaxStep / 4];  // NOLINT(modernize-avoid-c-arrays)
+      hn::Store(taken, I32(), quads);
+      for (auto set = hn::BitsFromMask(I32(), hn::Ne(taken, ints(0))); set != 0; set &= set - 1) {
+        const int lane = __builtin_ctzll(set);
+        spills[count++] = {static_cast<std::int32_t>(index / 4 + lane), quads[lane]};
+      }
+    }
+#endif
+  }
+  static_cast<void>(spills);
+  // The product's sums may wrap around on the way, and so may this.
+  row.offset =
+      static_cast<std::int32_t>(std::int64_t{-kWeightOffset} * hn::ReduceSum(I32(), total));
+  row.spills = count;
+}
+
+}  // namespace onepass::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,285 @@
+// The matrix product: one micro-kernel for floats and one for int8, over tiles of any shape.
+
+#define ONEPASS_WITH_DOT_TARGETS
+#include "cpu/simd/dispatch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/gemm/gemm.cc"
+#include <hwy/foreach_target.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "cpu/gemm/dot-inl.h"
+#include "cpu/simd/codes-inl.h"
+#include "cpu/simd/forms-inl.h"
+#include "cpu/simd/row_scale.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onepass::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Stands for int8 among the formats of weights. A lane takes four codes at a time.
+struct Int8 {
+  static constexpr std::int64_t kSize = 4;
+};
+
+/// A tile's sums fill the registers, but for a row of weights and an element of the left side.
+template <class Format>
+inline constexpr int kTallRows = HWY_TARGET == HWY_SSE2                                   ? 2
+                                 : HWY_TARGET == HWY_AVX2 && std::is_same_v<Format, Int8> ? 4
+                                                                                          : 6;
+inline constexpr int kTallVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
+/// One row needs several panels in flight to hide the latency of its sums.
+inline constexpr int kRowVectors = !HWY_TARGET_IS_SVE && HWY_MAX_BYTES <= 32 ? 8 : 4;
+/// The narrowest tile, which divides a panel.
+inline constexpr int kNarrowVectors = HWY_TARGET_IS_SVE ? 1 : kPanel * 4 / HWY_MAX_BYTES;
+
+/// Some rows, some columns and a range of k.
+struct Tile {
+  const std::byte* left;
+  std::int64_t left_stride;
+  const std::byte* weights;
+  std::int64_t panel_stride;
+  std::int64_t count;  ///< of k, or of its quads
+  const float* start;  ///< what the sums are added to
+  std::int64_t start_stride;
+  const float* scales;
+  float* out;
+  std::int64_t out_stride;
+  /// Between them, the tiles of one strip prefetch the next strip: so many bytes for each k.
+  const std::byte* ahead;
+  std::int64_t ahead_step;
+  std::int64_t ahead_period;  ///< so many k come to about one line
+  std::int64_t ahead_first;   ///< the first k to ask at, or -1
+};
+
+/// Maps the index of a tile's sum to its row and its vector. The longer side changes more slowly,
+/// so that only the shorter side's operands are held in registers.
+template <class Format, int kRows, int kVectors>
+struct Grid {
+  static constexpr std::int64_t kLine = kPanel * Format::kSize;  ///< bytes of a panel for each k
+
+  static constexpr int row(int index) {
+    return kRows < kVectors ? index % kRows : index / kVectors;
+  }
+  static HWY_INLINE std::int64_t column(int index) {
+    return lanes() * (kRows < kVectors ? index / kRows : index % kVectors);
+  }
+  static HWY_INLINE const std::byte* weights(const Tile& tile, int index, std::int64_t k) {
+    return tile.weights + column(index) / kPanel * tile.panel_stride +
+           column(index) % kPanel * Format::kSize + k * kLine;
+  }
+
+  /// Called for each k in turn. With one panel a tile, a prefetch costs less than a branch. With
+  /// several, asking for a line again and again takes the fill buffers that the weights need.
+  struct Prefetcher {
+    HWY_INLINE void operator()(const Tile& tile, std::int64_t k) {
+      if constexpr (kRows <= 2) return;
+      if constexpr (HWY_MAX_BYTES > 32) {
+        if (HWY_LIKELY(k != due)) return;
+        due += tile.ahead_period;
+      }
+      const std::int64_t width = kVectors * lanes();
+#pragma GCC unroll 4
+      for (std::int64_t panel = 0; panel * kPanel < width; ++panel) {
+        __builtin_prefetch(tile.ahead + panel * tile.panel_stride + k * tile.ahead_step, 0, 2);
+      }
+    }
+
+    std::int64_t due;
+  };
+};
+
+// The sums are a pack of parameters, because SVE vectors cannot form an array.
+
+template <class G, class Format, int... kIndex, class... Sums>
+HWY_INLINE void sum_floats(const Tile& tile, std::integer_sequence<int, kIndex...> /*indices*/,
+                           Sums... sums) {
+  typename G::Prefetcher prefetch{tile.ahead_first};
+#pragma GCC unroll 2
+  for (std::int64_t k = 0; k < tile.count; ++k) {
+    prefetch(tile, k);
+    ((sums = hn::MulAdd(hn::Set(F32(), as<float>(tile.left + G::row(kIndex) * tile.left_stride)[k]),
+                        Format::widen(G::weights(tile, kIndex, k)), sums)),
+     ...);
+  }
+  const auto finish = [&](Vector sum, int row, std::int64_t column) ONEPASS_LAMBDA {
+    hn::StoreU(hn::Add(sum, hn::LoadU(F32(), tile.start + row * tile.start_stride + column)), F32(),
+               tile.out + row * tile.out_stride + column);
+  };
+  (finish(sums, G::row(kIndex), G::column(kIndex)), ...);
+}
+
+template <class G, int kRows, int... kIndex, class... Sums>
+HWY_INLINE void sum_codes(const Tile& tile, std::integer_sequence<int, kIndex...> /*indices*/,
+                          Sums... sums) {
+  const auto header = [&](int row) ONEPASS_LAMBDA {
+    return as<CodeRow>(tile.left + row * tile.left_stride);
+  };
+  const auto codes = [&](int row) ONEPASS_LAMBDA {
+    return tile.left + row * tile.left_stride + sizeof(CodeRow);
+  };
+  ((sums = ints(header(G::row(kIndex))->offset)), ...);
+  typename G::Prefetcher prefetch{tile.ahead_first};
+#pragma GCC unroll 2
+  for (std::int64_t k = 0; k < tile.count; ++k) {
+    prefetch(tile, k);
+    ((sums = dot(sums, G::weights(tile, kIndex, k), codes(G::row(kIndex)) + 4 * k)), ...);
+  }
+  if constexpr (kSpills) {
+#pragma GCC unroll 6
+    for (int row = 0; row < kRows; ++row) {
+      const auto* spill = as<Spill>(codes(row) + padded_codes(4 * tile.count));
+      for (const Spill* end = spill + header(row)->spills; spill != end; ++spill) {
+        ((sums = G::row(kIndex) == row
+                     ? dot(sums, G::weights(tile, kIndex, spill->quad), &spill->codes)
+                     : sums),
+         ...);
+      }
+    }
+  }
+  const auto finish = [&](Ints sum, int row, std::int64_t column) ONEPASS_LAMBDA {
+    const Vector scaled = hn::Mul(float_of(sum), hn::LoadU(F32(), tile.scales + column));
+    hn::StoreU(hn::MulAdd(scaled, hn::Set(F32(), header(row)->scale),
+                          hn::LoadU(F32(), tile.start + column)),
+               F32(), tile.out + row * tile.out_stride + column);
+  };
+  (finish(sums, G::row(kIndex), G::column(kIndex)), ...);
+}
+
+template <class Format, int kRows, int kVectors, int... kIndex>
+HWY_NOINLINE void sum_tile(const Tile& shared, std::integer_sequence<int, kIndex...> indices) {
+  using G = Grid<Format, kRows, kVectors>;
+  const Tile tile = shared;  // A copy, which no store can change.
+  if constexpr (std::is_same_v<Format, Int8>) {
+    sum_codes<G, kRows>(tile, indices, (static_cast<void>(kIndex), ints(0))...);
+  } else {
+    sum_floats<G, Format>(tile, indices, (static_cast<void>(kIndex), hn::Zero(F32()))...);
+  }
+}
+
+/// Runs the micro-kernel for `rows` rows, of at most kRows.
+template <class Format, int kRows, int kVectors>
+HWY_INLINE void sum_rows(const Tile& tile, std::int64_t rows) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return sum_rows<Format, kRows - 1, kVectors>(tile, rows);
+  }
+  sum_tile<Format, kRows, kVectors>(tile, std::make_integer_sequence<int, kRows * kVectors>());
+}
+
+/// Computes the whole strips of kVectors that fit from `column` on, and returns where they end.
+template <class Format, int kRows, int kVectors>
+HWY_INLINE std::int64_t multiply_strips(const Rows& rows, const Panels& panels,
+                                        const Product& product, std::int64_t column) {
+  constexpr bool kCodes = std::is_same_v<Format, Int8>;
+  constexpr std::int64_t kLine = kPanel * Format::kSize;
+  const std::int64_t width = kVectors * lanes();
+  const std::int64_t depth = kCodes ? ceil_div(panels.depth, 4) : panels.depth;
+  const std::int64_t run = kCodes ? depth : panels.run;
+  // Tiles of nearly equal height: a last one of a row or two would wait on its own sums.
+  const std::int64_t tiles = ceil_div(rows.count, kRows);
+  const std::int64_t height = rows.count / tiles;
+  const std::int64_t taller = rows.count % tiles;
+  Tile tile{};
+  tile.left_stride = rows.stride;
+  tile.panel_stride = panels.stride;
+  tile.out_stride = product.stride;
+  tile.ahead_step = ceil_div(kLine, tiles);
+  tile.ahead_period = kCacheLine / tile.ahead_step;
+  // A strip of one tile uses each weight once, and the hardware fetches them as fast as it can.
+  tile.ahead_first = tiles > 1 ? 0 : -1;
+  for (; column + width <= product.last; column += width) {
+    tile.scales = kCodes ? panels.scales + column : nullptr;
+    for (std::int64_t k = 0; k < depth; k += run) {
+      tile.count = std::min(run, depth - k);
+      tile.weights = panels.data + column / kPanel * panels.stride +
+                     column % kPanel * Format::kSize + k * kLine;
+      tile.ahead = tile.weights + ceil_div(width, kPanel) * panels.stride;
+      tile.left = rows.data + k * 4;
+      tile.out = product.data + (column - product.first);
+      tile.start_stride = k == 0 ? 0 : product.stride;
+      for (std::int64_t index = 0; index < tiles; ++index) {
+        const std::int64_t count = height + (index < taller ? 1 : 0);
+        tile.start = k == 0 ? panels.bias + column : tile.out;
+        sum_rows<Format, kRows, kVectors>(tile, count);
+        tile.left += count * rows.stride;
+        tile.out += count * product.stride;
+        tile.ahead += tile.count * tile.ahead_step;
+      }
+    }
+  }
+  return column;
+}
+
+template <class Format>
+HWY_NOINLINE void multiply_as(const Rows& rows, const Panels& panels, const Product& product) {
+  constexpr int kRows = kTallRows<Format>;
+  std::int64_t column = product.first;
+  if (rows.count == 1) {
+    column = multiply_strips<Format, 1, kRowVectors>(rows, panels, product, column);
+  } else if (rows.count <= kRows * kTallVectors / 4) {
+    column = multiply_strips<Format, kRows * kTallVectors / 4, 4>(rows, panels, product, column);
+  }
+  column = multiply_strips<Format, kRows, kTallVectors>(rows, panels, product, column);
+  if constexpr (kNarrowVectors < kTallVectors) {
+    multiply_strips<Format, kRows, kNarrowVectors>(rows, panels, product, column);
+  }
+}
+
+void multiply(const Rows& rows, const Panels& panels, const Product& product) {
+  if (panels.dtype == DType::kInt8) return multiply_as<Int8>(rows, panels, product);
+  with_format(panels.dtype, [&]<class Format>(Format)
+                                ONEPASS_LAMBDA { multiply_as<Format>(rows, panels, product); });
+}
+
+void prepare_codes(CodeRow& row, std::int64_t depth) {
+  std::fill(row.codes() + depth, row.codes() + padded_codes(depth), std::byte{0});
+  finish_codes(row, depth);
+}
+
+void encode_row(const float* values, std::int64_t depth, float peak, CodeRow& row) {
+  const Operand x = float_rows(values);
+  const RowScale scaling = row_scale(peak, 127);
+  const float multiplier = scaling.multiplier;
+  row.scale = scaling.scale;
+  sweep(0, depth, [&](auto at) ONEPASS_LAMBDA {
+    const Bytes codes =
+        multiplier == 0 ? hn::Zero(U8()) : encode_integer(U8(), load<Float32>(at, x), multiplier);
+    hn::Store(codes, U8(), as<std::uint8_t>(row.codes() + at.index));
+  });
+  finish_codes(row, depth);
+}
+
+void quantize_row(const float* values, std::int64_t depth, CodeRow& row) {
+  const Operand x = float_rows(values);
+  Ints peaks = ints(0);
+  sweep(0, depth, [&](auto at) ONEPASS_LAMBDA { peaks = raise_peak(peaks, load<Float32>(at, x)); });
+  HWY_NAMESPACE::encode_row(values, depth, peak_of(peaks), row);
+}
+
+}  // namespace
+}  // namespace onepass::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace onepass::cpu {
+
+void multiply(const Rows& rows, const Panels& panels, const Product& product) {
+  ONEPASS_DISPATCH(multiply)(rows, panels, product);
+}
+
+void prepare_codes(CodeRow& row, std::int64_t depth) {
+  ONEPASS_DISPATCH(prepare_codes)(row, depth);
+}
+
+void quantize_row(const float* values, std::int64_t depth, CodeRow& row) {
+  ONEPASS_DISPATCH(quantize_row)(values, depth, row);
+}
+
+void encode_row(const float* values, std::int64_t depth, float peak, CodeRow& row) {
+  ONEPASS_DISPATCH(encode_row)(values, depth, peak, row);
+}
+
+}  // namespace onepass::cpu
+#endif

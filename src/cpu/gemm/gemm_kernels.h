@@ -1,0 +1,78 @@
+#pragma once
+
+// The matrix product of LSTM, GRU and QuantizedLinear. Every result is one chain of sums in the
+// order of k, so its bits do not depend on the rows and columns that are computed beside it.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/arithmetic.h"
+#include "onepass/dtype.h"
+
+namespace onepass::cpu {
+
+/// Columns in a panel, on every target.
+inline constexpr std::int64_t kPanel = 16;
+
+/// Packed weights. A float panel is [depth][kPanel]. An int8 panel is [depth / 4][kPanel][4], and
+/// holds each code plus 128.
+struct Panels {
+  const std::byte* data;
+  std::int64_t stride;  ///< bytes from one panel to the next
+  std::int64_t depth;
+  std::int64_t run;     ///< floats are summed this many at a time, which limits rounding error
+  const float* bias;    ///< for each column
+  const float* scales;  ///< for each column; int8 only
+  DType dtype;
+};
+
+/// The left side of a product: rows of float32, or code rows for int8 panels.
+struct Rows {
+  const std::byte* data;
+  std::int64_t stride;  ///< in bytes
+  std::int64_t count;
+};
+
+/// Where a product goes: the columns from `first` to `last`, both multiples of kPanel.
+struct Product {
+  std::int64_t first;
+  std::int64_t last;
+  float* data;          ///< column `first` of the first row
+  std::int64_t stride;  ///< in floats
+};
+
+/// product = rows * panels + bias
+void multiply(const Rows& rows, const Panels& panels, const Product& product);
+
+/// The start of a code row. Its codes follow, padded to cache lines, and then its spills.
+struct alignas(kCacheLine) CodeRow {
+  float scale;
+  std::int32_t offset;  ///< what cancels the 128 in each weight
+  std::int32_t spills;
+
+  std::byte* codes() { return reinterpret_cast<std::byte*>(this + 1); }
+};
+
+/// Four codes that were taken out of a row, and are multiplied on their own.
+struct Spill {
+  std::int32_t quad;  ///< their position, divided by 4
+  std::int32_t codes;
+};
+
+constexpr std::int64_t padded_codes(std::int64_t depth) { return round_up(depth, kCacheLine); }
+
+/// Room for a header, the codes and the most spills that they can cause.
+constexpr std::int64_t code_row_bytes(std::int64_t depth) {
+  return odd_lines(kCacheLine + 3 * padded_codes(depth));
+}
+
+/// Completes a code row whose scale and `depth` codes are in place.
+void prepare_codes(CodeRow& row, std::int64_t depth);
+
+/// Makes a code row of floats, by dynamic_quant's rules.
+void quantize_row(const float* values, std::int64_t depth, CodeRow& row);
+
+/// The same, where their absolute maximum is known.
+void encode_row(const float* values, std::int64_t depth, float peak, CodeRow& row);
+
+}  // namespace onepass::cpu

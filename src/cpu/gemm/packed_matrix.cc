@@ -1,0 +1,195 @@
+#include "cpu/gemm/packed_matrix.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "base/strided.h"
+#include "cpu/recurrent/cell_kernels.h"
+#include "cpu/simd/line.h"
+#include "runtime/cpu_info.h"
+
+namespace onepass {
+namespace {
+
+using cpu::kPanel;
+using cpu::kUnitBlock;
+
+/// 128 * 127 times this is below 2^31.
+constexpr std::int64_t kMaxInt8Depth = 1 << 17;
+
+/// Few units mean large weights under the usual initializations, and so larger rounding errors;
+/// shorter runs cost such a small layer little.
+std::int64_t run_length(std::int64_t units) { return units < kUnitBlock ? 32 : 256; }
+
+/// A matrix from one of its rows on.
+Plane plane_of(const ConstTensor& matrix, std::int64_t row) {
+  const int size = size_of(matrix.dtype);
+  return {bytes_of(matrix) + row * matrix.stride(0) * size, matrix.stride(0) * size,
+          matrix.stride(1) * size};
+}
+
+Line line_at(const ConstTensor& vector, std::int64_t index) {
+  return {vector, index * vector.stride(0) * size_of(vector.dtype)};
+}
+
+/// The rows of one panel on their way in or out: codes plus 128, padded to quads.
+class PanelRows {
+ public:
+  PanelRows(const Checker& check, std::int64_t depth)
+      : check_(check),
+        depth_(depth),
+        stride_(round_up(depth, 4)),
+        codes_(allocate(check.op(), kPanel * stride_)) {}
+
+  /// Takes `count` rows from `row` on, and writes their scales.
+  void read(const MatrixSource& source, std::int64_t row, std::int64_t count, float* scales) const {
+    std::fill_n(codes_.get(), count * stride_, std::byte{0});
+    if (source.scales) {
+      copy_plane(plane_of(source.weights, row), {codes_.get(), stride_, 1}, count, depth_, 1);
+      line_at(source.scales, row).read(count, scales);
+    } else {
+      const OpenMpExecutor serial(1);
+      const ConstTensor& weights = source.weights;
+      dynamic_quant({{plane_of(weights, row).data, weights.dtype, {count, depth_}, weights.strides},
+                     source.multiplier},
+                    {{codes_.get(), DType::kInt8, {count, depth_}, {stride_, 1}},
+                     {scales, DType::kFloat32, {count}}},
+                    {.rotate = source.rotate}, {.executor = &serial});
+    }
+    flip(count);
+    const std::span codes(codes_.get(), static_cast<std::size_t>(count * stride_));
+    if (depth_ == kMaxInt8Depth && std::ranges::count(codes, std::byte{0}) > 0) {
+      check_.bad_value("int8 weights with ", depth_, " inputs must not hold -128");
+    }
+  }
+
+  void write(const Tensor& weights, std::int64_t row, std::int64_t count) const {
+    flip(count);
+    copy_plane({codes_.get(), stride_, 1}, plane_of(weights, row), count, depth_, 1);
+  }
+
+  /// The rows as the columns of a matrix with one element for each four codes.
+  Plane quads() const { return {codes_.get(), 4, stride_}; }
+
+ private:
+  void flip(std::int64_t count) const {
+    auto* quads = reinterpret_cast<std::uint32_t*>(codes_.get());
+    std::for_each_n(quads, count * stride_ / 4, [](std::uint32_t& quad) { quad ^= 0x80808080U; });
+  }
+
+  const Checker& check_;
+  std::int64_t depth_;
+  std::int64_t stride_;
+  Buffer codes_;
+};
+
+/// Calls body(row, column, count) for each panel, which holds so many rows of the matrix.
+template <class Body>
+void for_each_panel(const ColumnOrder& order, const Body& body) {
+  for (int gate = 0; gate < order.gates; ++gate) {
+    for (std::int64_t unit = 0; unit < order.units; unit += kPanel) {
+      body(order.source[static_cast<std::size_t>(gate)] * order.units + unit,
+           order.column(gate, unit), std::min(kPanel, order.units - unit));
+    }
+  }
+}
+
+}  // namespace
+
+std::int64_t ColumnOrder::block_width(std::int64_t unit) const {
+  return round_up(std::min(kUnitBlock, units - unit), kPanel);
+}
+
+std::int64_t ColumnOrder::column(int gate, std::int64_t unit) const {
+  const std::int64_t block = unit / kUnitBlock * kUnitBlock;
+  return block * gates + gate * block_width(block) + unit - block;
+}
+
+PackedMatrix::PackedMatrix(const Checker& check, const MatrixSource& source,
+                           const ColumnOrder& order) {
+  const std::int64_t depth = source.weights.shape[1];
+  const int size = source.quantize ? 4 : size_of(source.weights.dtype);
+  const std::int64_t elements = source.quantize ? ceil_div(depth, 4) : depth;
+  const std::int64_t stride = round_up(elements * kPanel * size, kCacheLine);
+  const std::int64_t columns = order.columns();
+  bytes_ = columns / kPanel * stride + 2 * columns * 4;
+  memory_ = allocate(check.op(), bytes_);
+  std::fill_n(memory_.get(), bytes_, std::byte{0});
+  Carver carver(memory_.get());
+  auto* data = carver.take<std::byte>(columns / kPanel * stride);
+  auto* scales = carver.take<float>(columns);
+  bias_ = carver.take<float>(columns);
+  panels_ = {data,
+             stride,
+             depth,
+             run_length(order.units),
+             bias_,
+             scales,
+             source.quantize ? DType::kInt8 : source.weights.dtype};
+
+  std::optional<PanelRows> codes;
+  if (source.quantize) codes.emplace(check, depth);
+  for_each_panel(order, [&](std::int64_t row, std::int64_t column, std::int64_t count) {
+    Plane from = plane_of(source.weights, row);
+    std::swap(from.row_stride, from.column_stride);
+    if (codes) codes->read(source, row, count, scales + column);
+    copy_plane(codes ? codes->quads() : from,
+               {data + column / kPanel * stride, kPanel * size, size}, elements, count, size);
+    if (source.bias) line_at(source.bias, row).read(count, bias_ + column);
+  });
+}
+
+void PackedMatrix::unpack(const Checker& check, const ColumnOrder& order, const Tensor& weights,
+                          const Tensor& scales, const Tensor& bias) const {
+  const PanelRows codes(check, panels_.depth);
+  for_each_panel(order, [&](std::int64_t row, std::int64_t column, std::int64_t count) {
+    copy_plane(
+        {const_cast<std::byte*>(panels_.data) + column / kPanel * panels_.stride, kPanel * 4, 4},
+        codes.quads(), ceil_div(panels_.depth, 4), count, 4);
+    codes.write(weights, row, count);
+    line_at(scales, row).write(count, panels_.scales + column);
+    if (bias) line_at(bias, row).write(count, bias_ + column);
+  });
+}
+
+void PackedMatrix::shift_bias(const ColumnOrder& order, int gate, float amount) {
+  for (std::int64_t unit = 0; unit < order.units; ++unit) bias_[order.column(gate, unit)] += amount;
+}
+
+bool wants_int8(const Checker& check, std::optional<QuantType> quantize) {
+  if (quantize && *quantize != QuantType::kInt8) {
+    check.bad_value("quantize must be int8 or left out, got ", name_of(*quantize));
+  }
+  return quantize.has_value();
+}
+
+void check_weight_types(const Checker& check, Argument weights, Argument scales) {
+  if (weights.tensor.dtype != DType::kInt8) {
+    check.floating(weights);
+    if (scales.tensor) check.bad_type(scales.name, " needs an int8 ", weights.name);
+  } else if (!scales.tensor) {
+    check.bad_type(weights.name, " must be float32, float16 or bfloat16, or come with ",
+                   scales.name, ", got int8");
+  } else if (scales.tensor.dtype != DType::kFloat32) {
+    check.bad_type(scales.name, " must be float32, got ", scales.tensor.dtype);
+  }
+}
+
+void check_int8_depth(const Checker& check, std::string_view name, std::int64_t depth) {
+  if (depth > kMaxInt8Depth) {
+    check.bad_value(name, " must take at most ", kMaxInt8Depth, " inputs in int8, got ", depth);
+  }
+}
+
+double product_time(double rows, double weights, DType dtype) {
+  // Multiply-adds and bytes in a nanosecond, measured on Zen 3 and Zen 4.
+  const double rate = dtype != DType::kInt8                    ? 40
+                      : active_target() == Target::kAvx512Vnni ? 160
+                                                               : 80;
+  const double bytes = weights * size_of(dtype);
+  const double bandwidth = bytes <= static_cast<double>(cache_sizes().l2) ? 70 : 45;
+  return std::max(rows * weights / rate, bytes / bandwidth);
+}
+
+}  // namespace onepass

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "base/checker.h"
+#include "cpu/gemm/gemm_kernels.h"
+#include "onepass/quant.h"
+#include "runtime/buffer.h"
+
+namespace onepass {
+
+/// Which row of a weight matrix each packed column holds. The matrix has `gates` runs of `units`
+/// rows. Packed, each block of units has all its gates together, padded to whole panels.
+struct ColumnOrder {
+  std::int64_t units;
+  int gates = 1;
+  std::array<int, 4> source{0, 1, 2, 3};  ///< the run that each gate comes from
+
+  std::int64_t columns() const { return gates * round_up(units, cpu::kPanel); }
+  /// The columns of one gate in the block that starts at this unit.
+  std::int64_t block_width(std::int64_t unit) const;
+  std::int64_t column(int gate, std::int64_t unit) const;
+};
+
+/// What a product's weights are made of. All but `weights` are optional.
+struct MatrixSource {
+  ConstTensor weights{};     ///< [gates * units, depth]: floats, or int8 with their scales
+  ConstTensor scales{};      ///< [gates * units]
+  ConstTensor bias{};        ///< [gates * units]
+  bool quantize = false;     ///< must be set for int8 weights
+  ConstTensor multiplier{};  ///< [depth]; applied to float weights before they are quantized
+  bool rotate = false;       ///< likewise
+};
+
+/// The weights and bias of a product, in the layout that the kernel streams.
+class PackedMatrix {
+ public:
+  PackedMatrix() = default;
+  PackedMatrix(const Checker& check, const MatrixSource& source, const ColumnOrder& order);
+
+  /// Writes an int8 matrix as it would be given. `bias` may be absent.
+  void unpack(const Checker& check, const ColumnOrder& order, const Tensor& weights,
+              const Tensor& scales, const Tensor& bias) const;
+
+  /// Adds to the bias of every unit of one gate.
+  void shift_bias(const ColumnOrder& order, int gate, float amount);
+
+  const cpu::Panels& panels() const { return panels_; }
+  std::int64_t bytes() const { return bytes_; }
+
+ private:
+  Buffer memory_;
+  std::int64_t bytes_ = 0;
+  float* bias_ = nullptr;
+  cpu::Panels panels_{};
+};
+
+/// Checks a `quantize` option, and returns whether it asks for int8.
+bool wants_int8(const Checker& check, std::optional<QuantType> quantize);
+
+/// Checks that a matrix is float and has no scales, or int8 and has float32 ones.
+void check_weight_types(const Checker& check, Argument weights, Argument scales);
+
+/// Refuses weights whose rows are too long for their int8 product to fit 32 bits.
+void check_int8_depth(const Checker& check, std::string_view name, std::int64_t depth);
+
+/// Nanoseconds that one core takes to multiply `rows` rows by so many weights of a type.
+double product_time(double rows, double weights, DType dtype);
+
+}  // namespace onepass

@@ -1,0 +1,210 @@
+// The public faces of the int8 linear layers: one layer, a group and an MLP.
+
+#include "onepass/linear.h"
+
+#include "cpu/linear/linear_call.h"
+#include "schema/activation.h"
+
+namespace onepass {
+namespace {
+
+constexpr Checker kLinear("QuantizedLinear");
+constexpr Checker kGroup("QuantizedLinearGroup");
+constexpr Checker kMlp("QuantizedMLP");
+
+/// The result of a call with so many inputs and outputs.
+TensorType infer_product(const Checker& check, std::int64_t inputs, std::int64_t outputs,
+                         const QuantizedLinearInputs& in, DType dtype) {
+  check.required({"y", in.y});
+  const bool quantized = in.y.dtype == DType::kInt8;
+  if (quantized) {
+    check.required({"scale", in.scale});
+    if (in.scale.dtype != DType::kFloat32) {
+      check.bad_type("scale must be float32, got ", in.scale.dtype);
+    }
+  } else if (in.scale) {
+    check.bad_type("y must be int8, got ", in.y.dtype, "; float rows come without a scale");
+  } else {
+    check.rows({"y", in.y});
+  }
+  if (in.y.shape.rank() == 0) check.bad_value("y must have at least one axis, got a scalar");
+  check.matches({"y", in.y}, in.y.shape.with(-1, inputs));
+  Shape shape = check.matches({"scale", in.scale}, in.y.shape.slice(0, in.y.shape.rank() - 1));
+  shape.push_back(outputs);
+  return {check.result_dtype(dtype, quantized ? DType::kFloat32 : in.y.dtype),
+          check.floats({"residual", in.residual}, shape)};
+}
+
+/// How many results a layer with so many outputs has, after its activation and gate.
+std::int64_t activated_width(const Checker& check, std::int64_t outputs, Activation activation,
+                             std::optional<Gate> gate) {
+  if (gate || activation != Activation::kNone) check_activation(check, activation);
+  if (!gate || outputs == kUnknown) return outputs;
+  if (outputs % 2 != 0) check.bad_value("a gate needs an even number of outputs, got ", outputs);
+  return outputs / 2;
+}
+
+TensorType infer_layer(const Shape& weight, const QuantizedLinearInputs& in,
+                       const QuantizedLinearOptions& options) {
+  const std::int64_t width = activated_width(kLinear, weight[0], options.activation, options.gate);
+  return infer_product(kLinear, weight[1], width, in, options.dtype);
+}
+
+Projection projection_of(const PackedLinear& layer, Activation activation = Activation::kNone,
+                         std::optional<Gate> gate = {}) {
+  if (!gate) return {{&layer}, layer.shape()[0], activation};
+  const std::int64_t half = layer.shape()[0] / 2;
+  const std::int64_t first = gate == Gate::kSecond ? half : 0;
+  return {{&layer, first}, half, activation, {&layer, half - first}};
+}
+
+/// Every task reads whole rows of y, so only the residual may be the result's memory.
+void check_memory(const Checker& check, const QuantizedLinearInputs& in, const Tensor& out,
+                  const TensorType& type, const Context& context) {
+  check.memory({{"y", in.y}, {"scale", in.scale}}, {{"out", out, type, false}}, context);
+  if (in.residual) check.memory({{"residual", in.residual}}, {{"out", out, type}}, context);
+}
+
+void check_read_alike(const Checker& check, const PackedLinear& first, const PackedLinear& other) {
+  if (first.shape()[1] != other.shape()[1]) {
+    check.bad_value("layers that read the same rows must take as many inputs, got ",
+                    first.shape()[1], " and ", other.shape()[1]);
+  }
+  if (!first.reads_like(other)) {
+    check.bad_value("layers that read the same rows must have the same smooth_scale and rotation");
+  }
+}
+
+}  // namespace
+
+QuantizedLinear::QuantizedLinear(const QuantizedLinearWeights& weights)
+    : packed_(share<PackedLinear>(kLinear.op(), kLinear, weights)) {}
+
+std::int64_t QuantizedLinear::packed_bytes() const { return packed_->bytes(); }
+
+bool QuantizedLinear::rotates() const { return packed_->rotates(); }
+
+LinearInt8Weights<TensorType> QuantizedLinear::int8_weight_types() const {
+  return packed_->int8_weight_types();
+}
+
+void QuantizedLinear::int8_weights(const LinearInt8Weights<Tensor>& out) const {
+  const auto types = int8_weight_types();
+  kLinear.memory({},
+                 {{"weight", out.weight, types.weight},
+                  {"bias", out.bias, types.bias},
+                  {"weight_scale", out.weight_scale, types.weight_scale},
+                  {"smooth_scale", out.smooth_scale, types.smooth_scale}},
+                 {});
+  packed_->unpack(kLinear, out);
+}
+
+void QuantizedLinear::dequantized_weight(const Tensor& out) const {
+  kLinear.memory({}, {{"out", out, {DType::kFloat32, packed_->shape()}}}, {});
+  packed_->dequantize(kLinear, out);
+}
+
+TensorType QuantizedLinear::infer(const QuantizedLinearInputs& in,
+                                  const QuantizedLinearOptions& options) const {
+  return infer_layer(packed_->shape(), in, options);
+}
+
+void QuantizedLinear::operator()(const QuantizedLinearInputs& in, const Tensor& out,
+                                 const QuantizedLinearOptions& options,
+                                 const Context& context) const {
+  check_memory(kLinear, in, out, infer(in, options), context);
+  LinearCall call(in);
+  call.add_output(projection_of(*packed_, options.activation, options.gate), out);
+  call.run(kLinear, context);
+}
+
+TensorType infer_quantized_linear(const QuantizedLinearWeights& weights,
+                                  const QuantizedLinearInputs& in,
+                                  const QuantizedLinearOptions& options) {
+  return infer_layer(check_linear_weights(kLinear, weights), in, options);
+}
+
+QuantizedLinearGroup::QuantizedLinearGroup(std::span<const QuantizedLinear> layers) {
+  if (layers.empty() || layers.size() > kMaxLayers) {
+    kGroup.bad_value("there must be from 1 to ", kMaxLayers, " layers, got ", layers.size());
+  }
+  for (std::size_t index = 0; index < layers.size(); ++index) {
+    layers_[index] = layers[index].packed_;
+    check_read_alike(kGroup, *layers_[0], *layers_[index]);
+  }
+}
+
+std::int64_t QuantizedLinearGroup::packed_bytes() const {
+  std::int64_t bytes = 0;
+  for (const auto& layer : layers_) bytes += layer ? layer->bytes() : 0;
+  return bytes;
+}
+
+QuantizedLinearGroup::Results<TensorType> QuantizedLinearGroup::infer(
+    const QuantizedLinearInputs& in, const ResultOptions& options) const {
+  if (in.residual) kGroup.bad_value("residual must be left out, as there are several results");
+  const TensorType any = infer_product(kGroup, layers_[0]->shape()[1], kUnknown, in, options.dtype);
+  Results<TensorType> types;
+  for (std::size_t index = 0; index < kMaxLayers && layers_[index]; ++index) {
+    types[index] = {any.dtype, any.shape.with(-1, layers_[index]->shape()[0])};
+  }
+  return types;
+}
+
+void QuantizedLinearGroup::operator()(const QuantizedLinearInputs& in, const Results<Tensor>& out,
+                                      const ResultOptions& options, const Context& context) const {
+  const Results<TensorType> types = infer(in, options);
+  kGroup.memory({{"y", in.y}, {"scale", in.scale}},
+                {{"0", out[0], types[0], false},
+                 {"1", out[1], types[1], false},
+                 {"2", out[2], types[2], false},
+                 {"3", out[3], types[3], false}},
+                context);
+  LinearCall call(in);
+  for (std::size_t index = 0; index < kMaxLayers && layers_[index]; ++index) {
+    call.add_output(projection_of(*layers_[index]), out[index]);
+  }
+  call.run(kGroup, context);
+}
+
+QuantizedMlp::QuantizedMlp(const QuantizedLinear& up, const QuantizedLinear& down,
+                           Activation activation, std::optional<Gate> gate)
+    : up_(up.packed_), down_(down.packed_), activation_(activation), half_(gate) {
+  check_activation(kMlp, activation);
+  const std::int64_t width = activated_width(kMlp, up_->shape()[0], activation, gate);
+  if (down_->shape()[1] != width) {
+    kMlp.bad_value("down must take the ", width, " results of up, got ", down_->shape()[1],
+                   " inputs");
+  }
+}
+
+QuantizedMlp::QuantizedMlp(const QuantizedLinear& gate, const QuantizedLinear& up,
+                           const QuantizedLinear& down, Activation activation)
+    : QuantizedMlp(up, down, activation) {
+  gate_ = gate.packed_;
+  if (gate_->shape() != up_->shape()) {
+    kMlp.bad_value("gate must have up's shape ", up_->shape(), ", got ", gate_->shape());
+  }
+  check_read_alike(kMlp, *gate_, *up_);
+}
+
+std::int64_t QuantizedMlp::packed_bytes() const {
+  return (gate_ ? gate_->bytes() : 0) + up_->bytes() + down_->bytes();
+}
+
+TensorType QuantizedMlp::infer(const QuantizedLinearInputs& in,
+                               const ResultOptions& options) const {
+  return infer_product(kMlp, up_->shape()[1], down_->shape()[0], in, options.dtype);
+}
+
+void QuantizedMlp::operator()(const QuantizedLinearInputs& in, const Tensor& out,
+                              const ResultOptions& options, const Context& context) const {
+  check_memory(kMlp, in, out, infer(in, options), context);
+  Projection hidden = projection_of(gate_ ? *gate_ : *up_, activation_, half_);
+  if (gate_) hidden.up = {up_.get()};
+  LinearCall call(in, hidden);
+  call.add_output(projection_of(*down_), out);
+  call.run(kMlp, context);
+}
+
+}  // namespace onepass

@@ -1,0 +1,268 @@
+#include "cpu/linear/linear_call.h"
+
+#include <algorithm>
+
+#include "cpu/rows/row_kernels.h"
+#include "cpu/rows/row_plan.h"
+#include "runtime/float_mode.h"
+#include "runtime/launch.h"
+#include "runtime/parallel.h"
+
+namespace onepass {
+namespace {
+
+using cpu::kPanel;
+
+/// Enough rows in a block to repay streaming the weights from the cache, and from memory.
+constexpr std::int64_t kOwnRows = 48;
+constexpr std::int64_t kSharedRows = 64;
+constexpr std::int64_t kTileRows = 4;
+/// With fewer rows for each task, the tasks share out the weights instead.
+constexpr std::int64_t kLeastOwnRows = 24;
+/// Rows that are quantized at a time.
+constexpr std::int64_t kStagedRows = 4;
+/// A strip of a block's products stays in the cache. One that starts inside a panel takes another.
+constexpr std::int64_t kStripColumns = 128;
+constexpr std::int64_t kProductStride = odd_lines(4 * (kStripColumns + kPanel)) / 4;
+/// Nanoseconds that one core takes to smooth, rotate and quantize an element.
+constexpr double kPerStagedElement = 0.4;
+
+std::int64_t depth_of(const Projection& projection) {
+  return projection.activated.layer->shape()[1];
+}
+
+std::int64_t weights_of(const Projection& projection) {
+  return projection.width * depth_of(projection) * (projection.up.layer == nullptr ? 1 : 2);
+}
+
+std::int64_t hidden_stride(const Projection& hidden) { return odd_lines(4 * hidden.width) / 4; }
+
+cpu::CodeRow& code_row(const cpu::Rows& rows, std::int64_t index) {
+  return *reinterpret_cast<cpu::CodeRow*>(const_cast<std::byte*>(rows.data) + index * rows.stride);
+}
+
+void quantize_for(const PackedLinear& layer, const cpu::Operand& x, float* scratch,
+                  cpu::CodeRow& row) {
+  const float* smooth = layer.smooth_scale();
+  const std::int64_t depth = layer.shape()[1];
+  const float peak = cpu::smooth_and_rotate(
+      {x, {}, smooth == nullptr ? cpu::Operand{} : cpu::float_rows(smooth), layer.rotates()}, depth,
+      scratch);
+  cpu::encode_row(scratch, depth, peak, row);
+}
+
+/// Computes `width` of the columns, from `column` on, in `buffer`.
+cpu::Operand multiply(const cpu::Rows& rows, const Projection::Columns& columns,
+                      std::int64_t column, std::int64_t width, float* buffer) {
+  if (columns.layer == nullptr) return {};
+  const std::int64_t first = columns.first + column;
+  cpu::multiply(rows, columns.layer->panels(),
+                {first - first % kPanel, round_up(first + width, kPanel), buffer, kProductStride});
+  return cpu::float_rows(buffer + first % kPanel, kProductStride);
+}
+
+/// Multiplies straight into `to` and returns true, if the product is all that there is to do.
+bool multiply_in_place(const cpu::Rows& rows, const Projection& projection, std::int64_t column,
+                       std::int64_t width, const cpu::Operand& to) {
+  const bool aligned = (reinterpret_cast<std::intptr_t>(to.data) | to.stride) % 4 == 0;
+  if (projection.activation != Activation::kNone || width % kPanel != 0 ||
+      to.dtype != DType::kFloat32 || !aligned) {
+    return false;
+  }
+  cpu::multiply(rows, projection.activated.layer->panels(),
+                {column, column + width, reinterpret_cast<float*>(to.data), to.stride / 4});
+  return true;
+}
+
+/// The width of a projection's strips. Narrow ones share out evenly, but one row runs best through
+/// four panels at a time.
+std::int64_t strip_width(const Projection& projection, int tasks) {
+  if (tasks == 1 || projection.width >= 4 * tasks * kStripColumns) return kStripColumns;
+  return projection.width >= tasks * 4 * kPanel ? 4 * kPanel : kPanel;
+}
+
+}  // namespace
+
+LinearCall::Output::Output(const Projection& own, const Tensor& tensor, const ConstTensor& added)
+    : projection(own),
+      grid(tensor.shape, tensor.shape.rank() - 1),
+      residual(grid.input(added)),
+      result(grid.output(tensor)) {}
+
+LinearCall::LinearCall(const QuantizedLinearInputs& in, std::optional<Projection> hidden)
+    : in_(in),
+      grid_(in.y.shape, in.y.shape.rank() - 1),
+      y_(grid_.input(in.y)),
+      scale_(grid_.scalars(in.scale)),
+      hidden_(hidden) {}
+
+void LinearCall::add_output(const Projection& projection, const Tensor& out) {
+  outputs_[output_count_++].emplace(projection, out, in_.residual);
+}
+
+const LinearCall::Output& LinearCall::output(std::size_t index) const {
+  return *outputs_[index];  // NOLINT(bugprone-unchecked-optional-access)
+}
+
+LinearCall::Space LinearCall::carve_space(Carver& carver) const {
+  std::int64_t copies = grid_.scratch_bytes({kStagedRows, grid_.columns()});
+  for (std::size_t index = 0; index < output_count_; ++index) {
+    copies = std::max(copies, output(index).grid.scratch_bytes({height_, kStripColumns}));
+  }
+  return {carver.take<float>(std::max(grid_.columns(), depth_of(output(0).projection))),
+          carver.take<float>(height_ * kProductStride),
+          carver.take<float>(height_ * kProductStride), carver.take<std::byte>(copies)};
+}
+
+LinearCall::Space LinearCall::space_of(const Block& block, int task) const {
+  Carver carver(block.spaces + task * task_bytes_);
+  return carve_space(carver);
+}
+
+void LinearCall::run(const Checker& check, const Context& context) {
+  const FloatMode mode;
+  const std::int64_t rows = grid_.rows();
+  std::int64_t weights = hidden_ ? weights_of(*hidden_) : 0;
+  for (std::size_t index = 0; index < output_count_; ++index) {
+    weights += weights_of(output(index).projection);
+  }
+  const double work =
+      product_time(static_cast<double>(rows), static_cast<double>(weights), DType::kInt8);
+  const int tasks = rows == 0 ? 1 : task_count(context, work);
+  // Either each task takes its own blocks through the whole call, or all share one block at a time.
+  const bool own = rows >= tasks * kLeastOwnRows && weights <= cached_bytes(tasks);
+  const int owners = own ? tasks : 1;
+  const std::int64_t blocks = round_up(ceil_div(rows, own ? kOwnRows : kSharedRows), owners);
+  // Blocks are as even as whole tiles of the product allow.
+  const std::int64_t tiles = ceil_div(rows, kTileRows);
+  const auto start = [&](std::int64_t index) {
+    return std::min(rows, (tiles / blocks * index + tiles % blocks * index / blocks) * kTileRows);
+  };
+  height_ = blocks == 0 ? 0 : std::min(rows, ceil_div(tiles, blocks) * kTileRows);
+
+  Carver counter;
+  carve_space(counter);
+  task_bytes_ = counter.used();
+  const std::int64_t depth = std::max(grid_.columns(), depth_of(output(0).projection));
+  const std::int64_t code_bytes = height_ * cpu::code_row_bytes(depth);
+  const std::int64_t block_bytes =
+      code_bytes + (hidden_ ? height_ * hidden_stride(*hidden_) * 4 : 0);
+  const Plan plan{Strategy::kNormal, tasks,
+                  scratch_size(owners * block_bytes + tasks * task_bytes_)};
+  launch(check, in_.y, plan, context, [&](std::byte* scratch) {
+    parallel_for(context, owners, blocks, [&](int owner, std::int64_t index) {
+      std::byte* const shared = scratch + owner * block_bytes;
+      run_block(context, {.first = start(index),
+                          .rows = start(index + 1) - start(index),
+                          .codes = shared,
+                          .hidden = reinterpret_cast<float*>(shared + code_bytes),
+                          .spaces = scratch + owners * block_bytes + owner * task_bytes_,
+                          .tasks = tasks / owners});
+    });
+  });
+}
+
+void LinearCall::run_block(const Context& context, const Block& block) const {
+  // Calls body(space, first, rows) for a few rows of the block at a time.
+  const auto stage = [&](const Projection& reader, const auto& body) {
+    const double work = kPerStagedElement * static_cast<double>(block.rows * depth_of(reader));
+    parallel_for(context, block.tasks == 1 ? 1 : std::min(block.tasks, task_count(context, work)),
+                 ceil_div(block.rows, kStagedRows), [&](int task, std::int64_t piece) {
+                   const std::int64_t first = piece * kStagedRows;
+                   body(space_of(block, task), first, std::min(kStagedRows, block.rows - first));
+                 });
+  };
+  const Projection& last = output(0).projection;
+  stage(hidden_.value_or(last), [&](const Space& space, std::int64_t first, std::int64_t rows) {
+    stage_input(block, space, first, rows);
+  });
+  if (hidden_) {
+    const Projection& up = *hidden_;
+    const cpu::Operand hidden = cpu::float_rows(block.hidden, hidden_stride(up));
+    const std::int64_t strip = strip_width(up, block.tasks);
+    parallel_for(
+        context, block.tasks, ceil_div(up.width, strip), [&](int task, std::int64_t piece) {
+          const std::int64_t column = piece * strip;
+          const std::int64_t width = std::min(strip, up.width - column);
+          cpu::GateOperands operands = products(block, space_of(block, task), up, column, width);
+          operands.y = hidden.column(column);
+          cpu::epilogue(operands, {block.rows, width});
+        });
+    stage(last, [&](const Space& space, std::int64_t first, std::int64_t rows) {
+      for (std::int64_t row = first; row < first + rows; ++row) {
+        quantize_for(*last.activated.layer, hidden.row(row), space.row,
+                     code_row(code_rows(block, last), row));
+      }
+    });
+  }
+  const std::int64_t strip = strip_width(last, block.tasks);
+  const auto strips_of = [&](std::size_t index) {
+    return ceil_div(output(index).projection.width, strip);
+  };
+  std::int64_t strips = 0;
+  for (std::size_t index = 0; index < output_count_; ++index) strips += strips_of(index);
+  parallel_for(context, block.tasks, strips, [&](int task, std::int64_t piece) {
+    std::size_t index = 0;
+    for (; piece >= strips_of(index); ++index) piece -= strips_of(index);
+    const std::int64_t column = piece * strip;
+    write_strip(block, space_of(block, task), output(index), column,
+                std::min(strip, output(index).projection.width - column));
+  });
+}
+
+cpu::Rows LinearCall::code_rows(const Block& block, const Projection& reader) {
+  return {block.codes, cpu::code_row_bytes(depth_of(reader)), block.rows};
+}
+
+cpu::GateOperands LinearCall::products(const Block& block, const Space& space,
+                                       const Projection& projection, std::int64_t column,
+                                       std::int64_t width) {
+  const cpu::Rows rows = code_rows(block, projection);
+  cpu::GateOperands operands{};
+  operands.gate = multiply(rows, projection.activated, column, width, space.activated);
+  operands.up = multiply(rows, projection.up, column, width, space.up);
+  operands.activation = projection.activation;
+  return operands;
+}
+
+void LinearCall::stage_input(const Block& block, const Space& space, std::int64_t first,
+                             std::int64_t rows) const {
+  const Projection reader = hidden_.value_or(output(0).projection);
+  const cpu::Rows codes = code_rows(block, reader);
+  const std::int64_t depth = grid_.columns();
+  grid_.for_each_run({block.first + first, 0, {rows, depth}}, [&](Tile& tile) {
+    grid_.open(tile, tile, space.copies);
+    for (std::int64_t row = 0; row < tile.extent.rows; ++row) {
+      cpu::CodeRow& staged = code_row(codes, tile.row - block.first + row);
+      if (scale_ == kAbsent) {
+        quantize_for(*reader.activated.layer, tile[y_].row(row), space.row, staged);
+      } else {
+        staged.scale = tile[scale_].scalar(row);
+        std::copy_n(tile[y_].row(row).data, depth, staged.codes());
+        cpu::prepare_codes(staged, depth);
+      }
+    }
+  });
+}
+
+void LinearCall::write_strip(const Block& block, const Space& space, const Output& output,
+                             std::int64_t column, std::int64_t width) const {
+  std::optional<cpu::GateOperands> whole;
+  output.grid.for_each_run({block.first, column, {block.rows, width}}, [&](Tile& tile) {
+    output.grid.open(tile, tile, space.copies);
+    const bool plain = output.residual == kAbsent && tile.extent.rows == block.rows;
+    if (!plain || !multiply_in_place(code_rows(block, output.projection), output.projection, column,
+                                     width, tile[output.result])) {
+      if (!whole) whole = products(block, space, output.projection, column, width);
+      cpu::GateOperands operands = *whole;
+      operands.gate = operands.gate.row(tile.row - block.first);
+      operands.up = operands.up.row(tile.row - block.first);
+      operands.residual = tile[output.residual];
+      operands.y = tile[output.result];
+      cpu::epilogue(operands, tile.extent);
+    }
+    output.grid.close(tile);
+  });
+}
+
+}  // namespace onepass

@@ -1,0 +1,243 @@
+// layer_norm, rms_norm, add_layer_norm and add_rms_norm: four faces of one operator.
+
+#include "onepass/norm.h"
+
+#include "base/checker.h"
+#include "cpu/rows/row_operator.h"
+
+namespace onepass {
+namespace {
+
+constexpr Checker kLayerNorm("layer_norm");
+constexpr Checker kRmsNorm("rms_norm");
+constexpr Checker kAddLayerNorm("add_layer_norm");
+constexpr Checker kAddRmsNorm("add_rms_norm");
+
+const ConstTensor kNoInput;
+const Tensor kNoOutput;
+
+/// The arguments of any of the four.
+struct Norm {
+  const Checker& check;
+  bool centered;
+  bool adds;
+  const ConstTensor& x1;
+  const ConstTensor& x2;
+  const ConstTensor& bias;
+  const ConstTensor& gamma;
+  const ConstTensor& beta;
+  double epsilon;
+  double gamma_offset;
+  DType dtype;
+  int axis = -1;
+  bool return_stats = false;
+  bool return_sum = false;
+
+  std::string_view x1_name() const { return adds ? "x1" : "x"; }
+  int first_axis(const Shape& shape) const { return axis < 0 ? axis + shape.rank() : axis; }
+};
+
+struct NormTypes {
+  TensorType y;
+  TensorType sum;
+  TensorType stats;
+};
+
+struct NormOutputs {
+  const Tensor& y;
+  const Tensor& sum = kNoOutput;
+  const Tensor& mean = kNoOutput;
+  const Tensor& variance = kNoOutput;
+};
+
+NormTypes infer(const Norm& norm) {
+  const Checker& check = norm.check;
+  check.rows({norm.x1_name(), norm.x1});
+  if (norm.adds) check.required({"x2", norm.x2});
+  const Shape shape = check.more_rows({"x2", norm.x2}, norm.x1.shape);
+  check.broadcasts({"gamma", norm.gamma}, shape);
+  check.broadcasts({"beta", norm.beta}, shape);
+  check.broadcasts({"bias", norm.bias}, shape);
+  check.epsilon(norm.epsilon);
+  check.finite("gamma_offset", norm.gamma_offset);
+  const int rank = shape.has_rank() ? shape.rank() : kMaxRank;
+  if (norm.axis < -rank || norm.axis >= rank) {
+    check.bad_value("axis must be from ", -rank, " to ", rank - 1, " for shape ", shape, ", got ",
+                    norm.axis);
+  }
+  NormTypes types{
+      .y = {check.result_dtype(norm.dtype, norm.x1.dtype), shape}, .sum = {}, .stats = {}};
+  if (norm.return_sum) types.sum = types.y;
+  if (norm.return_stats) types.stats = {DType::kFloat32, shape.slice(0, norm.first_axis(shape))};
+  return types;
+}
+
+class NormOperator final : public RowOperator {
+ public:
+  NormOperator(const Norm& norm, const NormOutputs& out)
+      : RowOperator(norm.x1.shape, norm.first_axis(norm.x1.shape),
+                    {.per_element = norm.adds ? 0.25 : 0.16, .reduces = true}),
+        norm_(norm),
+        x1_(grid().input(norm.x1)),
+        x2_(grid().input(norm.x2)),
+        bias_(grid().input(norm.bias)),
+        gamma_(grid().parameter(norm.gamma)),
+        beta_(grid().parameter(norm.beta)),
+        y_(grid().output(out.y)),
+        sum_(grid().output(out.sum)),
+        mean_(grid().scalars(out.mean)),
+        variance_(grid().scalars(out.variance)) {}
+
+  bool settle(const Tile& tile, cpu::RowStates states) const override {
+    cpu::settle_norms(source(tile), norm_.centered, norm_.epsilon, tile.extent, states);
+    return true;
+  }
+
+  void measure(int /*pass*/, const Tile& tile, cpu::RowStates /*states*/,
+               cpu::RowPartial* partials) const override {
+    cpu::measure_moments(source(tile), norm_.centered, tile.extent, partials);
+  }
+
+  void finish(int /*pass*/, const cpu::RowPartial& total, cpu::RowState& state) const override {
+    state = cpu::norm_state(total.moments, norm_.epsilon);
+  }
+
+  void apply(const Tile& tile, cpu::RowStates states) const override {
+    cpu::normalize({.x = source(tile),
+                    .affine = {tile[gamma_], tile[beta_], static_cast<float>(norm_.gamma_offset)},
+                    .y = tile[y_]},
+                   tile.extent, states);
+    write_scalars(tile, mean_, states, 0);
+    write_scalars(tile, variance_, states, 1);
+  }
+
+ private:
+  cpu::SumOperands source(const Tile& tile) const {
+    return {tile[x1_], tile[x2_], tile[bias_], tile[sum_]};
+  }
+
+  const Norm& norm_;
+  Slot x1_, x2_, bias_, gamma_, beta_, y_, sum_, mean_, variance_;
+};
+
+void run(const Norm& norm, const NormOutputs& out, const Context& context) {
+  const NormTypes types = infer(norm);
+  norm.check.memory({{norm.x1_name(), norm.x1},
+                     {"x2", norm.x2},
+                     {"bias", norm.bias},
+                     {"gamma", norm.gamma},
+                     {"beta", norm.beta}},
+                    {{"y", out.y, types.y},
+                     {"x", out.sum, types.sum},
+                     {"mean", out.mean, types.stats, false},
+                     {"variance", out.variance, types.stats, false}},
+                    context);
+  NormOperator(norm, out).run(norm.check, norm.x1, context);
+}
+
+Norm describe(const LayerNormInputs& in, const LayerNormOptions& options) {
+  return {.check = kLayerNorm,
+          .centered = true,
+          .adds = false,
+          .x1 = in.x,
+          .x2 = kNoInput,
+          .bias = kNoInput,
+          .gamma = in.gamma,
+          .beta = in.beta,
+          .epsilon = options.epsilon,
+          .gamma_offset = options.gamma_offset,
+          .dtype = options.dtype,
+          .axis = options.axis,
+          .return_stats = options.return_stats};
+}
+
+Norm describe(const RmsNormInputs& in, const RmsNormOptions& options) {
+  return {.check = kRmsNorm,
+          .centered = false,
+          .adds = false,
+          .x1 = in.x,
+          .x2 = kNoInput,
+          .bias = kNoInput,
+          .gamma = in.gamma,
+          .beta = kNoInput,
+          .epsilon = options.epsilon,
+          .gamma_offset = options.gamma_offset,
+          .dtype = options.dtype,
+          .axis = options.axis};
+}
+
+Norm describe(const AddLayerNormInputs& in, const AddLayerNormOptions& options) {
+  return {.check = kAddLayerNorm,
+          .centered = true,
+          .adds = true,
+          .x1 = in.x1,
+          .x2 = in.x2,
+          .bias = in.bias,
+          .gamma = in.gamma,
+          .beta = in.beta,
+          .epsilon = options.epsilon,
+          .gamma_offset = options.gamma_offset,
+          .dtype = options.dtype,
+          .return_sum = options.return_sum};
+}
+
+Norm describe(const AddRmsNormInputs& in, const AddRmsNormOptions& options) {
+  return {.check = kAddRmsNorm,
+          .centered = false,
+          .adds = true,
+          .x1 = in.x1,
+          .x2 = in.x2,
+          .bias = in.bias,
+          .gamma = in.gamma,
+          .beta = kNoInput,
+          .epsilon = options.epsilon,
+          .gamma_offset = options.gamma_offset,
+          .dtype = options.dtype,
+          .return_sum = options.return_sum};
+}
+
+}  // namespace
+
+NormResults<TensorType> infer_layer_norm(const LayerNormInputs& in,
+                                         const LayerNormOptions& options) {
+  const NormTypes types = infer(describe(in, options));
+  return {types.y, types.stats, types.stats};
+}
+
+void layer_norm(const LayerNormInputs& in, const NormResults<Tensor>& out,
+                const LayerNormOptions& options, const Context& context) {
+  run(describe(in, options), {.y = out.y, .mean = out.mean, .variance = out.variance}, context);
+}
+
+TensorType infer_rms_norm(const RmsNormInputs& in, const RmsNormOptions& options) {
+  return infer(describe(in, options)).y;
+}
+
+void rms_norm(const RmsNormInputs& in, const Tensor& y, const RmsNormOptions& options,
+              const Context& context) {
+  run(describe(in, options), {.y = y}, context);
+}
+
+AddNormResults<TensorType> infer_add_layer_norm(const AddLayerNormInputs& in,
+                                                const AddLayerNormOptions& options) {
+  const NormTypes types = infer(describe(in, options));
+  return {types.y, types.sum};
+}
+
+void add_layer_norm(const AddLayerNormInputs& in, const AddNormResults<Tensor>& out,
+                    const AddLayerNormOptions& options, const Context& context) {
+  run(describe(in, options), {.y = out.y, .sum = out.x}, context);
+}
+
+AddNormResults<TensorType> infer_add_rms_norm(const AddRmsNormInputs& in,
+                                              const AddRmsNormOptions& options) {
+  const NormTypes types = infer(describe(in, options));
+  return {types.y, types.sum};
+}
+
+void add_rms_norm(const AddRmsNormInputs& in, const AddNormResults<Tensor>& out,
+                  const AddRmsNormOptions& options, const Context& context) {
+  run(describe(in, options), {.y = out.y, .sum = out.x}, context);
+}
+
+}  // namespace onepass

@@ -1,0 +1,63 @@
+// The loop behind the benchmark's peak rate.
+
+#define ONEPASS_WITH_DOT_TARGETS
+#include "cpu/simd/dispatch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/roofline/peak.cc"
+#include <hwy/foreach_target.h>
+
+#include "cpu/gemm/dot-inl.h"
+#include "cpu/roofline/peak.h"
+#include "cpu/simd/formats-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace onepass::cpu::HWY_NAMESPACE {
+namespace {
+
+float spend_multiply_adds(std::int64_t count, bool int8) {
+  HWY_ALIGN std::byte operands[4 * kMaxStep]{};  // NOLINT(modernize-avoid-c-arrays)
+  const auto unknown = [&]() ONEPASS_LAMBDA {
+    asm volatile("" : : "r"(operands) : "memory");
+    return Float32::read(operands);
+  };
+  Floats a = unknown();
+  Floats b = unknown();
+  Floats c = unknown();
+  const auto dots = [&](Floats sums, const std::byte* codes) ONEPASS_LAMBDA {
+    const auto one = [&](Vector sum, std::int64_t index) ONEPASS_LAMBDA {
+      return from_bits(dot(bits_of(sum), operands + index * step(), codes));
+    };
+    return floats(one(part<0>(sums), 0), one(part<1>(sums), 1), one(part<2>(sums), 2),
+                  one(part<3>(sums), 3));
+  };
+  // VNNI's one instruction wants more sums in flight, and no loads beside them. The other targets'
+  // products would be moved out of the loop if their operands were known to stay the same.
+  constexpr bool kFused = HWY_TARGET == HWY_AVX3_DL;
+  for (; int8 && count > 0; count -= (kFused ? 12 : 8) * step()) {
+    if constexpr (!kFused) asm volatile("" : : "r"(operands) : "memory");
+    a = dots(a, operands);
+    b = dots(b, operands + 4);
+    if constexpr (kFused) c = dots(c, operands + 8);
+  }
+  for (; count > 0; count -= 3 * step()) {
+    a = mul_add(a, 0.5F, 1.0F);
+    b = mul_add(b, 0.5F, 1.0F);
+    c = mul_add(c, 0.5F, 1.0F);
+  }
+  return sum_of(add(add(a, b), c));
+}
+
+}  // namespace
+}  // namespace onepass::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace onepass::cpu {
+
+float spend_multiply_adds(std::int64_t count, bool int8) {
+  return ONEPASS_DISPATCH(spend_multiply_adds)(count, int8);
+}
+
+}  // namespace onepass::cpu
+#endif
