@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "cpu/activation/gate_kernel.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/rows/row_kernels.h"
+#include "cpu/activation/gate_kernels.h"
 #include "cpu/simd/activations-inl.h"
 #include "cpu/simd/forms-inl.h"
 

@@ -2,6 +2,7 @@
 
 #include "schema/activation.h"
 
+#include "cpu/activation/gate_kernels.h"
 #include "cpu/rows/row_operator.h"
 
 namespace onepass {

@@ -11,6 +11,9 @@
 
 namespace onepass::cpu {
 
+/// Hidden units whose gates lie together: all of one gate, then all of the next.
+inline constexpr std::int64_t kUnitBlock = 64;
+
 /// Columns in a panel, on every target.
 inline constexpr std::int64_t kPanel = 16;
 

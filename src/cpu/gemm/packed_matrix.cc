@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/strided.h"
-#include "cpu/recurrent/cell_kernels.h"
 #include "cpu/simd/line.h"
 #include "runtime/cpu_info.h"
 

@@ -11,6 +11,7 @@
 #include "cpu/rows/row_kernels.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/operand.h"
+#include "onepass/activation.h"
 
 namespace onepass::cpu {
 

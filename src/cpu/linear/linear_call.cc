@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/rows/row_kernels.h"
+#include "cpu/quantize/quantize_kernels.h"
 #include "cpu/rows/row_plan.h"
 #include "runtime/float_mode.h"
 #include "runtime/launch.h"

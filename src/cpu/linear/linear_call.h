@@ -7,9 +7,9 @@
 #include <cstdint>
 #include <optional>
 
+#include "cpu/activation/gate_kernels.h"
 #include "cpu/linear/packed_linear.h"
 #include "cpu/rows/row_grid.h"
-#include "cpu/rows/row_kernels.h"
 
 namespace onepass {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <functional>
 
-#include "cpu/rows/row_kernels.h"
+#include "cpu/quantize/quantize_kernels.h"
 #include "cpu/simd/line.h"
 #include "runtime/float_mode.h"
 

@@ -3,6 +3,7 @@
 #include "onepass/norm.h"
 
 #include "base/checker.h"
+#include "cpu/norm/norm_kernels.h"
 #include "cpu/rows/row_operator.h"
 
 namespace onepass {

@@ -6,6 +6,7 @@
 #define HWY_TARGET_INCLUDE "cpu/norm/norm_kernel.cc"
 #include <hwy/foreach_target.h>
 
+#include "cpu/norm/norm_kernels.h"
 #include "cpu/rows/row_terms-inl.h"
 
 HWY_BEFORE_NAMESPACE();

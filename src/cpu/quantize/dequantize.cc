@@ -1,4 +1,5 @@
 #include "base/checker.h"
+#include "cpu/quantize/quantize_kernels.h"
 #include "cpu/rows/row_operator.h"
 #include "onepass/quant.h"
 #include "schema/quant_format.h"

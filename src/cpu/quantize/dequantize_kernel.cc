@@ -7,7 +7,7 @@
 #include <hwy/foreach_target.h>
 
 #include "cpu/quantize/code_values.h"
-#include "cpu/rows/row_kernels.h"
+#include "cpu/quantize/quantize_kernels.h"
 #include "cpu/simd/storage-inl.h"
 
 HWY_BEFORE_NAMESPACE();

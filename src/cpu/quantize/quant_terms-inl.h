@@ -9,6 +9,7 @@
 
 #include <cstdint>
 
+#include "cpu/quantize/quantize_kernels.h"
 #include "cpu/rows/row_terms-inl.h"
 #include "cpu/rows/totals-inl.h"
 

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/checker.h"
+#include "cpu/quantize/quantize_kernels.h"
 #include "cpu/quantize/staged_quantizer.h"
 #include "cpu/rows/row_operator.h"
 #include "cpu/simd/row_scale.h"

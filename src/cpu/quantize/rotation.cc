@@ -11,7 +11,7 @@
 #include <bit>
 #include <cmath>
 
-#include "cpu/rows/row_kernels.h"
+#include "cpu/quantize/quantize_kernels.h"
 #include "cpu/simd/forms-inl.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -1,5 +1,6 @@
 // add_layer_norm_dynamic_quant and activation_dynamic_quant.
 
+#include "cpu/activation/gate_kernels.h"
 #include "cpu/quantize/staged_quantizer.h"
 #include "schema/activation.h"
 #include "schema/quant_format.h"

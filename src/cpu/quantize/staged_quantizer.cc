@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/norm/norm_kernels.h"
+#include "cpu/quantize/quantize_kernels.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/row_scale.h"
 #include "runtime/buffer.h"

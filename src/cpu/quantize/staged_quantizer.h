@@ -8,7 +8,7 @@
 #include "base/checker.h"
 #include "base/function_ref.h"
 #include "cpu/rows/row_grid.h"
-#include "cpu/rows/row_kernels.h"
+#include "cpu/simd/operand.h"
 #include "onepass/norm.h"
 #include "onepass/quant.h"
 

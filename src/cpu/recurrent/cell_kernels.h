@@ -4,10 +4,9 @@
 
 #include <cstdint>
 
-namespace onepass::cpu {
+#include "cpu/gemm/gemm_kernels.h"
 
-/// Hidden units whose gates lie together: all of one gate, then all of the next.
-inline constexpr std::int64_t kUnitBlock = 64;
+namespace onepass::cpu {
 
 /// Rows of a kernel's own floats. They are read and written in whole steps, so each row has room
 /// for kUnitBlock more than it holds.
