@@ -11,7 +11,7 @@
 #include "host/planner.h"
 #include "host/storage.h"
 #include "kernels/launch.h"
-#include "schema/quant_format.h"
+#include "schema/quantize.h"
 
 namespace onepass::ascend {
 namespace {

@@ -3,7 +3,7 @@
 Results are PyTorch tensors when the first argument is one, and NumPy arrays otherwise.
 """
 
-from onepass import _core
+from onepass import _core, _redispatch
 from onepass._activations import bias_gate_gelu, gated_activation
 from onepass._layers import GRU, LSTM, DynamicRnnV2Result, dynamic_rnn_v2
 from onepass._layouts import from_layout, to_layout
@@ -23,6 +23,8 @@ from onepass._quantizers import (
 from onepass._threads import get_num_threads, set_num_threads
 
 __version__: str = _core.version
+
+_core.set_dispatcher(_redispatch.handler)
 
 __all__ = [
     "GRU",

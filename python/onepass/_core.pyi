@@ -3,6 +3,8 @@ from typing import Any
 
 version: str
 compiler: str
+operators: list[tuple[Any, ...]]
+layers: list[tuple[str, list[str]]]
 
 class Placeholder:
     @property
@@ -24,6 +26,7 @@ def spend_multiply_adds(threads: int, count: int, int8: bool, /) -> None: ...
 def placeholder(
     shape: Sequence[int | None] | None, dtype: object, wants_plan: bool, /
 ) -> Placeholder: ...
+def set_dispatcher(handler: Callable[[str], Callable[..., Any]], /) -> None: ...
 def are_plain(*tensors: object) -> bool: ...
 def calls_so_far() -> int: ...
 def fingerprint(tables: list[dict[Any, Any]], /) -> int: ...
@@ -37,23 +40,15 @@ def cap_target(name: str, /) -> None: ...
 def supported_targets() -> list[str]: ...
 def cache_sizes() -> tuple[int, int, int]: ...
 
-# Each takes the arguments of its public function, all by position.
-layer_norm: Callable[..., Any]
-rms_norm: Callable[..., Any]
-add_layer_norm: Callable[..., Any]
-add_rms_norm: Callable[..., Any]
-add_rms_norm_dynamic_quant: Callable[..., tuple[Any, ...]]
+# Each operator of the table has a function. It takes the parameters by position, and then `out` if
+# the operator has that. Parameters that are left off the end keep their defaults.
+def __getattr__(operator: str) -> Callable[..., Any]: ...
+
 dynamic_quant: Callable[..., tuple[Any, Any]]
-add_layer_norm_dynamic_quant: Callable[..., tuple[Any, ...]]
 activation_dynamic_quant: Callable[..., tuple[Any, Any]]
+
+# Each takes the arguments of its public function, all by position.
 smoothing_scale: Callable[..., Any]
-dequantize: Callable[..., Any]
-gated_activation: Callable[..., Any]
-bias_gate_gelu: Callable[..., Any]
-group_norm: Callable[..., Any]
-to_layout: Callable[..., Any]
-from_layout: Callable[..., Any]
-dynamic_rnn_v2: Callable[..., tuple[Any, ...]]
 pack_lstm: Callable[..., Packed]
 pack_gru: Callable[..., Packed]
 pack_linear: Callable[..., Packed]

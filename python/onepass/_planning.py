@@ -1,9 +1,13 @@
 """Questions about a call that need no data: the types of its results, and its plan."""
 
+import functools
+import inspect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from onepass import _activations, _core, _layers, _layouts, _linear, _norms, _quantizers
+from onepass import _core, _layers, _linear
+from onepass._table import OPERATORS, Parameter
 from onepass._typing import DTypeLike
 
 
@@ -23,28 +27,6 @@ class Plan(NamedTuple):
     target: str
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
-    function.__name__: function
-    for function in (
-        _norms.layer_norm,
-        _norms.rms_norm,
-        _norms.add_layer_norm,
-        _norms.add_rms_norm,
-        _quantizers.add_rms_norm_dynamic_quant,
-        _quantizers.dynamic_quant,
-        _quantizers.add_layer_norm_dynamic_quant,
-        _quantizers.activation_dynamic_quant,
-        _quantizers.dequantize,
-        _activations.gated_activation,
-        _activations.bias_gate_gelu,
-        _norms.group_norm,
-        _layers.dynamic_rnn_v2,
-        _layouts.to_layout,
-        _layouts.from_layout,
-    )
-}
-
-
 def _function(caller: str, operator: str | Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(operator, _layers.Layer):
         return operator
@@ -53,7 +35,28 @@ def _function(caller: str, operator: str | Callable[..., Any]) -> Callable[..., 
         raise ValueError(
             f"{caller}: operator must be one of {', '.join(OPERATORS)}, or a layer, got {name!r}"
         )
-    return OPERATORS[str(name)]
+    # The package exports each operator's function under the table's name.
+    function: Callable[..., Any] = getattr(sys.modules["onepass"], str(name))
+    return function
+
+
+@functools.cache
+def _without_default(operator: str) -> list[Parameter]:
+    """Those after the first that the operator's public function has no default for."""
+    written = inspect.signature(_function("plan", operator)).parameters
+    parameters = OPERATORS[operator].parameters[1:]
+    return [each for each in parameters if written[each.name].default is inspect.Parameter.empty]
+
+
+def _simplest(parameter: Parameter, shape: Sequence[int], dtype: DTypeLike) -> Any:
+    """A value that fits a first argument of this shape and type, or None."""
+    if parameter.kind != "tensor":
+        return {"activation": "silu", "int": 1}.get(parameter.kind)
+    return {
+        "same_shape": TensorSpec(shape, dtype),
+        "broadcast": TensorSpec(shape[-1:], dtype),
+        "per_row": TensorSpec(shape[:-1], "float32"),
+    }.get(parameter.role)
 
 
 def _to_placeholder(value: Any, *, wants_plan: bool) -> Any:
@@ -87,17 +90,10 @@ def plan(
     """
     function = _function("plan", operator)
     rows = TensorSpec(tuple(shape), dtype)
-    required: dict[str, dict[str, Any]] = {
-        "add_layer_norm": {"x2": rows},
-        "add_rms_norm": {"x2": rows},
-        "add_rms_norm_dynamic_quant": {"x2": rows, "gamma": TensorSpec(shape[-1:], dtype)},
-        "dequantize": {"scale": TensorSpec(shape[:-1], "float32")},
-        "activation_dynamic_quant": {"activation": "silu"},
-        "gated_activation": {"activation": "silu"},
-        "group_norm": {"num_groups": 1},
-    }
-    arguments = required.get(getattr(function, "__name__", ""), {}) | options
+    needed = [] if isinstance(function, _layers.Layer) else _without_default(function.__name__)
     if isinstance(function, _linear.Product) and _core.placeholder(*rows, True).dtype == "int8":
-        arguments = required["dequantize"] | arguments
+        needed = _without_default("dequantize")
+    simplest = {parameter.name: _simplest(parameter, tuple(shape), dtype) for parameter in needed}
+    arguments = {name: value for name, value in simplest.items() if value is not None} | options
     keywords = {name: _to_placeholder(value, wants_plan=True) for name, value in arguments.items()}
     return Plan(*function(_to_placeholder(rows, wants_plan=True), **keywords))

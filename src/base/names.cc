@@ -1,11 +1,12 @@
 // The spellings of the public enumerations, which every front end shares.
 
+#include "base/names.h"
+
 #include <array>
 #include <string>
 #include <utility>
 
 #include "base/message.h"
-#include "onepass/onepass.h"
 
 namespace onepass {
 namespace {
@@ -87,6 +88,9 @@ auto value_in(const auto& names, std::string_view name) {
 std::string_view name_of(DType dtype) { return name_in(kDTypes, dtype); }
 std::string_view name_of(QuantType type) { return name_in(kQuantTypes, type); }
 std::string_view name_of(Activation activation) { return name_in(kActivations, activation); }
+std::string_view name_of(BlockedLayout layout) { return name_in(kLayouts, layout); }
+std::string_view name_of(Direction direction) { return name_in(kDirections, direction); }
+std::string_view name_of(Gate gate) { return name_in(kGates, gate); }
 std::string_view name_of(Strategy strategy) { return name_in(kStrategies, strategy); }
 
 DType dtype_named(std::string_view name) {

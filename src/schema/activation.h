@@ -7,6 +7,10 @@
 
 namespace onepass {
 
+inline constexpr Checker kGated("gated_activation");
+inline constexpr Checker kBiasGateGelu("bias_gate_gelu");
+inline constexpr GatedActivationOptions kGeluOnFirstHalf{.activation = Activation::kGeluTanh};
+
 /// Refuses kNone too.
 void check_activation(const Checker& check, Activation activation);
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from onepass import _core
 from onepass._planning import TensorSpec, infer
-from onepass.mindspore._entry_points import ENTRY_POINTS
+from onepass._table import OPERATORS
+from onepass.mindspore._entry_points import SYMBOLS, encode
 
 
 def library_path() -> str:
@@ -28,7 +29,7 @@ def _named(value: Any) -> Any:
 
 
 def _infer(operator: str, specs: dict[str, TensorSpec], options: dict[str, Any]) -> tuple[Any, ...]:
-    first, *others = ENTRY_POINTS[operator].inputs
+    first, *others = OPERATORS[operator].inputs
     results = infer(operator, specs[first], **{name: specs.get(name) for name in others}, **options)
     return (results,) if isinstance(results, TensorSpec) else tuple(results)
 
@@ -64,7 +65,7 @@ def _kernel(call: _Call) -> tuple[Any, Any]:
         raise ValueError(f"{call.operator}: MindSpore's device must be CPU, got {device}")
     # The primitive outlives the call, and the caller may change a list among the options.
     call = copy.deepcopy(call)
-    symbol = ENTRY_POINTS[call.operator].symbol
+    symbol = SYMBOLS[call.operator]
     # With a bare element type, a graph would take a result of rank 0 for a Python number.
     types = [mindspore.dtype.TensorType(getattr(mindspore.dtype, name)) for name in call.outputs]
     # Without a bprop, MindSpore refuses to differentiate the primitive.
@@ -79,8 +80,9 @@ def prepare(operator: str, types: tuple[Any, ...], values: tuple[Any, ...]) -> t
     """Returns the primitive, its options tensor, and each result's place among its outputs.
 
     `types` has `(shape, dtype)` for each input that is a tensor, and else whether it is None.
+    `values` has the first of the options: those that the entry point takes.
     """
-    entry = ENTRY_POINTS[operator]
+    entry = OPERATORS[operator]
     specs: dict[str, TensorSpec] = {}
     for name, given in zip(entry.inputs, types, strict=True):
         if isinstance(given, tuple):
@@ -91,7 +93,7 @@ def prepare(operator: str, types: tuple[Any, ...], values: tuple[Any, ...]) -> t
             specs[name] = TensorSpec(shape, _named(dtype))
         elif not given or not specs:
             raise TypeError(f"{operator}: {name} must be a MindSpore tensor")
-    options = dict(zip(entry.options, map(_named, values), strict=True))
+    options = {each.name: _named(value) for each, value in zip(entry.options, values, strict=False)}
     results = _infer(operator, specs, options)
 
     bits = sum(1 << entry.inputs.index(name) for name in specs)
@@ -99,7 +101,7 @@ def prepare(operator: str, types: tuple[Any, ...], values: tuple[Any, ...]) -> t
         operator,
         tuple((name, spec.dtype) for name, spec in specs.items()),
         tuple(result.dtype for result in results if result),
-        tuple(map(float, (bits, *entry.encode(results, **options)))),
+        (float(bits), *encode(operator, options, results)),
         options,
     )
     places = itertools.count()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onepass import _core, _planning
+from onepass import _core, _redispatch, _table
 from onepass.torch import _layer_operators, _operators
 from onepass.torch._library import Function
 
@@ -112,6 +112,7 @@ def dynamic_rnn_v2(*arguments: Any) -> Any:
 
 
 def register() -> None:
-    for name in _planning.OPERATORS:
+    for name in _table.OPERATORS:
+        _redispatch.HANDLERS[name] = globals()[name]
         original = getattr(_core, name)
         torch.compiler.substitute_in_graph(original, skip_signature_check=True)(globals()[name])

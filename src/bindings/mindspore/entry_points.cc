@@ -1,88 +1,102 @@
 // The kernels that MindSpore's ops.Custom(func_type="aot") loads by name. docs/mindspore.md lists
-// their parameters, in the order in which they are read here.
+// their parameters, which are in the table's order.
 
 #include <cstdio>
 #include <exception>
 #include <limits>
+#include <span>
 
 #include "bindings/mindspore/call.h"
+#include "schema/table.h"
 
 namespace onepass::mindspore {
 namespace {
 
 constexpr int kLargest = std::numeric_limits<int>::max();
 
-NormResults<Tensor> outputs_of(Call& call, const NormResults<TensorType>& types) {
-  return {call.output("y", types.y), call.output("mean", types.mean),
-          call.output("variance", types.variance)};
-}
+/// Converts the next numbers to an option of each type.
+struct OptionReader {
+  Call& call;
+  const table::Operator& op;
+  std::string_view name;
+  DType*& result_type;
 
-void run_layer_norm(Call& call) {
-  const LayerNormInputs in{call.input("x"), call.input("gamma"), call.input("beta")};
-  LayerNormOptions options{call.number("epsilon"),
-                           static_cast<int>(call.integer("axis", -kLargest, kLargest)),
-                           call.flag("return_stats"), call.number("gamma_offset")};
-  const auto out = outputs_of(call, infer_layer_norm(in, options));
-  options.dtype = out.y.dtype;
-  call.finish();
-  layer_norm(in, out, options);
-}
+  void operator()(bool& to) const { to = call.flag(name); }
+  void operator()(int& to) const { to = static_cast<int>(call.integer(name, -kLargest, kLargest)); }
+  void operator()(std::int64_t& to) const { to = call.integer(name, -kLargest, kLargest); }
+  void operator()(double& to) const { to = call.number(name); }
+  /// It has no number: the first output tells it.
+  void operator()(DType& to) const { result_type = &to; }
 
-void run_group_norm(Call& call) {
-  const GroupNormInputs in{call.input("x"), call.input("gamma"), call.input("beta"),
-                           call.input("bias")};
-  const GroupNormOptions options{
-      call.integer("num_groups", -kLargest, kLargest), call.number("epsilon"),
-      call.number("gamma_offset"),
-      static_cast<Activation>(call.integer("activation", 0, static_cast<int>(Activation::kRelu))),
-      call.flag("return_stats")};
-  const auto out = outputs_of(call, infer_group_norm(in, options));
-  call.finish();
-  group_norm(in, out, options);
-}
-
-void run_bias_gate_gelu(Call& call) {
-  const BiasGateGeluInputs in{call.input("x"), call.input("bias")};
-  const Tensor y = call.output("y", infer_bias_gate_gelu(in));
-  call.finish();
-  bias_gate_gelu(in, y);
-}
-
-QuantType dst_type_of(Call& call) {
-  const std::int64_t code = call.integer("dst_type", 0, kLargest);
-  try {
-    return quant_type_named(to_text(code));
-  } catch (const Error& error) {
-    call.check().bad_value("dst_type ", error.what());
+  void operator()(Activation& to) const {
+    to = static_cast<Activation>(call.integer(name, 0, static_cast<int>(Activation::kRelu)));
   }
-}
 
-void run_add_rms_norm_dynamic_quant(Call& call) {
-  const AddRmsNormDynamicQuantInputs in{call.input("x1"),
-                                        call.input("x2"),
-                                        call.input("gamma"),
-                                        call.input("smooth_scale1"),
-                                        call.input("smooth_scale2"),
-                                        call.input("beta")};
-  const AddRmsNormDynamicQuantOptions options{
-      call.number("epsilon"), call.number("gamma_offset"),
-      std::array{call.flag("y1"), call.flag("y2"), call.flag("y3"), call.flag("y4")},
-      dst_type_of(call), call.number("min_scale")};
-  const auto types = infer_add_rms_norm_dynamic_quant(in, options);
-  const AddRmsNormDynamicQuantResults<Tensor> out{
-      call.output("y1", types.y1),        call.output("y2", types.y2),
-      call.output("y3", types.y3),        call.output("y4", types.y4),
-      call.output("x", types.x),          call.output("scale1", types.scale1),
-      call.output("scale2", types.scale2)};
-  call.finish();
-  add_rms_norm_dynamic_quant(in, out, options);
-}
+  void operator()(QuantType& to) const {
+    const std::int64_t code = call.integer(name, 0, kLargest);
+    try {
+      to = quant_type_named(to_text(code));
+    } catch (const Error& error) {
+      call.check().bad_value(name, " ", error.what());
+    }
+  }
+
+  /// Each flag has the name of its output.
+  void operator()(std::optional<table::OutputMask>& to) const {
+    table::OutputMask& mask = to.emplace();
+    for (std::size_t index = 0; index < mask.size(); ++index) {
+      mask[index] = call.flag(op.outputs[index].name);
+    }
+  }
+
+  template <class T>
+  void operator()(T& /*to*/) const {
+    call.check().bad_type(name, " cannot be given as a number");
+  }
+};
+
+/// An entry point's list of numbers is fixed, so it has only the operator's first `count`
+/// parameters. The others keep their defaults.
+class TableCall final : public table::FrontEnd {
+ public:
+  TableCall(const table::Operator& op, std::size_t count, const Parameters& parameters)
+      : op_(op), taken_(op.parameters.data(), count), call_(op.name, parameters) {}
+
+  void read(void* inputs, void* options) override {
+    for (const table::Parameter& parameter : taken_) {
+      if (parameter.is_input()) parameter.input_in(inputs) = call_.input(parameter.name);
+    }
+    for (const table::Parameter& parameter : taken_) {
+      if (parameter.is_input()) continue;
+      parameter.visit(options, OptionReader{call_, op_, parameter.name, result_type_});
+    }
+  }
+
+  void provide(table::Each<const TensorType> types, table::Each<Tensor> outputs) override {
+    for (std::size_t index = 0; index < op_.outputs.size(); ++index) {
+      outputs[index] = call_.output(op_.outputs[index].name, types[index]);
+    }
+    if (result_type_ != nullptr) *result_type_ = outputs[0].dtype;
+  }
+
+  void run(FunctionRef<const Context&> body) override {
+    call_.finish();
+    body({});
+  }
+
+ private:
+  const table::Operator& op_;
+  std::span<const table::Parameter> taken_;
+  Call call_;
+  DType* result_type_ = nullptr;
+};
 
 /// MindSpore takes only a code from a kernel, so the reason for a failure goes to stderr.
-int enter(std::string_view op, void (*run)(Call&), const Parameters& parameters) noexcept {
+int enter(std::string_view name, std::size_t count, const Parameters& parameters) noexcept {
   try {
-    Call call(op, parameters);
-    run(call);
+    const table::Operator& op = table::operator_named(name);
+    TableCall call(op, count, parameters);
+    op.functions.call(call);
     return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "onepass: %s\n", error.what());
@@ -92,16 +106,17 @@ int enter(std::string_view op, void (*run)(Call&), const Parameters& parameters)
 
 }  // namespace
 
-#define ONEPASS_ENTRY_POINT(symbol, op)                                                  \
+#define ONEPASS_ENTRY_POINT(symbol, op, taken)                                           \
   extern "C" [[gnu::visibility("default")]] int symbol(                                  \
       int count, void* const* data, const int* ranks, const std::int64_t* const* shapes, \
       const char* const* dtypes, void* /*stream*/, void* /*extra*/) noexcept {           \
-    return enter(#op, run_##op, {count, data, ranks, shapes, dtypes});                   \
+    return enter(op, taken, {count, data, ranks, shapes, dtypes});                       \
   }
 
-ONEPASS_ENTRY_POINT(OnepassLayerNorm, layer_norm)
-ONEPASS_ENTRY_POINT(OnepassGroupNorm, group_norm)
-ONEPASS_ENTRY_POINT(OnepassBiasGateGelu, bias_gate_gelu)
-ONEPASS_ENTRY_POINT(OnepassAddRmsNormDynamicQuantV2, add_rms_norm_dynamic_quant)
+// Each has its symbol, its operator, and how many of its parameters it takes.
+ONEPASS_ENTRY_POINT(OnepassLayerNorm, "layer_norm", 8)
+ONEPASS_ENTRY_POINT(OnepassGroupNorm, "group_norm", 9)
+ONEPASS_ENTRY_POINT(OnepassBiasGateGelu, "bias_gate_gelu", 2)
+ONEPASS_ENTRY_POINT(OnepassAddRmsNormDynamicQuantV2, "add_rms_norm_dynamic_quant", 11)
 
 }  // namespace onepass::mindspore

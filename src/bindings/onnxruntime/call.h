@@ -18,6 +18,7 @@ class Call {
   Call& operator=(const Call&) = delete;
   virtual ~Call() = default;
 
+  const Schema& schema() const { return node_.schema(); }
   const Checker& check() const { return node_.check(); }
 
   /// Absent if the node does not have it.
@@ -40,6 +41,7 @@ class Call {
 
   double number(std::string_view name) const { return node_.attribute<float>(name); }
   std::int64_t integer(std::string_view name) const { return node_.attribute<std::int64_t>(name); }
+  bool flag(std::string_view name) const { return integer(name) != 0; }
   std::string_view text(std::string_view name) const { return node_.attribute<std::string>(name); }
 
   /// A string, looked up with one of the library's *_named functions.

@@ -1,10 +1,11 @@
 // The recurrent nodes.
 
+#include <algorithm>
 #include <array>
 
 #include "base/scalar.h"
-#include "bindings/onnxruntime/call.h"
-#include "cpu/simd/line.h"
+#include "base/strided.h"
+#include "bindings/onnxruntime/table_nodes.h"
 #include "schema/cann_lstm.h"
 
 namespace onepass::ort {
@@ -29,7 +30,7 @@ class Steps {
  public:
   explicit Steps(Call& call)
       : call_(call),
-        options_{call.integer("batch_first") != 0},
+        options_{call.flag("batch_first")},
         in_{call.input("x"), call.input("lengths"), oriented(call.input("h0")),
             oriented(call.input("c0"))} {}
 
@@ -68,7 +69,9 @@ class Steps {
           lengths ? load_integer(bytes_of(lengths) + index * size_of(lengths.dtype), lengths.dtype)
                   : in_.x.shape[options_.batch_first ? 1 : 0];
       for (std::int64_t direction = 0; length == 0 && direction < state.shape[0]; ++direction) {
-        Line(state, direction, index, 0).clear(state.shape[2]);
+        float* const first =
+            static_cast<float*>(state.data) + direction * state.stride(0) + index * state.stride(1);
+        std::fill_n(first, state.shape[2], 0.0F);
       }
     }
   }
@@ -133,33 +136,23 @@ void gru_node(Call& call) {
                            call.input("bias_ih"),         call.input("bias_hh"),
                            call.input("weight_ih_scale"), call.input("weight_hh_scale")};
   const GruOptions options{call.choice("direction", direction_named), call.text("gate_order"),
-                           call.integer("linear_before_reset") != 0, quantize_of(call)};
+                           call.flag("linear_before_reset"), quantize_of(call)};
   const Steps steps(call);
   steps.run(infer_gru(weights, options, steps.inputs(), steps.options()),
             [&] { return Gru(weights, options); });
 }
 
+/// The table's node, but for keeping the packed weights from run to run.
 void dynamic_rnn_node(Call& call) {
-  const DynamicRnnV2Inputs in{
-      call.input("x"),     call.input("weight_input"), call.input("weight_hidden"),
-      call.input("b"),     call.input("seq_length"),   call.input("init_h"),
-      call.input("init_c")};
-  const bool gates = call.wants("i") || call.wants("j") || call.wants("f") || call.wants("o") ||
-                     call.wants("tanhc");
-  const DynamicRnnV2Options options{call.text("gate_order"), call.number("forget_bias"),
-                                    call.choice("direction", direction_named), quantize_of(call),
-                                    gates};
+  TableCall front_end(call);
+  DynamicRnnV2Inputs in;
+  DynamicRnnV2Options options;
+  front_end.read(&in, &options);
   const auto types = infer_dynamic_rnn_v2(in, options);
-  const DynamicRnnV2Results<Tensor> out{call.output("y", types.y),
-                                        call.output("output_h", types.output_h),
-                                        call.output("output_c", types.output_c),
-                                        call.output("i", types.i),
-                                        call.output("j", types.j),
-                                        call.output("f", types.f),
-                                        call.output("o", types.o),
-                                        call.output("tanhc", types.tanhc)};
+  DynamicRnnV2Results<Tensor> out;
+  front_end.provide(table::Each<const TensorType>(types), table::Each<Tensor>(out));
   call.run([&](const Context& context) {
-    if (gates) return dynamic_rnn_v2(in, out, options, context);
+    if (options.return_gates) return dynamic_rnn_v2(in, out, options, context);
     const auto layer = call.packed({"weight_input", "weight_hidden", "b"},
                                    [&] { return Lstm(lstm_weights(in), lstm_options(options)); });
     (*layer)(step_inputs(in), {out.y, out.output_h, out.output_c}, {}, context);
@@ -174,24 +167,27 @@ std::vector<Schema> layer_schemas() {
   const Attribute quantize{"quantize", ""};
   const Attribute batch_first{"batch_first", std::int64_t{0}};
   const Attribute constant{"constant_weights", std::int64_t{0}};
+  Schema dynamic_rnn = schema_of(table::operator_named("dynamic_rnn_v2"));
+  dynamic_rnn.attributes.push_back(constant);
+  dynamic_rnn.function = dynamic_rnn_node;
   return {
       {"LSTM",
        {"x", "weight_ih", "weight_hh", "bias", "lengths", "h0", "c0", "weight_hr",
         "weight_ih_scale", "weight_hh_scale", "weight_hr_scale"},
-       {"y", "h", "c"},
+       table::layer_named("LSTM").outputs,
        {direction, {"gate_order", "ifgo"}, forget_bias, quantize, batch_first, constant},
        lstm_node,
        true},
       {"LSTMCell",
        {"x", "h0", "c0", "weight_ih", "weight_hh", "bias", "weight_ih_scale", "weight_hh_scale"},
-       {"h", "c"},
+       table::layer_named("LSTMCell").outputs,
        {{"gate_order", "ifgo"}, quantize, constant},
        lstm_cell_node,
        true},
       {"GRU",
        {"x", "weight_ih", "weight_hh", "bias_ih", "bias_hh", "lengths", "h0", "weight_ih_scale",
         "weight_hh_scale"},
-       {"y", "h"},
+       table::layer_named("GRU").outputs,
        {direction,
         {"gate_order", "rzn"},
         {"linear_before_reset", std::int64_t{1}},
@@ -200,12 +196,7 @@ std::vector<Schema> layer_schemas() {
         constant},
        gru_node,
        true},
-      {"DynamicRnnV2",
-       {"x", "weight_input", "weight_hidden", "b", "seq_length", "init_h", "init_c"},
-       {"y", "output_h", "output_c", "i", "j", "f", "o", "tanhc"},
-       {direction, {"gate_order", "ijfo"}, forget_bias, quantize, constant},
-       dynamic_rnn_node,
-       true},
+      dynamic_rnn,
   };
 }
 

@@ -1,10 +1,12 @@
 // Registers the domain ai.onepass with a session's options.
 
+#include <algorithm>
 #include <deque>
 #include <utility>
 
 #include "bindings/onnxruntime/inference.h"
 #include "bindings/onnxruntime/kernel.h"
+#include "bindings/onnxruntime/table_nodes.h"
 
 namespace onepass::ort {
 namespace {
@@ -13,7 +15,7 @@ namespace {
 struct Operator : OrtCustomOp {
   explicit Operator(Schema own) : OrtCustomOp{}, schema(std::move(own)) {
     version = kApiVersion;
-    GetName = [](const OrtCustomOp* op) { return of(op).name; };
+    GetName = [](const OrtCustomOp* op) { return of(op).name.c_str(); };
     GetExecutionProviderType = [](const OrtCustomOp*) { return "CPUExecutionProvider"; };
     GetInputTypeCount = GetOutputTypeCount = [](const OrtCustomOp*) { return std::size_t{1}; };
     GetInputType = GetOutputType = [](const OrtCustomOp*, std::size_t) {
@@ -54,10 +56,13 @@ OrtCustomOpDomain* make_domain() {
   static auto* const operators = new std::deque<Operator>();
   OrtCustomOpDomain* domain = nullptr;
   check(api->CreateCustomOpDomain("ai.onepass", &domain));
-  for (const auto& schemas : {row_schemas(), layer_schemas(), linear_schemas()}) {
-    for (const Schema& schema : schemas) {
-      check(api->CustomOpDomain_Add(domain, &operators->emplace_back(schema)));
-    }
+  std::vector<Schema> schemas = layer_schemas();
+  std::ranges::copy(linear_schemas(), std::back_inserter(schemas));
+  for (const table::Operator& op : table::operators()) {
+    if (std::ranges::count(schemas, &op, &Schema::op) == 0) schemas.push_back(schema_of(op));
+  }
+  for (const Schema& schema : schemas) {
+    check(api->CustomOpDomain_Add(domain, &operators->emplace_back(schema)));
   }
   return domain;
 }

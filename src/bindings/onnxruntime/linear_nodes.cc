@@ -25,8 +25,6 @@ constexpr std::array<LayerNames, QuantizedLinearGroup::kMaxLayers> kMembers{{
     {"weight3", "bias3", "weight_scale3"},
     {"weight4", "bias4", "weight_scale4"},
 }};
-constexpr std::array<std::string_view, kMembers.size()> kResults{"result1", "result2", "result3",
-                                                                 "result4"};
 constexpr LayerNames kUp{"up_weight", "up_bias", "up_weight_scale"};
 constexpr LayerNames kDown{"down_weight", "down_bias", "down_weight_scale", "down_smooth_scale"};
 constexpr LayerNames kGate{"gate_weight", "gate_bias", "gate_weight_scale"};
@@ -44,7 +42,7 @@ Names with_layers(Names names, std::span<const LayerNames> layers) {
 
 QuantizedLinearWeights weights_of(Call& call, const LayerNames& names) {
   return {call.input(names.weight), call.input(names.bias), call.input(names.weight_scale),
-          call.input(names.smooth_scale), call.integer("rotate") != 0};
+          call.input(names.smooth_scale), call.flag("rotate")};
 }
 
 QuantizedLinearInputs rows_of(Call& call) {
@@ -71,12 +69,13 @@ void group_node(Call& call) {
   for (std::size_t index = 0; index < kMembers.size(); ++index) {
     const QuantizedLinearWeights weights = weights_of(call, kMembers[index]);
     if (index > 0 && !weights.weight) {
-      call.output(kResults[index], {});
+      call.output(call.schema().outputs[index], {});
       continue;
     }
     if (members.size() != index) call.check().bad_value("its weights must be numbered from 1 on");
     members.push_back(weights);
-    out[index] = call.output(kResults[index], infer_quantized_linear(weights, in, {dtype}));
+    out[index] =
+        call.output(call.schema().outputs[index], infer_quantized_linear(weights, in, {dtype}));
   }
   call.run([&](const Context& context) {
     const auto group = call.packed(packed, [&] {
@@ -123,17 +122,17 @@ std::vector<Schema> linear_schemas() {
   return {
       {"QuantizedLinear",
        only,
-       {"result"},
+       table::layer_named("QuantizedLinear").outputs,
        {dtype, result_type, rotate, activation, gate, constant},
        linear_node},
       {"QuantizedLinearGroup",
        with_layers({"y", "scale"}, kMembers),
-       {kResults.begin(), kResults.end()},
+       table::layer_named("QuantizedLinearGroup").outputs,
        {result_type, rotate, constant},
        group_node},
       {"QuantizedMLP",
        with_layers({"y", "scale", "residual"}, kMlp),
-       {"result"},
+       table::layer_named("QuantizedMLP").outputs,
        {result_type, rotate, activation, gate, constant},
        mlp_node},
   };

@@ -33,7 +33,7 @@ const AttributeValue& Node::value_of(std::string_view name) const {
 AttributeValue Node::read_as(Reader read, const Attribute& attribute) const {
   constexpr std::array kKinds{"an integer", "a float", "a string"};
   std::optional<AttributeValue> given;
-  read(attribute.name, given);
+  read(std::string(attribute.name).c_str(), given);
   if (given && given->index() != attribute.value.index()) {
     check_.bad_type(attribute.name, " must be ", kKinds.at(attribute.value.index()), ", got ",
                     kKinds.at(given->index()));

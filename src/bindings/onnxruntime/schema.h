@@ -8,6 +8,8 @@
 #include <variant>
 #include <vector>
 
+#include "schema/table.h"
+
 namespace onepass::ort {
 
 class Call;
@@ -16,12 +18,12 @@ using Names = std::vector<std::string_view>;
 using AttributeValue = std::variant<std::int64_t, float, std::string>;
 
 struct Attribute {
-  const char* name;
+  std::string_view name;
   AttributeValue value;  ///< in a schema, the default
 };
 
 struct Schema {
-  const char* name;
+  std::string name;
   Names inputs;
   Names outputs;
   std::vector<Attribute> attributes;
@@ -29,9 +31,11 @@ struct Schema {
   void (*function)(Call&);
   /// Otherwise each output has the leading axes of the rows that the node reads.
   bool moves_axes = false;
+  /// Null for a layer.
+  const table::Operator* op = nullptr;
 };
 
-std::vector<Schema> row_schemas();
+// The nodes that keep packed weights. Every other operator's is derived from the table.
 std::vector<Schema> layer_schemas();
 std::vector<Schema> linear_schemas();
 

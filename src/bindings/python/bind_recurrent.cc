@@ -1,4 +1,4 @@
-// The recurrent layers, and dynamic_rnn_v2.
+// The recurrent layers.
 
 #include "bindings/python/layers.h"
 
@@ -75,35 +75,6 @@ nb::object int8_weights(handle self) {
   return call.run([&](const Context& /*context*/) { layer.int8_weights(out); });
 }
 
-nb::object call_dynamic_rnn(handle x, handle weight_input, handle weight_hidden, handle b,
-                            handle seq_length, handle init_h, handle init_c, handle gate_order,
-                            handle forget_bias, handle direction, handle quantize,
-                            handle return_gates) {
-  Call call("dynamic_rnn_v2");
-  const DynamicRnnV2Inputs in{call.input("x", x),
-                              call.input("weight_input", weight_input),
-                              call.input("weight_hidden", weight_hidden),
-                              call.input("b", b),
-                              call.integers("seq_length", seq_length),
-                              call.input("init_h", init_h),
-                              call.input("init_c", init_c)};
-  const DynamicRnnV2Options options{call.text("gate_order", gate_order),
-                                    call.number("forget_bias", forget_bias),
-                                    call.choice("direction", direction, direction_named),
-                                    quantize_from(call, quantize), truth(return_gates)};
-  const auto types = infer_dynamic_rnn_v2(in, options);
-  const DynamicRnnV2Results<Tensor> results{call.output("y", types.y),
-                                            call.output("output_h", types.output_h),
-                                            call.output("output_c", types.output_c),
-                                            call.output("i", types.i),
-                                            call.output("j", types.j),
-                                            call.output("f", types.f),
-                                            call.output("o", types.o),
-                                            call.output("tanhc", types.tanhc)};
-  call.weigh(types.y.shape.slice(0, 2), in.weight_hidden.shape.elements());
-  return call.run([&](const Context& context) { dynamic_rnn_v2(in, results, options, context); });
-}
-
 }  // namespace
 
 void bind_recurrent(nb::module_& module) {
@@ -115,7 +86,6 @@ void bind_recurrent(nb::module_& module) {
   define(module, "gru", call_layer<Gru>);
   define(module, "lstm_int8_weights", int8_weights<Lstm>);
   define(module, "gru_int8_weights", int8_weights<Gru>);
-  define_operator<call_dynamic_rnn>(module, "dynamic_rnn_v2");
 }
 
 }  // namespace onepass::python

@@ -49,7 +49,8 @@ void Call::redispatch(Error::Kind kind, std::string_view reason) const {
   throw Error(kind, message);
 }
 
-Tensor Call::view(std::string_view name, nb::handle object, Access access) {
+template <class View>
+View Call::view(std::string_view name, nb::handle object, Access access) {
   const auto decide = [&](Kind kind) {
     if (kind_ == Kind::kUndecided) kind_ = kind;
   };
@@ -86,7 +87,7 @@ Tensor Call::view(std::string_view name, nb::handle object, Access access) {
 }
 
 ConstTensor Call::input(std::string_view name, nb::handle object) {
-  return object.is_none() ? Tensor() : view(name, object, Access::kRead);
+  return object.is_none() ? ConstTensor() : view<ConstTensor>(name, object, Access::kRead);
 }
 
 ConstTensor Call::integers(std::string_view name, nb::handle object) {
@@ -182,7 +183,7 @@ Tensor Call::output(std::string_view name, const TensorType& type, const Strides
   nb::object& result = results_.at(result_count_++);
   if (!given.is_none()) {
     result = nb::borrow(given);
-    return view(join("output ", name), given, Access::kWrite);
+    return view<Tensor>(join("output ", name), given, Access::kWrite);
   }
   if (!type) {
     result = nb::none();

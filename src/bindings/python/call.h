@@ -94,7 +94,8 @@ class Call {
 
   /// Registered operators have no `out`: with one, this is a plain Error.
   [[noreturn]] void redispatch(Error::Kind kind, std::string_view reason) const;
-  Tensor view(std::string_view name, nb::handle object, Access access);
+  template <class View>
+  View view(std::string_view name, nb::handle object, Access access);
   nb::handle given_output(std::size_t index) const;
   nb::object results();
 
@@ -115,11 +116,8 @@ std::int64_t calls_so_far();
 bool truth(nb::handle object);
 
 // Each of these adds one file's functions to the module.
-void bind_norms(nb::module_& module);
-void bind_quantizers(nb::module_& module);
-void bind_activations(nb::module_& module);
-void bind_group_norm(nb::module_& module);
-void bind_layouts(nb::module_& module);
+void bind_table(nb::module_& module);
+void bind_smoothing(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_recurrent(nb::module_& module);
 void bind_torch(nb::module_& module);

@@ -5,8 +5,6 @@
 #include <exception>
 #include <new>
 
-#include "base/message.h"
-
 namespace onepass::python {
 namespace {
 
@@ -16,16 +14,21 @@ namespace {
   for (;;) pause();
 }
 
-nb::object call_or_redispatch(const char* name, Arguments arguments,
-                              nb::object (*function)(Arguments)) {
+/// Gives the function that takes over an operator's call, from its name. It is never released.
+nb::handle dispatcher;
+
+nb::object call_or_redispatch(std::string_view op, Arguments arguments,
+                              FunctionRef<nb::object&> function) {
   // A registered operator comes back here with plain tensors. If not, trying again cannot help.
   thread_local bool redispatching = false;
   try {
-    return function(arguments);
+    nb::object result;
+    function(result);
+    return result;
   } catch (const Redispatch&) {
-    if (redispatching) throw;
+    if (redispatching || !dispatcher.is_valid()) throw;
   }
-  const nb::object registered = nb::module_::import_("onepass.torch._dispatch").attr(name);
+  const nb::object registered = dispatcher(nb::str(op.data(), op.size()));
   redispatching = true;
   PyObject* result =
       PyObject_Vectorcall(registered.ptr(), arguments.data(), arguments.size(), nullptr);
@@ -51,13 +54,14 @@ void raise(const Error& error) {
                   error.what());
 }
 
-PyObject* enter(const char* name, Arguments arguments, std::size_t arity,
-                nb::object (*function)(Arguments)) noexcept {
+void bind_dispatcher(nb::module_& module) {
+  module.def("set_dispatcher", [](nb::callable function) { dispatcher = function.release(); });
+}
+
+PyObject* enter(std::string_view op, Arguments arguments,
+                FunctionRef<nb::object&> function) noexcept {
   try {
-    if (arguments.size() != arity) {
-      fail(Error::Kind::kType, name, " takes ", arity, " arguments, got ", arguments.size());
-    }
-    return call_or_redispatch(name, arguments, function).release().ptr();
+    return call_or_redispatch(op, arguments, function).release().ptr();
   } catch (nb::python_error& error) {
     error.restore();
   } catch (const Error& error) {

@@ -4,10 +4,10 @@
 
 #include <nanobind/nanobind.h>
 
-#include <cstddef>
 #include <span>
-#include <utility>
+#include <string_view>
 
+#include "base/function_ref.h"
 #include "bindings/python/frameworks.h"
 
 namespace onepass::python {
@@ -34,32 +34,12 @@ void define(nb::module_& module, const char* name, nb::object (*function)(Args..
 
 using Arguments = std::span<PyObject* const>;
 
-/// Calls `function`, or on Redispatch its namesake in onepass.torch._dispatch.
-PyObject* enter(const char* name, Arguments arguments, std::size_t arity,
-                nb::object (*function)(Arguments)) noexcept;
+/// Returns what `function` sets its argument to, or sets a Python exception. On Redispatch it hands
+/// the operator's name and the arguments to the dispatcher instead.
+PyObject* enter(std::string_view op, Arguments arguments,
+                FunctionRef<nb::object&> function) noexcept;
 
-template <class... Args>
-constexpr std::size_t arity_of(nb::object (* /*function*/)(Args...)) {
-  return sizeof...(Args);
-}
-
-/// Defines an operator that PyTorch has a registered form of. It is a plain built-in function,
-/// because torch.compile can substitute no other kind.
-template <auto kFunction>
-void define_operator(nb::module_& module, const char* name) {
-  static PyMethodDef method;
-  const auto entry = [](PyObject* /*module*/, PyObject* const* first, Py_ssize_t count) {
-    return enter(method.ml_name, {first, static_cast<std::size_t>(count)}, arity_of(kFunction),
-                 [](Arguments arguments) {
-                   return [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
-                     return kFunction(arguments[kIndex]...);
-                   }(std::make_index_sequence<arity_of(kFunction)>());
-                 });
-  };
-  method = {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(+entry)),
-            METH_FASTCALL, nullptr};
-  module.attr(name) =
-      checked(PyCFunction_NewEx(&method, module.ptr(), module.attr("__name__").ptr()));
-}
+/// Adds set_dispatcher, by which the package says where calls go that need PyTorch's dispatcher.
+void bind_dispatcher(nb::module_& module);
 
 }  // namespace onepass::python

@@ -80,11 +80,9 @@ void bind(nb::module_& module) {
       .def_prop_ro("dtype", [](const Placeholder& self) { return name_of(self.type.dtype); });
   module.def("placeholder", placeholder, nb::arg().none(), nb::arg().none(), nb::arg());
   bind_machine(module);
-  bind_norms(module);
-  bind_quantizers(module);
-  bind_activations(module);
-  bind_group_norm(module);
-  bind_layouts(module);
+  bind_dispatcher(module);
+  bind_table(module);
+  bind_smoothing(module);
   bind_linear(module);
   bind_recurrent(module);
   bind_torch(module);

@@ -6,6 +6,7 @@
 #include <numpy/arrayobject.h>
 
 #include <array>
+#include <bit>
 #include <memory>
 #include <string>
 
@@ -100,16 +101,18 @@ Array view(nb::handle array, Access access) {  // NOLINT(misc-no-recursion): onc
   }
   check_rank(PyArray_NDIM(source));
   tensor.data = PyArray_DATA(source);
-  const int size = size_of(tensor.dtype);
+  // Sizes are powers of two, and a division would be a fifth of this function.
+  const int shift = std::countr_zero(static_cast<unsigned>(size_of(tensor.dtype)));
   for (int axis = 0; axis < PyArray_NDIM(source); ++axis) {
     const npy_intp stride = PyArray_STRIDE(source, axis);
-    if (stride % size != 0 && PyArray_DIM(source, axis) > 1) {  // a field of a packed record
+    if (stride >> shift << shift != stride &&
+        PyArray_DIM(source, axis) > 1) {  // a field of a packed record
       if (access == Access::kRead)
         return view(checked(PyArray_NewCopy(source, NPY_CORDER)), access);
       fail(Error::Kind::kValue, "must have strides of whole elements, got ", stride, " bytes");
     }
     tensor.shape.push_back(PyArray_DIM(source, axis));
-    tensor.strides[static_cast<std::size_t>(axis)] = stride / size;
+    tensor.strides[static_cast<std::size_t>(axis)] = stride >> shift;
   }
   return result;
 }

@@ -8,20 +8,6 @@
 namespace onepass {
 namespace {
 
-constexpr Checker kGated("gated_activation");
-constexpr Checker kBiasGateGelu("bias_gate_gelu");
-constexpr GatedActivationOptions kGeluOnFirstHalf{.activation = Activation::kGeluTanh};
-
-ConstTensor half_of(ConstTensor tensor, bool second) {
-  if (!tensor) return tensor;
-  const std::int64_t length = tensor.shape[-1] / 2;
-  tensor.shape = tensor.shape.with(-1, length);
-  if (second && tensor.data != nullptr) {
-    tensor.data = bytes_of(tensor) + length * tensor.stride(-1) * size_of(tensor.dtype);
-  }
-  return tensor;
-}
-
 /// Without biases, dense tensors are one long row, however short their own are.
 int first_column_axis(const GatedActivationInputs& in, const Tensor& y) {
   const int rank = y.shape.rank();
@@ -65,50 +51,9 @@ void run(const Checker& check, const GatedActivationInputs& in, const Tensor& y,
 
 }  // namespace
 
-void check_activation(const Checker& check, Activation activation) {
-  if (activation == Activation::kNone || activation > Activation::kSigmoid) {
-    check.bad_value("activation must be gelu_tanh, gelu, silu, relu or sigmoid, got ",
-                    name_of(activation));
-  }
-}
-
-TensorType infer_gate(const Checker& check, const GatedActivationInputs& in,
-                      const GatedActivationOptions& options) {
-  check.rows({"x", in.x});
-  check_activation(check, options.activation);
-  const Shape shape = check.more_rows({"up", in.up}, in.x.shape);
-  const Shape length = check.floats({"bias", in.bias}, {shape[-1]});
-  if (in.up) {
-    if (options.gate != Gate::kFirst)
-      check.bad_value("gate must be first when up is given, as x is then the gate");
-    return {in.x.dtype, shape.with(-1, check.floats({"up_bias", in.up_bias}, length)[0])};
-  }
-  if (in.up_bias) check.bad_value("up_bias needs up; without it, bias covers both halves of x");
-  if (length[0] == kUnknown) return {in.x.dtype, shape};
-  if (length[0] % 2 != 0)
-    check.bad_value("the last axis of x must be even to split in two, got ", length[0]);
-  return {in.x.dtype, shape.with(-1, length[0] / 2)};
-}
-
-GatedActivationInputs split_gate(const GatedActivationInputs& in, Gate gate) {
-  if (in.up) return in;
-  const bool second = gate == Gate::kSecond;
-  return {half_of(in.x, second), half_of(in.bias, second), half_of(in.x, !second),
-          half_of(in.bias, !second)};
-}
-
-TensorType infer_gated_activation(const GatedActivationInputs& in,
-                                  const GatedActivationOptions& options) {
-  return infer_gate(kGated, in, options);
-}
-
 void gated_activation(const GatedActivationInputs& in, const Tensor& y,
                       const GatedActivationOptions& options, const Context& context) {
   run(kGated, in, y, options, context);
-}
-
-TensorType infer_bias_gate_gelu(const BiasGateGeluInputs& in) {
-  return infer_gate(kBiasGateGelu, {.x = in.x, .bias = in.bias}, kGeluOnFirstHalf);
 }
 
 void bias_gate_gelu(const BiasGateGeluInputs& in, const Tensor& y, const Context& context) {

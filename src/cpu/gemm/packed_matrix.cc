@@ -14,9 +14,6 @@ namespace {
 using cpu::kPanel;
 using cpu::kUnitBlock;
 
-/// 128 * 127 times this is below 2^31.
-constexpr std::int64_t kMaxInt8Depth = 1 << 17;
-
 /// Few units mean large weights under the usual initializations, and so larger rounding errors;
 /// shorter runs cost such a small layer little.
 std::int64_t run_length(std::int64_t units) { return units < kUnitBlock ? 32 : 256; }
@@ -85,11 +82,11 @@ class PanelRows {
 
 /// Calls body(row, column, count) for each panel, which holds so many rows of the matrix.
 template <class Body>
-void for_each_panel(const ColumnOrder& order, const Body& body) {
+void for_each_panel(const GateOrder& order, const Body& body) {
   for (int gate = 0; gate < order.gates; ++gate) {
     for (std::int64_t unit = 0; unit < order.units; unit += kPanel) {
       body(order.source[static_cast<std::size_t>(gate)] * order.units + unit,
-           order.column(gate, unit), std::min(kPanel, order.units - unit));
+           ColumnOrder(order).column(gate, unit), std::min(kPanel, order.units - unit));
     }
   }
 }
@@ -106,12 +103,12 @@ std::int64_t ColumnOrder::column(int gate, std::int64_t unit) const {
 }
 
 PackedMatrix::PackedMatrix(const Checker& check, const MatrixSource& source,
-                           const ColumnOrder& order) {
+                           const GateOrder& order) {
   const std::int64_t depth = source.weights.shape[1];
   const int size = source.quantize ? 4 : size_of(source.weights.dtype);
   const std::int64_t elements = source.quantize ? ceil_div(depth, 4) : depth;
   const std::int64_t stride = round_up(elements * kPanel * size, kCacheLine);
-  const std::int64_t columns = order.columns();
+  const std::int64_t columns = ColumnOrder(order).columns();
   bytes_ = columns / kPanel * stride + 2 * columns * 4;
   memory_ = allocate(check.op(), bytes_);
   std::fill_n(memory_.get(), bytes_, std::byte{0});
@@ -139,7 +136,7 @@ PackedMatrix::PackedMatrix(const Checker& check, const MatrixSource& source,
   });
 }
 
-void PackedMatrix::unpack(const Checker& check, const ColumnOrder& order, const Tensor& weights,
+void PackedMatrix::unpack(const Checker& check, const GateOrder& order, const Tensor& weights,
                           const Tensor& scales, const Tensor& bias) const {
   const PanelRows codes(check, panels_.depth);
   for_each_panel(order, [&](std::int64_t row, std::int64_t column, std::int64_t count) {
@@ -152,33 +149,9 @@ void PackedMatrix::unpack(const Checker& check, const ColumnOrder& order, const 
   });
 }
 
-void PackedMatrix::shift_bias(const ColumnOrder& order, int gate, float amount) {
-  for (std::int64_t unit = 0; unit < order.units; ++unit) bias_[order.column(gate, unit)] += amount;
-}
-
-bool wants_int8(const Checker& check, std::optional<QuantType> quantize) {
-  if (quantize && *quantize != QuantType::kInt8) {
-    check.bad_value("quantize must be int8 or left out, got ", name_of(*quantize));
-  }
-  return quantize.has_value();
-}
-
-void check_weight_types(const Checker& check, Argument weights, Argument scales) {
-  if (weights.tensor.dtype != DType::kInt8) {
-    check.floating(weights);
-    if (scales.tensor) check.bad_type(scales.name, " needs an int8 ", weights.name);
-  } else if (!scales.tensor) {
-    check.bad_type(weights.name, " must be float32, float16 or bfloat16, or come with ",
-                   scales.name, ", got int8");
-  } else if (scales.tensor.dtype != DType::kFloat32) {
-    check.bad_type(scales.name, " must be float32, got ", scales.tensor.dtype);
-  }
-}
-
-void check_int8_depth(const Checker& check, std::string_view name, std::int64_t depth) {
-  if (depth > kMaxInt8Depth) {
-    check.bad_value(name, " must take at most ", kMaxInt8Depth, " inputs in int8, got ", depth);
-  }
+void PackedMatrix::shift_bias(const GateOrder& order, int gate, float amount) {
+  for (std::int64_t unit = 0; unit < order.units; ++unit)
+    bias_[ColumnOrder(order).column(gate, unit)] += amount;
 }
 
 double product_time(double rows, double weights, DType dtype) {

@@ -1,21 +1,18 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "base/checker.h"
 #include "cpu/gemm/gemm_kernels.h"
-#include "onepass/quant.h"
 #include "runtime/buffer.h"
+#include "schema/weights.h"
 
 namespace onepass {
 
-/// Which row of a weight matrix each packed column holds. The matrix has `gates` runs of `units`
-/// rows. Packed, each block of units has all its gates together, padded to whole panels.
-struct ColumnOrder {
-  std::int64_t units;
-  int gates = 1;
-  std::array<int, 4> source{0, 1, 2, 3};  ///< the run that each gate comes from
+/// Which row of a weight matrix each packed column holds. Packed, each block of units has all its
+/// gates together, padded to whole panels.
+struct ColumnOrder : GateOrder {
+  explicit ColumnOrder(const GateOrder& order) : GateOrder(order) {}
 
   std::int64_t columns() const { return gates * round_up(units, cpu::kPanel); }
   /// The columns of one gate in the block that starts at this unit.
@@ -37,14 +34,14 @@ struct MatrixSource {
 class PackedMatrix {
  public:
   PackedMatrix() = default;
-  PackedMatrix(const Checker& check, const MatrixSource& source, const ColumnOrder& order);
+  PackedMatrix(const Checker& check, const MatrixSource& source, const GateOrder& order);
 
   /// Writes an int8 matrix as it would be given. `bias` may be absent.
-  void unpack(const Checker& check, const ColumnOrder& order, const Tensor& weights,
+  void unpack(const Checker& check, const GateOrder& order, const Tensor& weights,
               const Tensor& scales, const Tensor& bias) const;
 
   /// Adds to the bias of every unit of one gate.
-  void shift_bias(const ColumnOrder& order, int gate, float amount);
+  void shift_bias(const GateOrder& order, int gate, float amount);
 
   const cpu::Panels& panels() const { return panels_; }
   std::int64_t bytes() const { return bytes_; }
@@ -55,15 +52,6 @@ class PackedMatrix {
   float* bias_ = nullptr;
   cpu::Panels panels_{};
 };
-
-/// Checks a `quantize` option, and returns whether it asks for int8.
-bool wants_int8(const Checker& check, std::optional<QuantType> quantize);
-
-/// Checks that a matrix is float and has no scales, or int8 and has float32 ones.
-void check_weight_types(const Checker& check, Argument weights, Argument scales);
-
-/// Refuses weights whose rows are too long for their int8 product to fit 32 bits.
-void check_int8_depth(const Checker& check, std::string_view name, std::int64_t depth);
 
 /// Nanoseconds that one core takes to multiply `rows` rows by so many weights of a type.
 double product_time(double rows, double weights, DType dtype);

@@ -1,40 +1,19 @@
-// group_norm: its checks, and the channels-first layout, where a group is a row.
+// group_norm: the choice of a layout, and the driver of channels-first, where a group is a row.
 
 #include "cpu/group_norm/group_norm.h"
 
 #include "cpu/rows/row_operator.h"
 #include "runtime/float_mode.h"
+#include "schema/group_norm.h"
 
 namespace onepass {
 namespace {
-
-constexpr Checker kCheck("group_norm");
-
-/// Checks a parameter of shape [C] or [N, C], which may tell N and C. Returns x's shape.
-Shape with_channel_values(Argument argument, const Shape& shape) {
-  const Shape& given = argument.tensor.shape;
-  kCheck.floating(argument);
-  if (!argument.tensor || !given.has_rank()) return shape;
-  if (given.rank() == 1) return shape.with(1, kCheck.matches(argument, {shape[1]})[0]);
-  if (given.rank() != 2) {
-    kCheck.bad_value(argument.name, " must have shape ", Shape{shape[1]}, " or ",
-                     Shape{shape[0], shape[1]}, ", got ", given);
-  }
-  const Shape known = kCheck.matches(argument, {shape[0], shape[1]});
-  return shape.with(0, known[0]).with(1, known[1]);
-}
 
 cpu::ChannelValues channel_values(const ConstTensor& tensor, float otherwise) {
   if (!tensor) return {nullptr, 0, 0, DType::kNone, otherwise};
   const int size = size_of(tensor.dtype);
   return {bytes_of(tensor), tensor.shape.rank() == 2 ? tensor.stride(0) * size : 0,
           tensor.stride(-1) * size, tensor.dtype, otherwise};
-}
-
-std::int64_t pixels_of(const Shape& shape) { return shape.slice(2, shape.rank()).elements(); }
-
-bool is_channels_last(const ConstTensor& x) {
-  return x.shape.rank() > 2 && x.shape[1] > 1 && x.stride(1) == 1 && pixels_of(x.shape) > 1;
 }
 
 /// [N, C, *] as [N, G, C / G, *].
@@ -128,54 +107,17 @@ class ChannelsFirst final : public RowOperator {
 
 }  // namespace
 
-NormResults<TensorType> infer_group_norm(const GroupNormInputs& in,
-                                         const GroupNormOptions& options) {
-  kCheck.rows({"x", in.x});
-  Shape shape = in.x.shape;
-  if (shape.has_rank() && (shape.rank() < 2 || shape.rank() > 5))
-    kCheck.bad_value("x must be [N, C, *] with 2 to 5 axes, got ", shape);
-  for (const Argument& argument :
-       {Argument{"gamma", in.gamma}, {"beta", in.beta}, {"bias", in.bias}}) {
-    shape = with_channel_values(argument, shape);
-  }
-  const std::int64_t groups = options.num_groups;
-  if (groups < 1) kCheck.bad_value("num_groups must be positive, got ", groups);
-  if (shape[1] != kUnknown && shape[1] % groups != 0) {
-    kCheck.bad_value("num_groups must divide the ", shape[1], " channels of x, got ", groups);
-  }
-  kCheck.fits("x's samples and groups", {shape[0], groups});
-  kCheck.epsilon(options.epsilon);
-  kCheck.finite("gamma_offset", options.gamma_offset);
-  if (options.activation >= Activation::kSigmoid) {
-    kCheck.bad_value("activation must be none, silu, gelu, gelu_tanh or relu, got ",
-                     name_of(options.activation));
-  }
-  const TensorType stats =
-      options.return_stats ? TensorType{DType::kFloat32, {shape[0], groups}} : TensorType{};
-  return {{in.x.dtype, shape}, stats, stats};
-}
-
-Strides group_norm_strides(const ConstTensor& x) {
-  Strides strides = dense_strides(x.shape);
-  if (is_channels_last(x)) {
-    for (int axis = 2; axis < x.shape.rank(); ++axis)
-      strides[static_cast<std::size_t>(axis)] *= x.shape[1];
-    strides[1] = 1;
-  }
-  return strides;
-}
-
 void group_norm(const GroupNormInputs& in, const NormResults<Tensor>& out,
                 const GroupNormOptions& options, const Context& context) {
   const NormResults<TensorType> types = infer_group_norm(in, options);
-  kCheck.memory({{"x", in.x}, {"gamma", in.gamma}, {"beta", in.beta}, {"bias", in.bias}},
-                {{"y", out.y, types.y},
-                 {"mean", out.mean, types.mean, false},
-                 {"variance", out.variance, types.variance, false}},
-                context);
+  kGroupNorm.memory({{"x", in.x}, {"gamma", in.gamma}, {"beta", in.beta}, {"bias", in.bias}},
+                    {{"y", out.y, types.y},
+                     {"mean", out.mean, types.mean, false},
+                     {"variance", out.variance, types.variance, false}},
+                    context);
   const Shape& shape = in.x.shape;
   const FloatMode mode;
-  const GroupNormCall call{kCheck,
+  const GroupNormCall call{kGroupNorm,
                            in.x,
                            out,
                            {.groups = options.num_groups,
@@ -191,7 +133,7 @@ void group_norm(const GroupNormInputs& in, const NormResults<Tensor>& out,
   if (shape.elements() > 0 && (is_channels_last(in.x) || call.parameters.pixels == 1)) {
     run_channels_last(call, context);
   } else {
-    ChannelsFirst(call, by_groups(in.x, options.num_groups)).run(kCheck, in.x, context);
+    ChannelsFirst(call, by_groups(in.x, options.num_groups)).run(kGroupNorm, in.x, context);
   }
 }
 

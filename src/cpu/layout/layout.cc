@@ -6,50 +6,14 @@
 #include <algorithm>
 #include <array>
 
-#include "base/arithmetic.h"
-#include "base/checker.h"
 #include "base/strided.h"
 #include "runtime/float_mode.h"
 #include "runtime/launch.h"
 #include "runtime/parallel.h"
+#include "schema/layout.h"
 
 namespace onepass {
 namespace {
-
-constexpr Checker kToLayout("to_layout");
-constexpr Checker kFromLayout("from_layout");
-
-constexpr std::int64_t kBlockBytes = 32;
-constexpr std::int64_t kFractalRows = 16;
-
-/// `name` is the argument that gave the plain shape.
-Shape blocked_shape(const Checker& check, std::string_view name, const TensorType& plain,
-                    BlockedLayout layout) {
-  const int size = size_of(plain.dtype);
-  if (!plain) check.bad_type("x is required");
-  if (size > 4) check.bad_type("x must have elements of 1, 2 or 4 bytes, got ", plain.dtype);
-  const Shape& shape = plain.shape;
-  check.fits(name, shape);
-  const std::int64_t width = kBlockBytes / size;
-  const auto blocks = [](std::int64_t length, std::int64_t block) {
-    return length == kUnknown ? kUnknown : ceil_div(length, block);
-  };
-  if (layout == BlockedLayout::kNC1HWC0) {
-    if (shape.has_rank() && shape.rank() != 4)
-      check.bad_value(name, " must be [N, C, H, W] for NC1HWC0, got ", shape);
-    return {shape[0], blocks(shape[1], width), shape[2], shape[3], width};
-  }
-  if (layout != BlockedLayout::kFractalNZ)
-    check.bad_value("layout must be a BlockedLayout, got ", static_cast<int>(layout));
-  if (shape.has_rank() && (shape.rank() < 2 || shape.rank() > kMaxRank - 2)) {
-    check.bad_value(name, " must be [..., M, N] with 2 to 6 axes for FRACTAL_NZ, got ", shape);
-  }
-  Shape blocked = shape.slice(0, shape.rank() - 2);
-  for (const std::int64_t length :
-       {blocks(shape[-1], width), blocks(shape[-2], kFractalRows), kFractalRows, width})
-    blocked.push_back(length);
-  return blocked;
-}
 
 /// A tensor as [outer, block, band, row, column]; strides are in bytes.
 struct Matrices {
@@ -125,19 +89,10 @@ void convert(const Checker& check, const ConstTensor& plain, const ConstTensor& 
 
 }  // namespace
 
-TensorType infer_to_layout(const TensorType& x, BlockedLayout layout) {
-  return {x.dtype, blocked_shape(kToLayout, "x", x, layout)};
-}
-
 void to_layout(const ConstTensor& x, const Tensor& y, BlockedLayout layout,
                const Context& context) {
   kToLayout.memory({{"x", x}}, {{"y", y, infer_to_layout(x, layout), false}}, context);
   convert(kToLayout, x, y, layout, true, context);
-}
-
-TensorType infer_from_layout(const TensorType& x, BlockedLayout layout, const Shape& shape) {
-  kFromLayout.matches({"x", x}, blocked_shape(kFromLayout, "shape", {x.dtype, shape}, layout));
-  return {x.dtype, shape};
 }
 
 void from_layout(const ConstTensor& x, const Tensor& y, BlockedLayout layout,

@@ -7,20 +7,9 @@
 #include "cpu/quantize/quantize_kernels.h"
 #include "cpu/simd/line.h"
 #include "runtime/float_mode.h"
+#include "schema/linear.h"
 
 namespace onepass {
-
-Shape check_linear_weights(const Checker& check, const QuantizedLinearWeights& weights) {
-  check.required({"weight", weights.weight});
-  check_weight_types(check, {"weight", weights.weight}, {"weight_scale", weights.weight_scale});
-  const Shape shape = check.matches({"weight", weights.weight}, {kUnknown, kUnknown});
-  if (shape[0] == 0 || shape[1] == 0) check.bad_value("weight must not be empty, got ", shape);
-  const Shape outputs = check.floats({"weight_scale", weights.weight_scale},
-                                     check.floats({"bias", weights.bias}, {shape[0]}));
-  const Shape inputs = check.floats({"smooth_scale", weights.smooth_scale}, {shape[1]});
-  check_int8_depth(check, "weight", inputs[0]);
-  return {outputs[0], inputs[0]};
-}
 
 PackedLinear::PackedLinear(const Checker& check, const QuantizedLinearWeights& weights)
     : shape_(check_linear_weights(check, weights)),

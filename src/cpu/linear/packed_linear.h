@@ -7,9 +7,6 @@
 
 namespace onepass {
 
-/// Checks a layer's weights, which need no data. Returns [N, K].
-Shape check_linear_weights(const Checker& check, const QuantizedLinearWeights& weights);
-
 /// The packed weights of a linear layer, and how its rows are to be quantized.
 class PackedLinear {
  public:

@@ -2,20 +2,16 @@
 
 #include "onepass/norm.h"
 
-#include "base/checker.h"
 #include "cpu/norm/norm_kernels.h"
 #include "cpu/rows/row_operator.h"
+#include "schema/norm.h"
 
 namespace onepass {
 namespace {
 
-constexpr Checker kLayerNorm("layer_norm");
-constexpr Checker kRmsNorm("rms_norm");
-constexpr Checker kAddLayerNorm("add_layer_norm");
-constexpr Checker kAddRmsNorm("add_rms_norm");
-
 const ConstTensor kNoInput;
 const Tensor kNoOutput;
+const TensorType kNoType;
 
 /// The arguments of any of the four.
 struct Norm {
@@ -29,19 +25,16 @@ struct Norm {
   const ConstTensor& beta;
   double epsilon;
   double gamma_offset;
-  DType dtype;
   int axis = -1;
-  bool return_stats = false;
-  bool return_sum = false;
 
   std::string_view x1_name() const { return adds ? "x1" : "x"; }
   int first_axis(const Shape& shape) const { return axis < 0 ? axis + shape.rank() : axis; }
 };
 
 struct NormTypes {
-  TensorType y;
-  TensorType sum;
-  TensorType stats;
+  const TensorType& y;
+  const TensorType& sum = kNoType;
+  const TensorType& stats = kNoType;
 };
 
 struct NormOutputs {
@@ -50,28 +43,6 @@ struct NormOutputs {
   const Tensor& mean = kNoOutput;
   const Tensor& variance = kNoOutput;
 };
-
-NormTypes infer(const Norm& norm) {
-  const Checker& check = norm.check;
-  check.rows({norm.x1_name(), norm.x1});
-  if (norm.adds) check.required({"x2", norm.x2});
-  const Shape shape = check.more_rows({"x2", norm.x2}, norm.x1.shape);
-  check.broadcasts({"gamma", norm.gamma}, shape);
-  check.broadcasts({"beta", norm.beta}, shape);
-  check.broadcasts({"bias", norm.bias}, shape);
-  check.epsilon(norm.epsilon);
-  check.finite("gamma_offset", norm.gamma_offset);
-  const int rank = shape.has_rank() ? shape.rank() : kMaxRank;
-  if (norm.axis < -rank || norm.axis >= rank) {
-    check.bad_value("axis must be from ", -rank, " to ", rank - 1, " for shape ", shape, ", got ",
-                    norm.axis);
-  }
-  NormTypes types{
-      .y = {check.result_dtype(norm.dtype, norm.x1.dtype), shape}, .sum = {}, .stats = {}};
-  if (norm.return_sum) types.sum = types.y;
-  if (norm.return_stats) types.stats = {DType::kFloat32, shape.slice(0, norm.first_axis(shape))};
-  return types;
-}
 
 class NormOperator final : public RowOperator {
  public:
@@ -121,8 +92,7 @@ class NormOperator final : public RowOperator {
   Slot x1_, x2_, bias_, gamma_, beta_, y_, sum_, mean_, variance_;
 };
 
-void run(const Norm& norm, const NormOutputs& out, const Context& context) {
-  const NormTypes types = infer(norm);
+void run(const Norm& norm, const NormTypes& types, const NormOutputs& out, const Context& context) {
   norm.check.memory({{norm.x1_name(), norm.x1},
                      {"x2", norm.x2},
                      {"bias", norm.bias},
@@ -147,9 +117,7 @@ Norm describe(const LayerNormInputs& in, const LayerNormOptions& options) {
           .beta = in.beta,
           .epsilon = options.epsilon,
           .gamma_offset = options.gamma_offset,
-          .dtype = options.dtype,
-          .axis = options.axis,
-          .return_stats = options.return_stats};
+          .axis = options.axis};
 }
 
 Norm describe(const RmsNormInputs& in, const RmsNormOptions& options) {
@@ -163,7 +131,6 @@ Norm describe(const RmsNormInputs& in, const RmsNormOptions& options) {
           .beta = kNoInput,
           .epsilon = options.epsilon,
           .gamma_offset = options.gamma_offset,
-          .dtype = options.dtype,
           .axis = options.axis};
 }
 
@@ -177,9 +144,7 @@ Norm describe(const AddLayerNormInputs& in, const AddLayerNormOptions& options) 
           .gamma = in.gamma,
           .beta = in.beta,
           .epsilon = options.epsilon,
-          .gamma_offset = options.gamma_offset,
-          .dtype = options.dtype,
-          .return_sum = options.return_sum};
+          .gamma_offset = options.gamma_offset};
 }
 
 Norm describe(const AddRmsNormInputs& in, const AddRmsNormOptions& options) {
@@ -192,53 +157,33 @@ Norm describe(const AddRmsNormInputs& in, const AddRmsNormOptions& options) {
           .gamma = in.gamma,
           .beta = kNoInput,
           .epsilon = options.epsilon,
-          .gamma_offset = options.gamma_offset,
-          .dtype = options.dtype,
-          .return_sum = options.return_sum};
+          .gamma_offset = options.gamma_offset};
 }
 
 }  // namespace
 
-NormResults<TensorType> infer_layer_norm(const LayerNormInputs& in,
-                                         const LayerNormOptions& options) {
-  const NormTypes types = infer(describe(in, options));
-  return {types.y, types.stats, types.stats};
-}
-
 void layer_norm(const LayerNormInputs& in, const NormResults<Tensor>& out,
                 const LayerNormOptions& options, const Context& context) {
-  run(describe(in, options), {.y = out.y, .mean = out.mean, .variance = out.variance}, context);
-}
-
-TensorType infer_rms_norm(const RmsNormInputs& in, const RmsNormOptions& options) {
-  return infer(describe(in, options)).y;
+  const auto types = infer_layer_norm(in, options);
+  run(describe(in, options), {.y = types.y, .stats = types.mean},
+      {.y = out.y, .mean = out.mean, .variance = out.variance}, context);
 }
 
 void rms_norm(const RmsNormInputs& in, const Tensor& y, const RmsNormOptions& options,
               const Context& context) {
-  run(describe(in, options), {.y = y}, context);
-}
-
-AddNormResults<TensorType> infer_add_layer_norm(const AddLayerNormInputs& in,
-                                                const AddLayerNormOptions& options) {
-  const NormTypes types = infer(describe(in, options));
-  return {types.y, types.sum};
+  run(describe(in, options), {.y = infer_rms_norm(in, options)}, {.y = y}, context);
 }
 
 void add_layer_norm(const AddLayerNormInputs& in, const AddNormResults<Tensor>& out,
                     const AddLayerNormOptions& options, const Context& context) {
-  run(describe(in, options), {.y = out.y, .sum = out.x}, context);
-}
-
-AddNormResults<TensorType> infer_add_rms_norm(const AddRmsNormInputs& in,
-                                              const AddRmsNormOptions& options) {
-  const NormTypes types = infer(describe(in, options));
-  return {types.y, types.sum};
+  const auto types = infer_add_layer_norm(in, options);
+  run(describe(in, options), {.y = types.y, .sum = types.x}, {.y = out.y, .sum = out.x}, context);
 }
 
 void add_rms_norm(const AddRmsNormInputs& in, const AddNormResults<Tensor>& out,
                   const AddRmsNormOptions& options, const Context& context) {
-  run(describe(in, options), {.y = out.y, .sum = out.x}, context);
+  const auto types = infer_add_rms_norm(in, options);
+  run(describe(in, options), {.y = types.y, .sum = types.x}, {.y = out.y, .sum = out.x}, context);
 }
 
 }  // namespace onepass

@@ -4,19 +4,15 @@
 #include <array>
 #include <limits>
 
-#include "base/checker.h"
 #include "cpu/quantize/quantize_kernels.h"
 #include "cpu/quantize/staged_quantizer.h"
 #include "cpu/rows/row_operator.h"
 #include "cpu/simd/row_scale.h"
 #include "onepass/quant.h"
-#include "schema/quant_format.h"
+#include "schema/quantize.h"
 
 namespace onepass {
 namespace {
-
-constexpr Checker kFused("add_rms_norm_dynamic_quant");
-constexpr Checker kPlain("dynamic_quant");
 
 using Inputs = AddRmsNormDynamicQuantInputs;
 using Options = AddRmsNormDynamicQuantOptions;
@@ -24,23 +20,6 @@ template <class T>
 using Results = AddRmsNormDynamicQuantResults<T>;
 
 constexpr double kLargestFloat = std::numeric_limits<float>::max();
-
-/// Which of y1, y2, y3 and y4 are on.
-std::array<bool, 4> resolve_mask(const Inputs& in, const Options& options) {
-  if (!options.output_mask) {
-    if (in.smooth_scale2 && !in.smooth_scale1) {
-      kFused.bad_value("smooth_scale2 needs smooth_scale1, or an output_mask that turns y2 on");
-    }
-    return {true, static_cast<bool>(in.smooth_scale2), true, true};
-  }
-  const std::array<bool, 4> mask = *options.output_mask;
-  if (!mask[0] && !mask[1]) kFused.bad_value("output_mask must turn y1 or y2 on, got both off");
-  if (in.smooth_scale1 && !mask[0])
-    kFused.bad_value("smooth_scale1 is given, so output_mask must turn y1 on");
-  if (in.smooth_scale2 && !mask[1])
-    kFused.bad_value("smooth_scale2 is given, so output_mask must turn y2 on");
-  return mask;
-}
 
 /// Without gamma there is no norm. Without beta, one pass finds both the mean square and the peaks;
 /// with it, or when that pass leaves the range of float32, a second pass finds the peaks.
@@ -161,65 +140,34 @@ void run(const Checker& check, const Inputs& in, const Results<Tensor>& out, con
 
 }  // namespace
 
-Results<TensorType> infer_add_rms_norm_dynamic_quant(const Inputs& in, const Options& options) {
-  kFused.rows({"x1", in.x1});
-  kFused.required({"gamma", in.gamma});
-  const Shape shape = with_vectors(kFused, kFused.more_rows({"x2", in.x2}, in.x1.shape),
-                                   {{"gamma", in.gamma},
-                                    {"smooth_scale1", in.smooth_scale1},
-                                    {"smooth_scale2", in.smooth_scale2},
-                                    {"beta", in.beta}});
-  kFused.epsilon(options.epsilon);
-  kFused.finite("gamma_offset", options.gamma_offset);
-  if (!(options.min_scale >= 0 && options.min_scale <= 1e30)) {
-    kFused.bad_value("min_scale must be from 0 to 1e30, got ", options.min_scale);
-  }
-  const std::array<bool, 4> mask = resolve_mask(in, options);
-  const auto [codes, scale] = branch_types(kFused, shape, options.dst_type);
-  const auto when = [](bool on, const TensorType& type) { return on ? type : TensorType{}; };
-  return {.y1 = when(mask[0], codes),
-          .y2 = when(mask[1], codes),
-          .y3 = when(mask[2], {DType::kFloat32, shape}),
-          .y4 = when(mask[3], {in.x1.dtype, shape}),
-          .x = {in.x1.dtype, shape},
-          .scale1 = when(mask[0], scale),
-          .scale2 = when(mask[1], scale)};
-}
-
 void add_rms_norm_dynamic_quant(const Inputs& in, const Results<Tensor>& out,
                                 const Options& options, const Context& context) {
   const Results<TensorType> types = infer_add_rms_norm_dynamic_quant(in, options);
-  kFused.memory({{"x1", in.x1},
-                 {"x2", in.x2},
-                 {"gamma", in.gamma},
-                 {"smooth_scale1", in.smooth_scale1},
-                 {"smooth_scale2", in.smooth_scale2},
-                 {"beta", in.beta}},
-                {{"y1", out.y1, types.y1},
-                 {"y2", out.y2, types.y2},
-                 {"y3", out.y3, types.y3},
-                 {"y4", out.y4, types.y4},
-                 {"x", out.x, types.x},
-                 {"scale1", out.scale1, types.scale1, false},
-                 {"scale2", out.scale2, types.scale2, false}},
-                context);
-  run(kFused, in, out, options, context);
-}
-
-DynamicQuantResults<TensorType> infer_dynamic_quant(const DynamicQuantInputs& in,
-                                                    const DynamicQuantOptions& options) {
-  kPlain.rows({"x", in.x});
-  return branch_types(kPlain, with_vectors(kPlain, in.x.shape, {{"smooth_scale", in.smooth_scale}}),
-                      options.dst_type);
+  kRmsNormQuant.memory({{"x1", in.x1},
+                        {"x2", in.x2},
+                        {"gamma", in.gamma},
+                        {"smooth_scale1", in.smooth_scale1},
+                        {"smooth_scale2", in.smooth_scale2},
+                        {"beta", in.beta}},
+                       {{"y1", out.y1, types.y1},
+                        {"y2", out.y2, types.y2},
+                        {"y3", out.y3, types.y3},
+                        {"y4", out.y4, types.y4},
+                        {"x", out.x, types.x},
+                        {"scale1", out.scale1, types.scale1, false},
+                        {"scale2", out.scale2, types.scale2, false}},
+                       context);
+  run(kRmsNormQuant, in, out, options, context);
 }
 
 void dynamic_quant(const DynamicQuantInputs& in, const DynamicQuantResults<Tensor>& out,
                    const DynamicQuantOptions& options, const Context& context) {
   const DynamicQuantResults<TensorType> types = infer_dynamic_quant(in, options);
-  kPlain.memory({{"x", in.x}, {"smooth_scale", in.smooth_scale}},
-                {{"y", out.y, types.y}, {"scale", out.scale, types.scale, false}}, context);
-  run(kPlain, {.x1 = in.x, .smooth_scale1 = in.smooth_scale}, {.y1 = out.y, .scale1 = out.scale},
-      {.dst_type = options.dst_type, .rotate = options.rotate}, context);
+  kDynamicQuant.memory({{"x", in.x}, {"smooth_scale", in.smooth_scale}},
+                       {{"y", out.y, types.y}, {"scale", out.scale, types.scale, false}}, context);
+  run(kDynamicQuant, {.x1 = in.x, .smooth_scale1 = in.smooth_scale},
+      {.y1 = out.y, .scale1 = out.scale}, {.dst_type = options.dst_type, .rotate = options.rotate},
+      context);
 }
 
 }  // namespace onepass

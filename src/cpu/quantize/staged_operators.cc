@@ -3,72 +3,33 @@
 #include "cpu/activation/gate_kernels.h"
 #include "cpu/quantize/staged_quantizer.h"
 #include "schema/activation.h"
-#include "schema/quant_format.h"
+#include "schema/quantize.h"
 
 namespace onepass {
-namespace {
-
-constexpr Checker kNorm("add_layer_norm_dynamic_quant");
-constexpr Checker kActivation("activation_dynamic_quant");
-
-GatedActivationInputs gate_inputs(const ActivationDynamicQuantInputs& in) {
-  return {in.x, in.bias, in.up, in.up_bias};
-}
-
-}  // namespace
-
-AddLayerNormDynamicQuantResults<TensorType> infer_add_layer_norm_dynamic_quant(
-    const AddLayerNormDynamicQuantInputs& in, const AddLayerNormDynamicQuantOptions& options) {
-  kNorm.rows({"x1", in.x1});
-  const Shape shape =
-      with_vectors(kNorm, kNorm.more_rows({"x2", in.x2}, in.x1.shape),
-                   {{"gamma", in.gamma}, {"beta", in.beta}, {"smooth_scale", in.smooth_scale}});
-  kNorm.epsilon(options.epsilon);
-  const auto [y, scale] = branch_types(kNorm, shape, options.dst_type);
-  const TensorType rows{in.x1.dtype, shape};
-  return {y, scale, options.return_normalized ? rows : TensorType(),
-          options.return_sum ? rows : TensorType()};
-}
 
 void add_layer_norm_dynamic_quant(const AddLayerNormDynamicQuantInputs& in,
                                   const AddLayerNormDynamicQuantResults<Tensor>& out,
                                   const AddLayerNormDynamicQuantOptions& options,
                                   const Context& context) {
   const auto types = infer_add_layer_norm_dynamic_quant(in, options);
-  kNorm.memory({{"x1", in.x1},
-                {"x2", in.x2},
-                {"gamma", in.gamma},
-                {"beta", in.beta},
-                {"smooth_scale", in.smooth_scale}},
-               {{"y", out.y, types.y},
-                {"scale", out.scale, types.scale, false},
-                {"normalized", out.normalized, types.normalized},
-                {"x", out.x, types.x}},
-               context);
+  kLayerNormQuant.memory({{"x1", in.x1},
+                          {"x2", in.x2},
+                          {"gamma", in.gamma},
+                          {"beta", in.beta},
+                          {"smooth_scale", in.smooth_scale}},
+                         {{"y", out.y, types.y},
+                          {"scale", out.scale, types.scale, false},
+                          {"normalized", out.normalized, types.normalized},
+                          {"x", out.x, types.x}},
+                         context);
   StagedQuantizer quantizer(in.x1.shape, {options.dst_type, options.rotate});
   const StagedNorm norm(quantizer.grid(), {in.x1, in.x2, in.gamma, in.beta}, true, options.epsilon,
                         0);
   quantizer.add_inputs({}, {in.smooth_scale});
   quantizer.add_outputs({{{out.y, out.scale}}}, {out.normalized});
   const Slot sum = quantizer.grid().output(out.x);
-  quantizer.run(kNorm, in.x1, context,
+  quantizer.run(kLayerNormQuant, in.x1, context,
                 [&](const Tile& tile, cpu::Operand& values) { norm.normalize(tile, sum, values); });
-}
-
-DynamicQuantResults<TensorType> infer_activation_dynamic_quant(
-    const ActivationDynamicQuantInputs& in, const ActivationDynamicQuantOptions& options) {
-  Shape shape;
-  if (options.gate || in.up || in.up_bias) {
-    const GatedActivationOptions gated{options.activation, options.gate.value_or(Gate::kFirst)};
-    shape = infer_gate(kActivation, gate_inputs(in), gated).shape;
-  } else {
-    kActivation.rows({"x", in.x});
-    check_activation(kActivation, options.activation);
-    shape = with_vectors(kActivation, in.x.shape, {{"bias", in.bias}});
-  }
-  return branch_types(kActivation,
-                      with_vectors(kActivation, shape, {{"smooth_scale", in.smooth_scale}}),
-                      options.dst_type);
 }
 
 void activation_dynamic_quant(const ActivationDynamicQuantInputs& in,
@@ -76,12 +37,13 @@ void activation_dynamic_quant(const ActivationDynamicQuantInputs& in,
                               const ActivationDynamicQuantOptions& options,
                               const Context& context) {
   const auto types = infer_activation_dynamic_quant(in, options);
-  kActivation.memory({{"x", in.x},
-                      {"bias", in.bias},
-                      {"up", in.up},
-                      {"up_bias", in.up_bias},
-                      {"smooth_scale", in.smooth_scale}},
-                     {{"y", out.y, types.y}, {"scale", out.scale, types.scale, false}}, context);
+  kActivationQuant.memory({{"x", in.x},
+                           {"bias", in.bias},
+                           {"up", in.up},
+                           {"up_bias", in.up_bias},
+                           {"smooth_scale", in.smooth_scale}},
+                          {{"y", out.y, types.y}, {"scale", out.scale, types.scale, false}},
+                          context);
   const GatedActivationInputs terms =
       options.gate ? split_gate(gate_inputs(in), *options.gate) : gate_inputs(in);
   StagedQuantizer quantizer(terms.x.shape, {options.dst_type, options.rotate});
@@ -90,7 +52,7 @@ void activation_dynamic_quant(const ActivationDynamicQuantInputs& in,
                          grid.input(terms.up_bias)};
   quantizer.add_inputs({}, {in.smooth_scale});
   quantizer.add_outputs({out});
-  quantizer.run(kActivation, in.x, context, [&](const Tile& tile, cpu::Operand& values) {
+  quantizer.run(kActivationQuant, in.x, context, [&](const Tile& tile, cpu::Operand& values) {
     cpu::epilogue({tile[slots[0]], tile[slots[1]], tile[slots[2]], tile[slots[3]],
                    options.activation, values},
                   tile.extent);

@@ -11,7 +11,7 @@
 #include "runtime/float_mode.h"
 #include "runtime/launch.h"
 #include "runtime/parallel.h"
-#include "schema/quant_format.h"
+#include "schema/quantize.h"
 
 namespace onepass {
 namespace {

@@ -12,41 +12,6 @@
 namespace onepass {
 namespace {
 
-constexpr Checker kLstm("LSTM");
-constexpr Checker kGru("GRU");
-constexpr Checker kDynamicRnn("dynamic_rnn_v2");
-
-/// What an operator calls the inputs that follow x.
-struct InputNames {
-  std::string_view lengths = "lengths";
-  std::string_view h0 = "h0";
-  std::string_view c0 = "c0";
-};
-constexpr InputNames kCannNames{"seq_length", "init_h", "init_c"};
-
-RecurrentResults<TensorType> infer_layer(const LayerShape& layer, const RecurrentInputs& in,
-                                         const RecurrentOptions& options,
-                                         const InputNames& names = {}) {
-  const Checker& check = layer.check;
-  check.rows({"x", in.x});
-  const Shape x = check.matches({"x", in.x}, {kUnknown, kUnknown, layer.inputs});
-  const int batch_axis = options.batch_first ? 0 : 1;
-  const DType type = in.lengths.dtype;
-  if (in.lengths && (type < DType::kInt8 || type > DType::kInt64)) {
-    check.bad_type(names.lengths, " must hold integers, got ", type);
-  }
-  if (in.c0 && !layer.is_lstm()) check.bad_value("c0 must be left out: only an LSTM has a cell");
-  const int directions = layer.directions();
-  const std::int64_t batch = check.matches({names.lengths, in.lengths}, {x[batch_axis]})[0];
-  Shape h = check.floats({names.h0, in.h0}, {directions, batch, layer.outputs});
-  const Shape c = check.floats({names.c0, in.c0}, {directions, h[1], layer.order.units});
-  h = h.with(1, c[1]);
-  const Shape y = x.with(batch_axis, h[1]).with(2, h[2] == kUnknown ? kUnknown : directions * h[2]);
-  return {{in.x.dtype, y},
-          {DType::kFloat32, h},
-          layer.is_lstm() ? TensorType{DType::kFloat32, c} : TensorType()};
-}
-
 /// Checker::memory lets a state be exactly any input. Only h0 and c0 are read before it is written.
 void check_states_apart(const Checker& check, const RecurrentInputs& in, Result h, Result c,
                         const Context& context) {
@@ -69,42 +34,17 @@ std::shared_ptr<const PackedLayer> pack(const LayerShape& shape, const LayerWeig
   return share<PackedLayer>(shape.check.op(), shape, weights);
 }
 
-/// Checks the weights under CANN's names, so that the LSTM's own checks cannot fail on them.
-LayerShape check_dynamic_rnn(const DynamicRnnV2Inputs& in, const DynamicRnnV2Options& options) {
-  const Checker& check = kDynamicRnn;
-  check.required({"weight_input", in.weight_input});
-  check.required({"weight_hidden", in.weight_hidden});
-  check.fits("weight_hidden", in.weight_hidden.shape);
-  check.fits("weight_input", in.weight_input.shape);
-  const Shape hidden = check.floats({"weight_hidden", in.weight_hidden}, {kUnknown, kUnknown});
-  const std::int64_t columns = hidden[0] == kUnknown ? hidden[1] : 4 * hidden[0];
-
-  if (columns == 0 || (hidden[1] != kUnknown && (hidden[1] != columns || columns % 4 != 0))) {
-    check.bad_value("weight_hidden must be [H, 4H] with H at least 1, got ", hidden);
-  }
-  const Shape input = check.floats({"weight_input", in.weight_input}, {kUnknown, columns});
-  if (input[0] == 0) check.bad_value("weight_input must not be empty, got ", input);
-  check.floats({"b", in.b}, {columns});
-  if (options.gate_order != "ijfo" && options.gate_order != "ifco") {
-    check.bad_value("gate_order must be ijfo or ifco, got '", options.gate_order, "'");
-  }
-  if (options.direction == Direction::kBidirectional) {
-    check.bad_value("direction must be forward or reverse, got bidirectional");
-  }
-  if (options.quantize) check_int8_depth(check, "weight_input", input[0]);
-  return check_lstm(check, lstm_weights(in), lstm_options(options));
-}
-
 }  // namespace
 
 RecurrentLayer::RecurrentLayer(std::shared_ptr<const PackedLayer> packed)
     : packed_(std::move(packed)) {}
 
 Lstm::Lstm(const LstmWeights& weights, const LstmOptions& options)
-    : RecurrentLayer(pack(check_lstm(kLstm, weights, options), layer_weights(weights, options))) {}
+    : RecurrentLayer(
+          pack(check_lstm(kLstmLayer, weights, options), layer_weights(weights, options))) {}
 
 Gru::Gru(const GruWeights& weights, const GruOptions& options)
-    : RecurrentLayer(pack(check_gru(kGru, weights, options), layer_weights(weights))) {}
+    : RecurrentLayer(pack(check_gru(kGruLayer, weights, options), layer_weights(weights))) {}
 
 std::int64_t RecurrentLayer::packed_bytes() const { return packed_->bytes(); }
 
@@ -148,25 +88,6 @@ void RecurrentLayer::operator()(const RecurrentInputs& in, const RecurrentResult
   }
   launch_recurrent(
       shape, call, "lengths", [&](const PackedLayer*& layer) { layer = packed_.get(); }, context);
-}
-
-RecurrentResults<TensorType> infer_lstm(const LstmWeights& weights, const LstmOptions& layer,
-                                        const RecurrentInputs& in,
-                                        const RecurrentOptions& options) {
-  return infer_layer(check_lstm(kLstm, weights, layer), in, options);
-}
-
-RecurrentResults<TensorType> infer_gru(const GruWeights& weights, const GruOptions& layer,
-                                       const RecurrentInputs& in, const RecurrentOptions& options) {
-  return infer_layer(check_gru(kGru, weights, layer), in, options);
-}
-
-DynamicRnnV2Results<TensorType> infer_dynamic_rnn_v2(const DynamicRnnV2Inputs& in,
-                                                     const DynamicRnnV2Options& options) {
-  const auto [y, h, c] =
-      infer_layer(check_dynamic_rnn(in, options), step_inputs(in), {}, kCannNames);
-  const TensorType gate = options.return_gates ? y : TensorType();
-  return {y, h, c, gate, gate, gate, gate, gate};
 }
 
 void dynamic_rnn_v2(const DynamicRnnV2Inputs& in, const DynamicRnnV2Results<Tensor>& out,

@@ -154,7 +154,7 @@ class Chain {
       // To and fro, so that each step starts with the weights that are still in the cache.
       const std::int64_t unit =
           first + kUnitBlock * (step.index % 2 == 0 ? block : blocks - 1 - block);
-      const std::int64_t width = layer_.order.block_width(unit);
+      const std::int64_t width = ColumnOrder(layer_.order).block_width(unit);
       const std::int64_t column = layer_.order.gates * unit;
       cpu::multiply(left, matrices_.hidden.panels(),
                     {column + gates.first * width, column + gates.last * width,

@@ -25,7 +25,7 @@ constexpr double kPerTask = 2000;   // waking another thread
 double chain_time(const LayerShape& layer, double rows, double steps, int slices) {
   const std::int64_t blocks = ceil_div(layer.order.units, kUnitBlock);
   const double share = static_cast<double>(ceil_div(blocks, slices)) / static_cast<double>(blocks);
-  const double columns = share * static_cast<double>(layer.order.columns());
+  const double columns = share * static_cast<double>(ColumnOrder(layer.order).columns());
   const double units = share * static_cast<double>(layer.order.units);
   const double recurrent = (columns + (layer.cell == Cell::kProjectedLstm ? units : 0)) *
                            static_cast<double>(layer.outputs);
@@ -90,7 +90,7 @@ ChainSpace::ChainSpace(const LayerShape& layer, const RecurrentPlan& plan, bool 
       gate_floats_(keeps_gates ? 5 * kUnitBlock : 0),
       row_floats_(layer.quantized() ? layer.inputs : 0) {
   x = carver.take<std::byte>(plan.block_rows * x_stride);
-  from_x = take_table(carver, plan.block_rows, layer.order.columns());
+  from_x = take_table(carver, plan.block_rows, ColumnOrder(layer.order).columns());
   for (cpu::Table& table : h) table = take_table(carver, rows_, layer.outputs);
   cell = take_table(carver, rows_, layer.order.units);
   middle = take_table(carver, layer.has_two_products() ? rows_ : 0, layer.order.units);
