@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import onepass
-from onepass.bench import _timing
+from onepass import _timing
 from onepass.bench._case import Random, peer_weight_bits
 from onepass.bench._operators.recurrent import BENCHMARKS
 from onepass.bench._peers import PEERS, Setting, as_arrays, to_torch

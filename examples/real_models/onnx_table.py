@@ -19,7 +19,7 @@ from huggingface_hub import hf_hub_download
 import onepass.onnx
 import silero
 import workloads
-from onepass.onnx._check import compare
+from onepass.onnx._runtime.check import compare
 from speech import speak
 
 Case = tuple[str, Path, dict[str, Any]]

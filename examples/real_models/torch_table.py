@@ -14,7 +14,7 @@ import transformers
 
 import onepass.torch
 import workloads
-from onepass.bench import _timing
+from onepass import _timing
 
 MODELS = ["flan_t5", "minilm", "smollm2", "wav2vec2", "vae_decoder", "ragged_lstm"]
 

@@ -63,12 +63,13 @@ def rewrite(
     options: argparse.Namespace, label: str, change: Callable[[Any], Report], *read: Path | None
 ) -> int:
     """Reads the model, has `change` edit it, and writes it. `read` are other files to keep."""
-    from onepass.onnx import _check, _storage
+    from onepass.onnx._model import storage
+    from onepass.onnx._runtime import check
 
     source, target = options.input, options.output
     _check_arguments(options)
     given = read_arrays(options.inputs) if options.inputs else {}
-    stored = _storage.load(source)
+    stored = storage.load(source)
     data_files = stored.data_files()
     for file in filter(None, (*data_files, options.inputs, *read)):
         if target.exists() and file.exists() and target.samefile(file):
@@ -77,19 +78,19 @@ def rewrite(
     is_ours = any(node.domain == "ai.onepass" for node in stored.nodes())
 
     def approve(draft: Path) -> None:
-        report.notes += _check.prove_loadable(draft, source, is_replacing=target.exists())
+        report.notes += check.prove_loadable(draft, source, is_replacing=target.exists())
 
-    size = _storage.save(stored, target, approve, split=bool(data_files))
+    size = storage.save(stored, target, approve, split=bool(data_files))
     print(report)
     print(printable(f"Wrote {target}.{f' {_HOW_TO_LOAD}' * is_ours}"), flush=True)
     if not options.check:
         return 0
     sizes = sum(file.stat().st_size for file in (source, *data_files)), size
-    return _check.run(source, target, label, given, sizes, options.tolerance, report)
+    return check.run(source, target, label, given, sizes, options.tolerance, report)
 
 
 def _run(options: argparse.Namespace) -> int:
     require_onnx("fuse")
-    from onepass.onnx._fuse import fuse_in_place
+    from onepass.onnx._fuse.fuse import fuse_in_place
 
     return rewrite(options, "fused", lambda stored: fuse_in_place(stored, options.quantize))

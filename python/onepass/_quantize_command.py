@@ -19,8 +19,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     require_onnx("quantize")
-    from onepass.onnx._calibration import batches
-    from onepass.onnx._quantize import quantize_in_place
+    from onepass.onnx._int8.calibration import batches
+    from onepass.onnx._int8.quantize import quantize_in_place
 
     def change(stored: Any) -> Report:
         path = options.calibration

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import onepass.torch
+from onepass import _timing
 from onepass._cli import main
-from onepass.bench import _timing
 from onepass.bench._models import contenders, data
 from tiny_models import TEXT
 

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 import onepass
-from onepass import _files, _machine
-from onepass.bench import _busy, _charts, _report, _sweep, _timing
+from onepass import _files, _machine, _timing
+from onepass.bench import _busy, _charts, _report, _sweep
 from onepass.bench._case import Case, Shape, all_benchmarks
 from onepass.bench._peers import PEERS
 from onepass.bench._runner import Method, Result, run_case

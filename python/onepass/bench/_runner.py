@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 import onepass
-from onepass import _core
+from onepass import _core, _timing
 from onepass._reference import wide
-from onepass.bench import _onednn, _timing
+from onepass.bench import _onednn
 from onepass.bench._case import Case, Problem, Random, Shape, label
 from onepass.bench._peers import PEERS, Call, Setting, as_arrays, to_torch
 

@@ -1,8 +1,8 @@
 """onepass for ONNX models and ONNX Runtime 1.24 and later."""
 
 from onepass._report import Entry, Report
-from onepass.onnx._fuse import fuse
-from onepass.onnx._quantize import quantize
-from onepass.onnx._sessions import library_path, session_options
+from onepass.onnx._fuse.fuse import fuse
+from onepass.onnx._int8.quantize import quantize
+from onepass.onnx._runtime.sessions import library_path, session_options
 
 __all__ = ["Entry", "Report", "fuse", "library_path", "quantize", "session_options"]

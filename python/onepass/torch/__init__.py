@@ -4,12 +4,13 @@ Importing it registers `torch.ops.onepass.*` and the `torch.compile` back end "o
 """
 
 from onepass._report import Entry, Report
-from onepass.torch import _backend, _dispatch, _sharding, nn
-from onepass.torch._fuse import fuse, unfuse
+from onepass.torch import _backend, _dispatch, nn
+from onepass.torch._fuse.fuse import fuse, unfuse
 from onepass.torch._int8.quantize import quantize
+from onepass.torch._ops import sharding
 
 __all__ = ["Entry", "Report", "fuse", "nn", "quantize", "unfuse"]
 
 _backend.register()
 _dispatch.register()
-_sharding.register()
+sharding.register()

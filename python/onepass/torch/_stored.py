@@ -4,36 +4,54 @@ Pickles call `restore` by this module's name, so neither may move.
 """
 
 import functools
+import types
 from typing import Any
 
-from onepass.torch import _block_mixins, _norm_mixins, _recurrent_mixins, nn
-from onepass.torch._int8 import blocks, layers
-from onepass.torch._mixin import Fused, pass_for_stock, with_signature
-
 _VERSION = 1
-_MIXINS = {
-    mixin.kind: mixin
-    for module in (_norm_mixins, _block_mixins, _recurrent_mixins, layers, blocks)
-    for mixin in vars(module).values()
-    if isinstance(mixin, type) and issubclass(mixin, Fused) and "kind" in vars(mixin)
-}
-_PUBLIC = [getattr(nn, name) for name in nn.__all__]
+_PUBLIC_MODULE = "onepass.torch.nn"
+_MIXINS: dict[str, Any] = {}
+_PUBLIC: dict[tuple[str, type], type] = {}
+
+
+def enroll(cls: Any) -> None:
+    """Notes a new subclass of `Fused`, if it is one of our mixins or drop-in modules."""
+    if cls.__module__ == _PUBLIC_MODULE and "stock_class" in vars(cls):
+        _PUBLIC.setdefault((cls.kind, cls.stock_class), cls)
+    elif cls.__module__.startswith("onepass.torch.") and "kind" in vars(cls):
+        _MIXINS[cls.kind] = cls
+
+
+def pass_for_stock(module: Any) -> None:
+    """torch.fx does not trace into a module if its `__module__` is one of PyTorch's own."""
+    if type(module).__module__ == _PUBLIC_MODULE:
+        vars(module)["__module__"] = module.stock_class.__module__
+
+
+def with_signature(forward: Any, stock: Any) -> Any:
+    """A copy of a mixin's `forward` that shows the stock one's arguments to tracers."""
+    parts = forward.__code__, forward.__globals__, None, forward.__defaults__, forward.__closure__
+    copy: Any = types.FunctionType(*parts)
+    copy.__kwdefaults__, copy.__wrapped__ = forward.__kwdefaults__, stock
+    return copy
 
 
 @functools.cache
 def fused_class(kind: str, stock: Any) -> type:
     """A subclass of `stock` with the same name, which Transformers and others look at."""
-    for public in _PUBLIC:
-        if (public.kind, public.stock_class) == (kind, stock):
-            return public  # type: ignore[no-any-return]
+    if public := _PUBLIC.get((kind, stock)):
+        return public
     members = {"stock_class": stock, "__module__": stock.__module__, "__doc__": stock.__doc__}
     members["forward"] = with_signature(_MIXINS[kind].forward, stock.forward)
     return type(stock.__name__, (_MIXINS[kind], stock), members)
 
 
-def has_our_class(module: Fused) -> bool:
+def is_our_class(cls: Any) -> bool:
     """False for a user's subclass of a public module, which has a name and code of its own."""
-    return type(module) is fused_class(type(module).kind, module.stock_class)
+    return cls is fused_class(cls.kind, cls.stock_class)
+
+
+def has_our_class(module: object) -> bool:
+    return is_our_class(type(module))
 
 
 def restore(version: int, kind: str, stock: type) -> Any:
@@ -42,15 +60,14 @@ def restore(version: int, kind: str, stock: type) -> Any:
         raise ValueError(
             f"this module was saved by a newer onepass (format {version}, {kind!r}): upgrade it"
         )
-    if hasattr(_MIXINS[kind], "cell"):
-        _recurrent_mixins.allow_tracing()
+    _MIXINS[kind]._on_unpickling()
     module: Any = object.__new__(fused_class(kind, stock))
     pass_for_stock(module)
     return module
 
 
-def reduce(module: Fused, protocol: Any) -> Any:
-    default: Any = super(Fused, module).__reduce_ex__(max(protocol, 2))
+def reduce(module: Any, default: Any) -> Any:
+    """What `__reduce_ex__` returns for a fused module, given the stock class's answer."""
     if not has_our_class(module):
         return default
     return restore, (_VERSION, type(module).kind, module.stock_class), *default[2:]

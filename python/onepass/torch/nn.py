@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from onepass._layers import check_quantize
-from onepass.torch import _norm_mixins as norms
-from onepass.torch import _recurrent_mixins as recurrent
-from onepass.torch._mixin import pass_for_stock, with_signature
+from onepass.torch._modules import norm_mixins as norms
+from onepass.torch._modules import recurrent_mixins as recurrent
+from onepass.torch._stored import pass_for_stock, with_signature
 
 __all__ = [
     "GRU",

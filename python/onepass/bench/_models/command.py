@@ -9,9 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 import onepass
-from onepass import _files, _machine
+from onepass import _files, _machine, _timing
 from onepass._report import printable
-from onepass.bench import _timing
 from onepass.bench._command import positive
 
 MODELS = (

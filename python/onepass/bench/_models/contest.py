@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from onepass import _timing
 from onepass._report import printable
-from onepass.bench import _timing
 from onepass.bench._models.contenders import CALIBRATED, ONNX, OURS, PYTORCH, Build, Runner
 from onepass.bench._models.engines import ENGINES
 from onepass.bench._models.workloads import Case, Workload

@@ -14,7 +14,7 @@ from onepass.torch._int8.layers import Int8
 from onepass.torch._int8.operators import without_gradient
 from onepass.torch._int8.program import Program
 from onepass.torch._int8.tracing import trace
-from onepass.torch._mixin import Fused, is_fused, stock_forward, stock_type, usable
+from onepass.torch._modules.mixin import Fused, is_fused, stock_forward, stock_type, usable
 
 _PROGRAMS = "_onepass_programs"
 

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from onepass.torch import _probe
+from onepass.torch._fuse import probe
 from onepass.torch._int8.layers import FLOATS
-from onepass.torch._mixin import Fused, UnfitError, stock_type
+from onepass.torch._modules.mixin import Fused, UnfitError, stock_type
 
 _MOST_INPUTS = 1 << 17
 """Beyond this the int32 sums could overflow."""
@@ -22,14 +22,14 @@ _RECURRENT = {
 
 def _check_is_a_product(module: Any, *, is_transposed: bool) -> None:
     """Probes a class with its own `forward`, on a small copy."""
-    small = _probe.bare(module)
+    small = probe.bare(module)
     shapes = {"weight": (4, 6) if is_transposed else (6, 4), "bias": (6,)}
     sizes = {"nx": 4, "nf": 6} if is_transposed else {"in_features": 4, "out_features": 6}
-    with _probe.probing() as random:
+    with probe.probing() as random:
         given = module._parameters.items()
         parameters = {name: None if p is None else random(shapes[name]) for name, p in given}
         vars(small).update(sizes, _parameters=parameters)
-        small = _probe.shell(small, random)
+        small = probe.shell(small, random)
         weight, bias = small.weight.t() if is_transposed else small.weight, small.bias
         try:
             for scale in (1e-4, 1.0, 300.0):

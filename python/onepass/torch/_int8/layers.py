@@ -11,11 +11,13 @@ from torch.compiler import is_compiling
 
 from onepass import _core
 from onepass._quantizers import smoothing_scale
-from onepass.torch import _layer_operators, _recurrent_mixins, _stack
 from onepass.torch._int8 import operators
 from onepass.torch._int8.stand_in import StandIn
 from onepass.torch._int8.weights import Layout, LinearLayout, RecurrentLayout, Stored, Weights
-from onepass.torch._mixin import Fused, stock_forward
+from onepass.torch._modules import recurrent_mixins
+from onepass.torch._modules.mixin import Fused, stock_forward
+from onepass.torch._modules.swap import restore_stock
+from onepass.torch._ops import layer_operators, rnn_stack
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 SHARED = "_onepass_shared"
@@ -96,8 +98,6 @@ class Int8(Fused):
         """A new parameter, as `tie_weights` assigns one, makes it a stock module again."""
         is_new = type(value) is nn.Parameter and name in vars(self).get("_onepass_shown", ())
         if is_new and self._is_intact():
-            from onepass.torch._fuse import restore_stock
-
             warnings.warn(f"onepass: a new {name} puts an int8 layer back in float", stacklevel=2)
             self._dequantize_parameters()
             self._list_weights()
@@ -247,7 +247,7 @@ class Linear(Int8):
         if torch.compiler.is_exporting() or torch._C._is_tracing():
             # The program may be saved, so it gets the weights and not a handle.
             names = "weight", "weight_scale", "smooth_scale", "bias"
-            return _layer_operators.int8_linear(x, *[_constant(self, n) for n in names], dtype)
+            return layer_operators.int8_linear(x, *[_constant(self, n) for n in names], dtype)
         if x.is_nested:
             rows = [self._dispatched(sequence, dtype) for sequence in x.unbind()]
             return torch.nested.as_nested_tensor(rows, layout=x.layout)
@@ -306,21 +306,21 @@ class _Recurrent(Int8):
             handle = self._onepass_handle
             results = operators.recurrent(x, handle, states, [*sizes, *widths[: len(states)]])
         else:
-            results = _stack.run(self._onepass.layers, x, lengths, states, False)
+            results = rnn_stack.run(self._onepass.layers, x, lengths, states, False)
         return results if x.dtype == torch.float32 else [result.to(x.dtype) for result in results]
 
 
-class LSTM(_Recurrent, _recurrent_mixins.LSTM):
+class LSTM(_Recurrent, recurrent_mixins.LSTM):
     kind = "int8_lstm"
 
 
-class GRU(_Recurrent, _recurrent_mixins.GRU):
+class GRU(_Recurrent, recurrent_mixins.GRU):
     kind = "int8_gru"
 
 
-class LSTMCell(_Recurrent, _recurrent_mixins.LSTMCell):
+class LSTMCell(_Recurrent, recurrent_mixins.LSTMCell):
     kind = "int8_lstm_cell"
 
 
-class GRUCell(_Recurrent, _recurrent_mixins.GRUCell):
+class GRUCell(_Recurrent, recurrent_mixins.GRUCell):
     kind = "int8_gru_cell"

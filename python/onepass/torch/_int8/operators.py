@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import register_flop_formula
 
-from onepass.torch import _stack
 from onepass.torch._int8.weights import weights_of
+from onepass.torch._ops import rnn_stack
 
 _LIBRARY = torch.library.Library("_onepass_int8", "DEF")
 NO_GRADIENT = (
@@ -46,7 +46,7 @@ def recurrent(
     x: Tensor, handle: Tensor, states: Sequence[Tensor | None], sizes: Sequence[int]
 ) -> list[Tensor]:
     """`sizes` holds y's width, the length of the states' first axis, and their widths."""
-    return list(_stack.run(weights_of(handle).layers, x.detach(), None, states, False))
+    return list(rnn_stack.run(weights_of(handle).layers, x.detach(), None, states, False))
 
 
 @_register(lambda handle, name, shape, dtype: handle.new_empty(shape, dtype=dtype))

@@ -9,10 +9,12 @@ from torch import nn
 
 from onepass import _core
 from onepass._report import Entry, Report
-from onepass.torch import _checkpoints, _fuse, _packing, _probe
-from onepass.torch._int8 import blocks, calibration, candidates
+from onepass.torch._fuse import fuse, probe
+from onepass.torch._int8 import blocks, calibration, candidates, checkpoints
 from onepass.torch._int8.layers import Int8, Linear, check_finite
-from onepass.torch._mixin import Fused, UnfitError, stock_type
+from onepass.torch._modules.mixin import Fused, UnfitError, stock_type
+from onepass.torch._modules.swap import is_recurrent, set_class
+from onepass.torch._ops import packing
 from onepass.torch._stored import fused_class, has_our_class
 
 Chosen = list[tuple[str, Any, str]]
@@ -80,19 +82,19 @@ def _beyond_parameters(module: Any) -> int:
 def _convert(module: Any, kind: str, smooth_scale: Any) -> None:
     floats = {name: parameter.detach() for name, parameter in module.named_parameters()}
     stock = stock_type(module)
-    converted = _probe.bare(module, fused_class(kind, stock))
+    converted = probe.bare(module, fused_class(kind, stock))
     vars(converted)["_parameters"] = dict(module._parameters)
     vars(converted).pop("quantize", None)
     # The module changes only once its int8 weights exist.
     converted._quantize(floats, smooth_scale)
     if isinstance(module, Fused):
-        _packing.forget(floats.values())
+        packing.forget(floats.values())
     for tensor in floats.values():
         if tensor.is_cpu and tensor.is_contiguous() and not tensor.untyped_storage().resizable():
             _core.page_out(tensor.data_ptr(), tensor.nbytes)
     vars(module).clear()
     vars(module).update(vars(converted))
-    _fuse.set_class(module, type(converted))
+    set_class(module, type(converted))
 
 
 def _holders(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
@@ -115,7 +117,7 @@ def _make_blocks(holders: Sequence[tuple[str, Any, Any]], report: Report) -> Non
             continue
         elif summary := blocks.describe(module, layer._shown_dtype()):
             vars(module).pop("_onepass", None)
-            _fuse.set_class(module, fused_class(blocks.Block.kind, stock_type(module)))
+            set_class(module, fused_class(blocks.Block.kind, stock_type(module)))
             entries[name] = Entry(name, type(module).__name__, summary)
     report.fused = list(entries.values())
     report.skipped = [entry for entry in report.skipped if entry.name not in entries]
@@ -130,25 +132,25 @@ def quantize(
     each a dict of keywords or a tuple, and lowers the error further. `skip` holds glob patterns
     over the names of modules to leave in float.
     """
-    _fuse.check_model("quantize", model)
+    fuse.check_model("quantize", model)
     report = Report(bytes_before=_size(model))
-    with _probe.probing():
+    with probe.probing():
         chosen = _choose(model, _skipped(model, skip), report)
     scales = {} if calibration is None else _calibrated(model, calibration, chosen, report)
 
-    fused = _fuse.fuse(model)
+    fused = fuse.fuse(model)
     with torch.no_grad():
         for name, module, kind in chosen:
             _convert(module, kind, scales.get(module))
             report.quantized.append(Entry(name, type(module).__name__, type(module).does))
     _core.trim_heap()
     report.fused, report.skipped = fused.fused, fused.skipped
-    if any(map(_fuse.is_recurrent, model.modules())):
+    if any(map(is_recurrent, model.modules())):
         report.notes += fused.notes
     holders = list(_holders(model))
     _make_blocks(holders, report)
     if chosen:
-        _checkpoints.prepare(model, [module for _, module, _ in holders])
+        checkpoints.prepare(model, [module for _, module, _ in holders])
 
     report.bytes_after = _size(model)
     report.weights = sum(weight.numel() for weight in _weights(model))

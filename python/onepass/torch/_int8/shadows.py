@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from onepass.torch._int8.stand_in import StandIn
-from onepass.torch._mixin import stock_type
+from onepass.torch._modules.mixin import stock_type
 
 SCALARS = (types.NoneType, bool, int, float, str, torch.dtype)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)

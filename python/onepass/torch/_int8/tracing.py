@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from onepass.torch._fuse.recipes import activation_of
 from onepass.torch._int8.layers import Linear
 from onepass.torch._int8.shadows import Shadows, Unfollowable, contents, is_self_contained
 from onepass.torch._int8.symbols import Graph, Node
-from onepass.torch._mixin import Fused, UnfitError, is_watched
-from onepass.torch._recipes import activation_of
+from onepass.torch._modules.mixin import Fused, UnfitError, is_watched
 
 
 class Trace(NamedTuple):

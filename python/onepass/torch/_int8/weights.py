@@ -14,7 +14,7 @@ from torch import Tensor
 
 from onepass._layers import GRU, LSTM
 from onepass._linear import QuantizedLinear
-from onepass.torch import _stack
+from onepass.torch._ops import rnn_stack
 
 Stored = dict[str, Tensor]
 Types = dict[str, tuple[torch.dtype, tuple[int, ...]]]
@@ -106,7 +106,7 @@ class LinearWeights(Weights):
 
 
 class RecurrentLayout(NamedTuple):
-    stack: _stack.Layout
+    stack: rnn_stack.Layout
     shapes: dict[str, tuple[int, ...]]
     """The stock parameters, in the order of `_flat_weights`."""
 
@@ -129,7 +129,7 @@ class RecurrentLayout(NamedTuple):
 
     def quantize(self, floats: Mapping[str, Tensor], _smooth_scale: object) -> Weights:
         flat = [floats[name] for name in self.shapes]
-        return RecurrentWeights(self, *_stack.pack(flat, self.stack))
+        return RecurrentWeights(self, *rnn_stack.pack(flat, self.stack))
 
     def restore(self, stored: Stored) -> Weights:
         make: Any = LSTM if self.stack.kind == "lstm" else GRU

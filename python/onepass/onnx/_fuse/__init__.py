@@ -1,0 +1,1 @@
+"""`onepass.onnx.fuse`: what is rewritten, and as which nodes."""

@@ -1,0 +1,1 @@
+"""`onepass.onnx.quantize`: linear and recurrent layers in int8."""

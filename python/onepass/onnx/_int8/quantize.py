@@ -1,0 +1,174 @@
+"""Puts a whole model's linear and recurrent layers in int8."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx_ir as ir
+
+from onepass._patterns import Product, Term, activated_products, plain_products
+from onepass._report import Entry, Report
+from onepass.onnx._fuse import cell_nodes, rivals, single_nodes, stored_nodes
+from onepass.onnx._fuse.fuse import Pass
+from onepass.onnx._fuse.weights import RecurrentWeights
+from onepass.onnx._int8 import nodes
+from onepass.onnx._int8.calibration import observe
+from onepass.onnx._int8.linears import LayerReader, Linear
+from onepass.onnx._int8.selection import PRODUCTS, Selection
+from onepass.onnx._int8.weights import LinearWeights, RecurrentInt8Weights
+from onepass.onnx._model import budget
+from onepass.onnx._model.storage import LARGEST_INLINE, Stored, given, is_ours, nodes_in
+from onepass.onnx._model.view import name_of
+
+_BYTES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+_FLOATS = {int(dtype) for dtype in ir.DataType if dtype.is_floating_point()}
+
+
+class _Plan(NamedTuple):
+    """What one graph holds."""
+
+    terms: list[Term]
+    cells: dict[cell_nodes.Cell, bool]
+    """Each with whether it goes into int8."""
+    singles: dict[ir.Node, bool]
+    stored: list[ir.Node]
+    """Our own recurrent nodes that have float weights."""
+
+
+def _plan(work: Pass, graph: ir.Graph, selection: Selection) -> _Plan:
+    constants, cells, singles, stored = work.constants, {}, {}, []
+    for node in graph:
+        selection.note_other(node)
+        if cell := cell_nodes.match(node, constants):
+            cells[cell] = selection.admits([cell.from_x.node, cell.from_h.node])
+        elif single_nodes.is_candidate(node, converts=True):
+            is_layer = node.op_type != "LayerNormalization"
+            singles[node] = is_layer and selection.admits(
+                [node], single_nodes.obstacle(node, constants)
+            )
+        elif stored_nodes.has_float_weights(node, constants) and selection.admits([node]):
+            stored.append(node)
+    in_cells = {affine.node for cell in cells for affine in (cell.from_x, cell.from_h)}
+
+    def admit(layer: Linear, obstacle: str) -> bool:
+        return layer.nodes[0] not in in_cells and selection.admits(layer.nodes[:1], obstacle)
+
+    return _Plan(LayerReader(graph, constants, admit).terms(), cells, singles, stored)
+
+
+def _write_recurrent(
+    work: Pass, plan: _Plan, int8: RecurrentWeights, floats: RecurrentWeights
+) -> None:
+    for cell, is_int8 in plan.cells.items():
+        work.write_cell(cell, int8 if is_int8 else floats)
+    for node, is_int8 in plan.singles.items():
+        # A layer that cannot be fused has been reported as left in float.
+        is_norm = node.op_type == "LayerNormalization"
+        if is_int8 or is_norm or not (node.domain or single_nodes.obstacle(node, work.constants)):
+            work.write_single(node, int8 if is_int8 else floats)
+    for node in plan.stored:
+        stored_nodes.write_in_int8(work.editor, node, int8)
+        int8.note(work.report, name_of(node), node.op_type)
+
+
+def _write_linear(
+    work: Pass, terms: list[Term], claimed: dict[str, str], weights: LinearWeights
+) -> None:
+    taken: set[Term] = set()
+    products = activated_products(terms, taken)
+    fusions = work.find(terms, claimed, taken)
+    taken.update(term for fusion in fusions for term in fusion.covered)
+    readers: dict[Term | None, list[Product]] = {}
+    for product in (products := products + plain_products(terms, taken)):
+        readers.setdefault(product.rows, []).append(product)
+    quantized: dict[Term, nodes.Rows] = {}
+    for fusion in fusions:
+        if (y := nodes.normalized_term(fusion)) and y in readers:
+            kind, quantized[y] = nodes.write_norm(work.editor, fusion, y, readers[y], weights)
+            work.report.fused.append(Entry(name_of(fusion.core.source.producer()), kind, ""))
+        else:
+            work.write(fusion)
+    for product in sorted(products, key=lambda product: product.results[0].index):
+        rows = quantized.get(product.rows, {"y": product.rows.source})
+        nodes.write_product(work.editor, product, rows, weights)
+        for term in product.layers.values():
+            node = term.attrs["layer"].nodes[0]
+            detail = f"in a {nodes.op_type(product)}"
+            work.report.quantized.append(Entry(name_of(node), node.op_type, detail))
+
+
+def _inline_functions(stored: Stored) -> None:
+    """A layer in a function gets its weights from each call, so it has no int8 form there."""
+    inner = (node.op_type for function in stored.proto.functions for node in nodes_in(function))
+    if (
+        any(kind in PRODUCTS for kind in inner)
+        and stored.weight_bytes(external=False) < LARGEST_INLINE
+    ):
+        budget.check(stored)
+        # The layers of the functions that stay are reported.
+        with contextlib.suppress(RuntimeError, ValueError, onnx.checker.ValidationError):
+            stored.proto = onnx.inliner.inline_local_functions(stored.proto)
+
+
+def _count_weights(stored: Stored, report: Report) -> None:
+    for tensor in stored.tensors():
+        is_scale = is_ours(tensor) and "scale" in tensor.name
+        if tensor.dims and tensor.data_type in (*_BYTES, *_FLOATS) and not is_scale:
+            report.weights += math.prod(tensor.dims)
+            report.int8_weights += math.prod(tensor.dims) * (tensor.data_type in _BYTES)
+
+
+def quantize_in_place(
+    stored: Stored, calibration: Iterable[Any] | None, skip: Iterable[str]
+) -> Report:
+    bytes_before = stored.weight_bytes()
+    _inline_functions(stored)
+    work = Pass(stored)
+    selection = Selection(work.constants, skip)
+    plans = {graph: _plan(work, graph, selection) for graph in work.graphs}
+    work.report.left_in_float = selection.finish()
+    layers = {t: graph for graph, plan in plans.items() for t in plan.terms if t.op == "linear"}
+    widths = {(g, t.args[0].source): t.attrs["layer"].shape[1] for t, g in layers.items()}
+    maxima = {}
+    if calibration is not None:
+        maxima = observe(work.constants, widths, calibration)
+        if unseen := sum(not np.any(maxima.get(t.args[0].source, 0)) for t in layers):
+            work.report.notes.append(f"Calibration saw no rows of {unseen} layers.")
+    # ONNX Runtime's fusions of attention need float products.
+    floats_remain = any(entry.kind in PRODUCTS for entry in work.report.left_in_float)
+    claimed = rivals.claimed_values(work.constants) if floats_remain else {}
+    for _, rows in widths:
+        claimed.pop(rows.name, None)
+    weights = LinearWeights(work.editor, work.constants, [*layers], maxima)
+    int8 = RecurrentInt8Weights(work.editor, work.constants)
+    floats = RecurrentWeights(work.editor, work.constants, None)
+    for plan in plans.values():
+        _write_linear(work, plan.terms, claimed, weights)
+        _write_recurrent(work, plan, int8, floats)
+    report = work.finish()
+    report.bytes_before, report.bytes_after = bytes_before, stored.weight_bytes()
+    _count_weights(stored, report)
+    return report
+
+
+def quantize(
+    model: onnx.ModelProto | str | os.PathLike[str],
+    *,
+    calibration: Iterable[Any] | None = None,
+    skip: Iterable[str] = (),
+) -> tuple[onnx.ModelProto, Report]:
+    """Returns a copy of a model, or of the one in a file, fused and in int8; and a report.
+
+    Run it with `session_options()`. `calibration` holds sample inputs, each a dict by name or a
+    tuple in the model's order; it is optional, and lowers the error. `skip` holds glob patterns
+    over the names of the nodes, or of the weights, that are to stay in float.
+    """
+    stored = given("quantize", model)
+    report = quantize_in_place(stored, calibration, skip)
+    stored.inline()
+    return stored.copy().proto, report  # Only a copy lets go of the float weights' memory.

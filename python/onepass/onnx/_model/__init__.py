@@ -1,0 +1,1 @@
+"""Reading, understanding and editing an ONNX model. Nothing here knows our operators."""

@@ -1,0 +1,118 @@
+"""Changes to a view, which `commit` then makes to the model."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onepass.onnx._model.storage import PREFIX
+from onepass.onnx._model.view import DOMAIN, View
+
+OUTPUTS = {
+    "LayerNorm": "y mean variance",
+    "RmsNorm": "y",
+    "GroupNorm": "y mean variance",
+    "AddLayerNorm": "y x",
+    "AddRmsNorm": "y x",
+    "AddRmsNormDynamicQuant": "y1 y2 y3 y4 x scale1 scale2",
+    "AddLayerNormDynamicQuant": "y scale normalized x",
+    "LSTM": "y h c",
+    "LSTMCell": "h c",
+    "GRU": "y h",
+    "QuantizedLinear": "result",
+    "QuantizedLinearGroup": "result1 result2 result3 result4",
+}
+"""Of the nodes that are read, or are written with some outputs off."""
+
+
+def data_type(name: str) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(name))
+
+
+class Editor:
+    def __init__(self, view: View) -> None:
+        self.view = view
+        self.nodes: list[ir.Node] = []
+        self.constants: dict[ir.Value, Any] = {}
+        self.replacements: dict[ir.Value, ir.Value] = {}
+        self._anchor: Any = None
+        self._sources: list[onnx.NodeProto] = []
+        self._taken: set[ir.Value] = set()
+        self._by_content: dict[object, ir.Value] = {}
+        self._numbers = itertools.count()
+
+    def begin(self, anchor: ir.Node, others: Iterable[ir.Node | None] = ()) -> None:
+        """New nodes go before `anchor`. Ours get the metadata of it and of the `others`."""
+        self._anchor = anchor
+        self._sources = [self.view.protos[n] for n in (*others, anchor) if n in self.view.protos]
+
+    @property
+    def graph(self) -> ir.Graph:
+        return self._anchor.graph  # type: ignore[no-any-return]
+
+    def name(self, hint: str) -> str:
+        names = (f"{PREFIX}{hint}_{number}" for number in self._numbers)
+        return next(name for name in names if name not in self.view.names)
+
+    def _value(self, hint: str, dtype: ir.DataType | None = None) -> ir.Value:
+        return ir.Value(name=self.name(hint), type=None if dtype is None else ir.TensorType(dtype))
+
+    def constant(self, hint: str, array: Any) -> ir.Value:
+        """A new initializer, or one that was made before with the same contents."""
+        array = np.asarray(array, order="C")
+        key = array.dtype, array.shape, hashlib.sha256(array.reshape(-1).view(np.uint8)).digest()
+        if key not in self._by_content:
+            self._by_content[key] = self._value(hint, ir.DataType.from_numpy(array.dtype))
+            self.constants[self._by_content[key]] = array
+        return self._by_content[key]
+
+    def _insert(self, op_type: str, inputs: Any, attributes: Any, outputs: Any, domain: str) -> Any:
+        name = self.name(op_type)
+        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name)
+        self.graph.insert_before(self._anchor, node)
+        self.nodes.append(node)
+        return node
+
+    def standard(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        output = self._value(op_type)
+        self._insert(op_type, inputs, attributes, [output], "")
+        return output
+
+    def along(self, op_type: str, value: ir.Value, axis: int) -> ir.Value:
+        """A Squeeze or an Unsqueeze."""
+        if self.view.opset < 13:
+            return self.standard(op_type, value, axes=[axis])
+        return self.standard(op_type, value, self.constant("axes", np.array([axis], np.int64)))
+
+    def cast(self, value: ir.Value, dtype: Any) -> ir.Value:
+        """A value of no stated type is taken to be float32."""
+        is_right = dtype == (value.dtype or ir.DataType.FLOAT)
+        return value if is_right else self.standard("Cast", value, to=int(dtype))
+
+    def custom(
+        self,
+        op_type: str,
+        inputs: Mapping[str, ir.Value | None],
+        outputs: Mapping[str, Any],
+        **attributes: Any,
+    ) -> dict[str, ir.Value]:
+        """`outputs` has the types of those that are on. What is None is left out."""
+        present = {name: value for name, value in inputs.items() if value is not None}
+        names = OUTPUTS[op_type].split() if op_type in OUTPUTS else outputs
+        results = {name: self._value(name, outputs.get(name, ir.DataType.FLOAT)) for name in names}
+        given = {name: value for name, value in attributes.items() if value is not None}
+        given |= {"inputs": " ".join(present), "outputs": " ".join(outputs)}
+        node = self._insert(op_type, [*present.values()], given, [*results.values()], DOMAIN)
+        for source in self._sources:
+            node.metadata_props.update((entry.key, entry.value) for entry in source.metadata_props)
+            node.doc_string = source.doc_string or node.doc_string
+        return results
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """`commit` gives `new` the name and the users of `old`."""
+        self.replacements[old] = self.standard("Identity", new) if new in self._taken else new
+        self._taken.add(new)

@@ -1,0 +1,1 @@
+"""`onepass.torch.fuse`: which module gets which mixin."""

@@ -1,0 +1,127 @@
+"""Fuses and unfuses the modules of a whole model."""
+
+from typing import Any
+
+from torch import nn
+
+from onepass._layers import check_quantize
+from onepass._report import Entry, Report
+from onepass.torch._fuse import probe
+from onepass.torch._fuse.recipes import Recipe, recipes
+from onepass.torch._modules import recurrent_mixins
+from onepass.torch._modules.mixin import Fused, UnfitError
+from onepass.torch._modules.swap import has_foreign_forward, is_recurrent, restore_stock, set_class
+from onepass.torch._ops import packing
+from onepass.torch._stored import fused_class
+
+_PACKED_NOTE = (
+    "Recurrent layers run on a packed copy of their weights. After changing less than a whole row "
+    "or column through .data or NumPy, or under inference_mode, call fuse again."
+)
+_NO_INT8_NOTE = (
+    'quantize="int8" changed nothing: it applies to LSTM and GRU, and none was fused. '
+    "For linear layers, use onepass.torch.quantize."
+)
+
+
+def check_model(caller: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller}: model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def _check_is_stock(module: nn.Module) -> None:
+    if has_foreign_forward(module):
+        raise UnfitError("its forward was replaced")
+    owners = [base for base in type(module).__mro__ if "forward" in vars(base)]
+    # The last owner is Module itself.
+    if len(owners) > 2 and not owners[0].__module__.startswith("torch."):
+        raise UnfitError("it is a subclass with its own forward")
+    if nn.utils.parametrize.is_parametrized(module):
+        raise UnfitError("its weights are parametrized")
+    if any(isinstance(p, nn.UninitializedParameter) for p in module.parameters(recurse=False)):
+        raise UnfitError("its weights are not initialized yet")
+
+
+def _swap(module: Any, recipe: Recipe) -> None:
+    set_class(module, fused_class(recipe.kind, module.__class__))
+    if recipe.settings is not None:
+        module._onepass = recipe.settings
+
+
+def _probed(module: nn.Module, candidates: list[Recipe]) -> Recipe:
+    reasons = []
+    for recipe in candidates:
+        probed = module if recipe.stand_in is None else recipe.stand_in
+        is_int8 = recipe.kind.startswith("converted")
+        try:
+            with probe.probing() as random:
+                stock = probe.shell(probed, random, recipe.stubs)
+                fused = probe.bare(stock)
+                _swap(fused, recipe)
+                probe.compare(stock, fused, recipe.calls, random, int8=is_int8)
+        except UnfitError as reason:
+            reasons.append(reason)
+        else:
+            return recipe
+    raise reasons[0]
+
+
+def _decide(model: nn.Module, report: Report) -> list[tuple[str, Any, Recipe | None]]:
+    """The modules to fuse. Those that are fused already have no recipe."""
+    chosen: list[tuple[str, Any, Recipe | None]] = []
+    scripted: set[nn.Module] = set()
+    acyclic = probe.without_cycles(model)
+    for name, module in model.named_modules():
+        try:
+            if isinstance(module, Fused):
+                chosen.append((name, module, None))
+            elif any(base.__name__ == "ScriptModule" for base in type(module).__mro__):
+                if module not in scripted:
+                    scripted.update(module.modules())
+                    raise UnfitError("it is TorchScript, whose code is fixed")
+            elif candidates := recipes(acyclic[module]):
+                _check_is_stock(module)
+                chosen.append((name, module, _probed(acyclic[module], candidates)))
+        except UnfitError as reason:
+            report.skipped.append(Entry(name, type(module).__name__, str(reason)))
+    return chosen
+
+
+def fuse(model: nn.Module, quantize: str | None = None) -> Report:
+    """Makes a model's norms, gated blocks and recurrent layers run on onepass, in place.
+
+    Each module stays the same object, with its parameters and hooks. `quantize="int8"` applies to
+    LSTM and GRU layers and cells, and fusing again packs their weights again. Returns what was
+    fused, and what was skipped and why.
+    """
+    check_model("fuse", model)
+    check_quantize("fuse", quantize)
+    report = Report()
+    with probe.probing():
+        chosen = _decide(model, report)
+    recurrent = []
+    for name, module, recipe in chosen:
+        if recipe is not None:
+            _swap(module, recipe)
+        detail = type(module).does
+        if is_recurrent(module):
+            recurrent.append(module)
+            recurrent_mixins.allow_tracing()
+            if quantize and quantize != module.quantize:
+                module.quantize = quantize
+            detail += " in int8" * bool(module.quantize)
+        report.fused.append(Entry(name, type(module).__name__, detail))
+    if weights := [weight for module in recurrent for weight in module.parameters(recurse=False)]:
+        packing.forget(weights)
+        report.notes.append(_PACKED_NOTE)
+    if quantize and not recurrent:
+        report.notes.append(_NO_INT8_NOTE)
+    return report
+
+
+def unfuse(model: nn.Module) -> None:
+    """Gives every fused module of a model its stock class again. int8 layers stay as they are."""
+    check_model("unfuse", model)
+    for module in model.modules():
+        if isinstance(module, Fused) and module.is_reversible:
+            restore_stock(module)

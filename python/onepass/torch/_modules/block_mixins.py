@@ -1,0 +1,175 @@
+"""`forward` for the blocks that hold a fusion. Each calls its linear and convolution children.
+
+The settings, `_onepass`, are `(activation, {name: class} of the children that are not called)`.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from onepass import _core
+from onepass.torch._modules.mixin import (
+    Fused,
+    is_fused,
+    is_watched,
+    own_result,
+    stock_forward,
+    stock_type,
+    usable,
+    weight_of,
+)
+from onepass.torch._modules.norm_mixins import normalize_groups, takes_groups
+
+
+class Block(Fused):
+    _argument_names: ClassVar[tuple[str, ...]] = ("hidden_states",)
+    """What its stock `forward` calls its tensors, where callers name them."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_fused(self):
+            return stock_forward(self)(*args, **kwargs)
+        names, tensors = self._argument_names, args
+        if kwargs:
+            rest = names[len(args) :]
+            tensors = (*args, *map(kwargs.get, rest)) if kwargs.keys() == {*rest} else ()
+        if len(tensors) == len(names) and usable(tensors[0]) and self._runs_alone():
+            # Children are taken from `_modules`: an attribute costs as much as a short kernel.
+            return self._fused(self._modules, *tensors)
+        return stock_forward(self)(*args, **kwargs)
+
+    def _runs_alone(self: Any) -> bool:
+        """Whether skipping the children that the kernel replaces changes nothing."""
+        children = self._modules
+        for name, kind in self._onepass[1].items():
+            child = children.get(name)
+            if stock_type(child) is not kind or child.training or is_watched(child):
+                return False
+        return not self.training
+
+
+def _gated(block: Any, activation: str, gate: Tensor, up: Tensor, out: Any) -> Any:
+    """`activation` names the block's child."""
+    if _core.are_plain(gate, up) and gate.shape == up.shape:
+        return _core.gated_activation(gate, None, block._onepass[0], "first", up, None, out)
+    return getattr(block, activation)(gate) * up
+
+
+class GatedMLP(Block):
+    kind = "gated_mlp"
+    does = "gated_activation"
+
+    def _fused(self: Any, children: Any, x: Tensor) -> Any:
+        gate_proj = children["gate_proj"]
+        gate = gate_proj(x)
+        gated = _gated(self, "act_fn", gate, children["up_proj"](x), own_result(gate_proj, gate))
+        return children["down_proj"](gated)
+
+
+class JoinedGatedMLP(Block):
+    kind = "joined_gated_mlp"
+    does = "gated_activation"
+
+    def _fused(self: Any, children: Any, x: Tensor) -> Any:
+        gate, up = children["gate_up_proj"](x).chunk(2, -1)
+        return children["down_proj"](_gated(self, "activation_fn", gate, up, None))
+
+
+class T5GatedMLP(Block):
+    kind = "t5_gated_mlp"
+    does = "gated_activation"
+
+    def _fused(self: Any, children: Any, x: Tensor) -> Any:
+        wi_0, wo = children["wi_0"], children["wo"]
+        gate = wi_0(x)
+        gated = _gated(self, "act", gate, children["wi_1"](x), own_result(wi_0, gate))
+        # In half precision, T5 keeps its last weight in float32.
+        weight = weight_of(wo, "weight")
+        if isinstance(weight, Tensor) and weight.dtype not in (gated.dtype, torch.int8):
+            gated = gated.to(weight.dtype)
+        return wo(gated)
+
+
+class GEGLU(Block):
+    kind = "geglu"
+    does = "gated_activation"
+
+    def _fused(self: Any, children: Any, x: Tensor) -> Any:
+        both = children["proj"](x)
+        if _core.are_plain(both):
+            return _core.gated_activation(both, None, "gelu", "second", None, None, None)
+        up, gate = both.chunk(2, -1)
+        return up * self.gelu(gate)
+
+
+class ResidualLayerNorm(Block):
+    kind = "residual_layer_norm"
+    does = "add_layer_norm"
+    _argument_names = ("hidden_states", "input_tensor")
+
+    def _fused(self: Any, children: Any, x: Tensor, residual: Tensor) -> Any:
+        dense, norm = children["dense"], children["LayerNorm"]
+        x = dense(x)
+        arrays = x, residual, weight_of(norm, "weight"), weight_of(norm, "bias")
+        shape = x.shape
+        if (
+            _core.are_plain(*arrays)
+            and shape == residual.shape
+            and shape[-1:] == norm.normalized_shape
+        ):
+            out = own_result(dense, x)
+            return _core.add_layer_norm(*arrays, None, norm.eps, False, 0.0, None, out)
+        return norm(x + residual)
+
+
+def _activated_groups(block: Any, norm: Any, activation: Any, x: Tensor, out: Any) -> Any:
+    if takes_groups(norm, x):
+        return normalize_groups(norm, x, block._onepass[0], out)
+    return activation(norm(x))
+
+
+class ConvGroupNorm(Block):
+    kind = "conv_group_norm"
+    does = "group_norm with its activation"
+
+    def _fused(self: Any, children: Any, x: Tensor) -> Any:
+        x = children["conv"](x)
+        return _activated_groups(
+            self, children["layer_norm"], children["activation"], x, own_result(children["conv"], x)
+        )
+
+
+class ResnetBlock(Block):
+    kind = "resnet_block"
+    does = "group_norm with its activation and time embedding"
+    _argument_names = ("input_tensor", "temb")
+
+    def _fused(self: Any, _: Any, x: Tensor, time: Any) -> Any:
+        hidden = self.conv1(_activated_groups(self, self.norm1, self.nonlinearity, x, None))
+        if self.time_emb_proj is not None:
+            time = self.time_emb_proj(time if self.skip_time_act else self.nonlinearity(time))
+            time = time[:, :, None, None]
+        hidden = self.conv2(self._middle(hidden, time))
+        total = (x if self.conv_shortcut is None else self.conv_shortcut(x)) + hidden
+        return total if self.output_scale_factor == 1 else total / self.output_scale_factor
+
+    def _middle(self: Any, x: Tensor, time: Any) -> Any:
+        """The second norm, which the time embedding shifts before or modulates after."""
+        norm, out, mode = self.norm2, own_result(self.conv1, x), self.time_embedding_norm
+        if mode != "scale_shift" and (time is None or mode != "default"):
+            return _activated_groups(self, norm, self.nonlinearity, x, out)
+        if time is None:
+            raise ValueError("temb must not be None when time_embedding_norm is scale_shift")
+        width = x.shape[1] * (1 if mode == "default" else 2)
+        if takes_groups(norm, x) and usable(x, time) and time.shape == (len(x), width, 1, 1):
+            vectors = {"bias": time[:, :, 0, 0]}
+            if mode == "scale_shift":
+                scale, shift = vectors.pop("bias").float().chunk(2, 1)
+                scale = scale + 1
+                vectors["gamma"] = scale if norm.weight is None else scale * norm.weight
+                vectors["beta"] = shift if norm.bias is None else shift + scale * norm.bias
+            return normalize_groups(norm, x, self._onepass[0], out, **vectors)
+        if mode == "default":
+            return self.nonlinearity(norm(x + time))
+        scale, shift = time.chunk(2, 1)
+        return self.nonlinearity(norm(x) * (1 + scale) + shift)

@@ -1,0 +1,116 @@
+"""`forward` for the norms."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onepass import _core
+from onepass.torch._modules.mixin import Fused, is_fused, stock_forward, usable, weight_of
+
+
+def _covers(module: Any, x: Tensor) -> bool:
+    shape = module.normalized_shape
+    return bool(x.shape[-1:] == shape if len(shape) == 1 else x.shape[-len(shape) :] == shape != ())
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    """PyTorch's GroupNorm and RMSNorm keep that layout, which only images and volumes have."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return x.dim() in formats and x.is_contiguous(memory_format=formats[x.dim()])
+
+
+class LayerNorm(Fused):
+    kind = does = "layer_norm"
+
+    def forward(self: Any, input: Tensor) -> Any:
+        weight, bias = weight_of(self, "weight"), weight_of(self, "bias")
+        if is_fused(self) and usable(input, weight, bias) and _covers(self, input):
+            axis = -len(self.normalized_shape)
+            return _core.layer_norm(input, weight, bias, self.eps, axis, False, 0.0, None, None)
+        return stock_forward(self)(input)
+
+
+class RMSNorm(Fused):
+    kind = does = "rms_norm"
+
+    def forward(self: Any, x: Any = None, *, input: Any = None) -> Any:
+        x = input if x is None else x  # PyTorch says x here, and input in its other norms.
+        weight = weight_of(self, "weight")
+        if is_fused(self) and usable(x, weight) and _covers(self, x):
+            # PyTorch's default is that of the type it computes in.
+            epsilon = torch.finfo(torch.float32).eps if self.eps is None else self.eps
+            axis = -len(self.normalized_shape)
+            out = torch.empty_like(x) if not x.is_contiguous() and _is_channels_last(x) else None
+            return _core.rms_norm(x, weight, epsilon, axis, 0.0, None, out)
+        return stock_forward(self)(x)
+
+
+def takes_groups(norm: Any, x: Tensor) -> bool:
+    """Whether the kernel can stand in for a GroupNorm, with the same layout."""
+    return (
+        usable(x, norm.weight, norm.bias)
+        and 2 <= x.dim() <= 5
+        and x.shape[1] == norm.num_channels
+        and x.numel() > len(x) * norm.num_groups
+    )
+
+
+def normalize_groups(
+    norm: Any, x: Tensor, activation: str | None = None, out: Any = None, **changes: Any
+) -> Any:
+    """A GroupNorm's result. `changes` replace its gamma and beta, or add a bias."""
+    dense = x if x.is_contiguous() or _is_channels_last(x) else x.contiguous()
+    arrays = changes.get("gamma", norm.weight), changes.get("beta", norm.bias), changes.get("bias")
+    out = out if dense is x else dense
+    return _core.group_norm(dense, norm.num_groups, *arrays, norm.eps, 0.0, activation, False, out)
+
+
+class GroupNorm(Fused):
+    kind = does = "group_norm"
+
+    def forward(self: Any, input: Tensor) -> Any:
+        if is_fused(self) and takes_groups(self, input):
+            return normalize_groups(self, input)
+        return stock_forward(self)(input)
+
+
+class InstanceNorm(Fused):
+    kind = "instance_norm"
+    does = "group_norm"
+
+    def forward(self: Any, input: Tensor) -> Any:
+        weight, bias, channels = (
+            weight_of(self, "weight"),
+            weight_of(self, "bias"),
+            self.num_features,
+        )
+        if is_fused(self) and usable(input, weight, bias) and not self.track_running_stats:
+            rank = self._get_no_batch_dim()
+            x = input[None] if input.dim() == rank else input
+            if x.dim() == rank + 1 and x.shape[1] == channels and x.numel() > len(x) * channels:
+                options = self.eps, 0.0, None, False, None
+                y = _core.group_norm(x.contiguous(), channels, weight, bias, None, *options)
+                return y if x is input else y[0]
+        return stock_forward(self)(input)
+
+
+class CustomRMSNorm(Fused):
+    """Any class that computes an RMSNorm.
+
+    Its settings are `(epsilon's name, gamma_offset)`, and then True if a result has its axes in
+    the same order in memory as x.
+    """
+
+    kind = "custom_rms_norm"
+    does = "rms_norm"
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        weight = weight_of(self, "weight")
+        x: Any = args[0] if len(args) == 1 and not kwargs else None
+        is_called = is_fused(self) and x is not None
+        if is_called and usable(x, weight) and x.shape[-1:] == weight.shape:
+            name, offset, *keeps_order = self._onepass
+            out = torch.empty_like(x) if keeps_order and not x.is_contiguous() else None
+            return _core.rms_norm(x, weight, getattr(self, name), -1, offset, None, out)
+        return stock_forward(self)(*args, **kwargs)

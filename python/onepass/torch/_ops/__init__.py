@@ -1,0 +1,1 @@
+"""`torch.ops.onepass.*`: the registered operators, their gradients and their packed weights."""
