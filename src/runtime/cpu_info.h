@@ -1,38 +1,31 @@
 #pragma once
 
-// What the processor offers: instruction sets and cache sizes.
+// What the processor offers: features and cache sizes.
 
-#include <atomic>
 #include <cstdint>
-#include <string_view>
-#include <vector>
 
 namespace onepass {
 
-/// The instruction sets that kernels are compiled for. Within an architecture, later is better.
-enum class Target : std::uint8_t {
-  kSse2,
-  kAvx2,
-  kAvx512,
-  kAvx512Vnni,
-  kNeon,
-  kNeonDot,
-  kSve,
-};
+/// Features of a processor that its operating system supports too, one bit each.
+using Features = std::uint32_t;
 
-std::string_view name_of(Target target);
+namespace feature {
+inline constexpr Features kSse2 = 1U << 0U;
+inline constexpr Features kAvx2 = 1U << 1U;    ///< with FMA, F16C, BMI1 and BMI2
+inline constexpr Features kAvx512 = 1U << 2U;  ///< F, CD, VL, DQ and BW
+inline constexpr Features kAvxVnni = 1U << 3U;
+inline constexpr Features kAvx512Vnni = 1U << 4U;
+inline constexpr Features kAvx512Bf16 = 1U << 5U;
+inline constexpr Features kAmxInt8 = 1U << 6U;
+inline constexpr Features kNeon = 1U << 7U;
+inline constexpr Features kNeonDot = 1U << 8U;
+inline constexpr Features kSve = 1U << 9U;  ///< of 128, 256 or 512 bits
+}  // namespace feature
 
-/// The targets that this build holds and this processor runs, the best last.
-const std::vector<Target>& supported_targets();
+Features cpu_features();
 
-/// The best supported target, capped by ONEPASS_TARGET. Throws Error if that names no target.
-Target active_target();
-
-/// Caps the target of later calls as ONEPASS_TARGET does; an empty name lifts the cap.
-void cap_target(std::string_view name);
-
-/// Whether kernels may round to bfloat16 in one instruction. It follows the active target.
-inline std::atomic<bool> rounds_to_bfloat16 = false;
+/// Asks Linux, once, to let this process use AMX's registers, and returns whether it may.
+bool may_use_amx();
 
 struct CacheSizes {
   std::int64_t l1;  ///< bytes of data cache, for one core

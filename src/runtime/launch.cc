@@ -9,7 +9,7 @@
 
 #include "base/arithmetic.h"
 #include "runtime/buffer.h"
-#include "runtime/cpu_info.h"
+#include "runtime/instruction_set.h"
 
 namespace onepass {
 namespace {
@@ -58,7 +58,7 @@ std::size_t scratch_size(std::int64_t bytes) {
 
 void launch(const Checker& check, const TensorType& input, Plan plan, const Context& context,
             FunctionRef<std::byte*> run) {
-  plan.target = name_of(active_target());
+  plan.target = active_instruction_set().name;
   if (context.plan_only != nullptr) {
     *context.plan_only = plan;
     return;

@@ -4,6 +4,7 @@
 
 #include "arguments.h"
 #include "runtime/cpu_info.h"
+#include "runtime/instruction_set.h"
 
 namespace onepass::fuzzing {
 namespace {
@@ -253,8 +254,8 @@ Call mlp(Arguments& a) {
 }
 
 void fuzz(Arguments& a) {
-  const std::vector<Target>& targets = supported_targets();
-  cap_target(name_of(targets[static_cast<std::size_t>(a.byte()) % targets.size()]));
+  static const auto sets = supported_instruction_sets();
+  cap_instruction_set(sets[static_cast<std::size_t>(a.byte()) % sets.size()]->name);
   // Small caches take small tensors through slices, streaming and prefetching.
   assume_cache_sizes(a.pick<CacheSizes>(
       {{32 << 10, 1 << 20, 32 << 20}, {256, 1024, 4096}, {128 << 10, 4 << 20, 1024}}));

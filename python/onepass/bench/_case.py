@@ -107,7 +107,7 @@ def float_targets(float32: float, half: float) -> dict[str, float]:
 
 def peer_weight_bits() -> int:
     """8, or 7 on x86 without VNNI, where ONNX Runtime's sums of 8 saturate. Both cost the same."""
-    return 8 if {"avx512_vnni", "neon"} & {*_core.supported_targets()} else 7
+    return 8 if {"avx_vnni", "avx512_vnni", "neon"} & {*_core.supported_targets()} else 7
 
 
 def per_channel_codes(weights: Values, axis: int) -> tuple[Values, Values]:

@@ -11,6 +11,7 @@
 
 #include "bindings/python/call.h"
 #include "runtime/cpu_info.h"
+#include "runtime/instruction_set.h"
 
 namespace onepass::python {
 namespace {
@@ -59,11 +60,11 @@ nb::object call_set_num_threads(nb::handle threads) {
 void bind_machine(nb::module_& module) {
   define(module, "set_num_threads", call_set_num_threads);
   module.def("get_num_threads", get_num_threads);
-  module.def("active_target", [] { return name_of(active_target()); });
-  module.def("cap_target", cap_target);
+  module.def("active_target", [] { return active_instruction_set().name; });
+  module.def("cap_target", cap_instruction_set);
   module.def("supported_targets", [] {
     std::vector<std::string_view> names;
-    for (const Target target : supported_targets()) names.push_back(name_of(target));
+    for (const InstructionSet* set : supported_instruction_sets()) names.push_back(set->name);
     return names;
   });
   module.def("cache_sizes",

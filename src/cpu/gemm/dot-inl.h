@@ -16,49 +16,86 @@
 
 #include "cpu/gemm/gemm_kernels.h"
 #include "cpu/simd/sweep-inl.h"
+#include "runtime/instruction_set.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 
-inline constexpr bool kSpills = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3;
+/// Whether these vectors may come with a dot-product instruction that the compiler does not assume.
+inline constexpr bool kMayHaveDot = HWY_TARGET != HWY_SSE2 && !HWY_TARGET_IS_SVE;
+
+/// The formats of int8 weights: for a processor with that instruction, and for one without.
+template <bool kHasDot>
+struct Int8 {
+  static constexpr std::int64_t kSize = 4;  ///< A lane takes four codes at a time.
+  static constexpr bool kDot = kHasDot;
+  static constexpr bool kSpills = HWY_ARCH_X86 && kMayHaveDot && !kHasDot;
+};
+
+template <class Format>
+inline constexpr bool kIsInt8 = requires { Format::kSpills; };
+
+/// Calls body(format) with the format for the active instruction set.
+template <class Body>
+HWY_INLINE void with_int8(const Body& body) {
+  if constexpr (kMayHaveDot) {
+    if (active_instruction_set().int8 != Int8Unit::kPlain) return body(Int8<true>());
+  }
+  body(Int8<false>());
+}
 
 /// What a stored weight exceeds its code by, as `dot` sees it.
 inline constexpr std::int32_t kWeightOffset = HWY_ARCH_X86 ? 128 : 0;
 
 /// Adds to each lane the product of its four stored weights and the four codes at `codes`.
+template <class Format>
 HWY_INLINE Ints dot(Ints sums, const std::byte* weights, const void* codes) {
   std::int32_t quad = 0;
   std::memcpy(&quad, codes, sizeof(quad));
   const auto signed_codes = hn::BitCast(I8(), ints(quad));
   const Bytes stored = hn::Load(U8(), as<std::uint8_t>(weights));
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
   // Through intrinsics, GCC 12 holds each sum twice, as lanes of 32 and of 64 bits. A tile of them
   // then outgrows the registers.
-#if HWY_TARGET == HWY_AVX3_DL
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(stored.raw), "v"(signed_codes.raw));
-  return sums;
-#elif HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  const auto pairs = hn::SatWidenMulPairwiseAdd(I16(), stored, signed_codes);
-  const Ints quads = hn::WidenMulPairwiseAdd(I32(), pairs, hn::Set(I16(), 1));
-  asm("vpaddd %1, %0, %0" : "+v"(sums.raw) : "v"(quads.raw));
+  if constexpr (!Format::kDot) {
+    const auto pairs = hn::SatWidenMulPairwiseAdd(I16(), stored, signed_codes);
+    const Ints quads = hn::WidenMulPairwiseAdd(I32(), pairs, hn::Set(I16(), 1));
+    asm("vpaddd %1, %0, %0" : "+v"(sums.raw) : "v"(quads.raw));
+  } else if constexpr (ONEPASS_AVX512) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(stored.raw), "v"(signed_codes.raw));
+  } else {
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(stored.raw), "v"(signed_codes.raw));
+  }
   return sums;
 #elif HWY_ARCH_X86
   return hn::SumOfMulQuadAccumulate(I32(), stored, signed_codes, sums);
 #else
   const auto centered = hn::BitCast(I8(), hn::Xor(stored, hn::Set(U8(), 0x80)));
+#if !HWY_TARGET_IS_SVE
+  if constexpr (Format::kDot) {
+    asm(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b"
+        : "+w"(sums.raw)
+        : "w"(centered.raw), "w"(signed_codes.raw));
+    return sums;
+  }
+#endif
   return hn::SumOfMulQuadAccumulate(I32(), centered, signed_codes, sums);
 #endif
 }
 
 /// A finished sum as floats.
+template <class Format>
 HWY_INLINE Vector float_of(Ints sums) {
-#if HWY_TARGET == HWY_AVX3_DL
-  asm volatile("" : "+v"(sums.raw));  // Keeps this view of the lanes out of the loop before it.
+#if HWY_ARCH_X86
+  // Keeps this view of the lanes out of the loop before it.
+  if constexpr (Format::kDot) asm volatile("" : "+v"(sums.raw));
 #endif
   return hn::ConvertTo(F32(), sums);
 }
 
 /// Sets a row's offset and takes out its spills. Its codes must be padded with zeros.
-HWY_INLINE void finish_codes(CodeRow& row, std::int64_t depth) {
+template <class Format>
+HWY_INLINE void finish_codes_as(CodeRow& row, std::int64_t depth) {
   auto* codes = as<std::int8_t>(row.codes());
   auto* spills = as<Spill>(row.codes() + padded_codes(depth));
   std::int32_t count = 0;
@@ -68,7 +105,7 @@ HWY_INLINE void finish_codes(CodeRow& row, std::int64_t depth) {
     const auto pairs = hn::SatWidenMulPairwiseAdd(I16(), hn::Set(U8(), 1), all);
     total = hn::Add(total, hn::WidenMulPairwiseAdd(I32(), pairs, hn::Set(I16(), 1)));
 #if HWY_ARCH_X86
-    if constexpr (kSpills) {
+    if constexpr (Format::kSpills) {
       const auto second =
           hn::IfThenElseZero(hn::Gt(hn::Abs(pairs), hn::Set(I16(), 128)), hn::Set(I16(), -256));
       const Ints taken = hn::And(hn::BitCast(I32(), all), hn::BitCast(I32(), second));
@@ -87,6 +124,10 @@ HWY_INLINE void finish_codes(CodeRow& row, std::int64_t depth) {
   row.offset =
       static_cast<std::int32_t>(std::int64_t{-kWeightOffset} * hn::ReduceSum(I32(), total));
   row.spills = count;
+}
+
+HWY_INLINE void finish_codes(CodeRow& row, std::int64_t depth) {
+  with_int8([&]<class Format>(Format) ONEPASS_LAMBDA { finish_codes_as<Format>(row, depth); });
 }
 
 }  // namespace onepass::cpu::HWY_NAMESPACE

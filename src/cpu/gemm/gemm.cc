@@ -1,6 +1,5 @@
 // The matrix product: one micro-kernel for floats and one for int8, over tiles of any shape.
 
-#define ONEPASS_WITH_DOT_TARGETS
 #include "cpu/simd/dispatch.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -10,6 +9,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "cpu/gemm/amx-inl.h"
 #include "cpu/gemm/dot-inl.h"
 #include "cpu/simd/codes-inl.h"
 #include "cpu/simd/forms-inl.h"
@@ -19,16 +19,12 @@ HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Stands for int8 among the formats of weights. A lane takes four codes at a time.
-struct Int8 {
-  static constexpr std::int64_t kSize = 4;
-};
-
 /// A tile's sums fill the registers, but for a row of weights and an element of the left side.
 template <class Format>
-inline constexpr int kTallRows = HWY_TARGET == HWY_SSE2                                   ? 2
-                                 : HWY_TARGET == HWY_AVX2 && std::is_same_v<Format, Int8> ? 4
-                                                                                          : 6;
+inline constexpr int kTallRows =
+    HWY_TARGET == HWY_SSE2                                          ? 2
+    : HWY_TARGET == HWY_AVX2 && std::is_same_v<Format, Int8<false>> ? 4
+                                                                    : 6;
 inline constexpr int kTallVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
 /// One row needs several panels in flight to hide the latency of its sums.
 inline constexpr int kRowVectors = !HWY_TARGET_IS_SVE && HWY_MAX_BYTES <= 32 ? 8 : 4;
@@ -111,7 +107,7 @@ HWY_INLINE void sum_floats(const Tile& tile, std::integer_sequence<int, kIndex..
   (finish(sums, G::row(kIndex), G::column(kIndex)), ...);
 }
 
-template <class G, int kRows, int... kIndex, class... Sums>
+template <class G, class Format, int kRows, int... kIndex, class... Sums>
 HWY_INLINE void sum_codes(const Tile& tile, std::integer_sequence<int, kIndex...> /*indices*/,
                           Sums... sums) {
   const auto header = [&](int row) ONEPASS_LAMBDA {
@@ -125,22 +121,22 @@ HWY_INLINE void sum_codes(const Tile& tile, std::integer_sequence<int, kIndex...
 #pragma GCC unroll 2
   for (std::int64_t k = 0; k < tile.count; ++k) {
     prefetch(tile, k);
-    ((sums = dot(sums, G::weights(tile, kIndex, k), codes(G::row(kIndex)) + 4 * k)), ...);
+    ((sums = dot<Format>(sums, G::weights(tile, kIndex, k), codes(G::row(kIndex)) + 4 * k)), ...);
   }
-  if constexpr (kSpills) {
+  if constexpr (Format::kSpills) {
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
       const auto* spill = as<Spill>(codes(row) + padded_codes(4 * tile.count));
       for (const Spill* end = spill + header(row)->spills; spill != end; ++spill) {
         ((sums = G::row(kIndex) == row
-                     ? dot(sums, G::weights(tile, kIndex, spill->quad), &spill->codes)
+                     ? dot<Format>(sums, G::weights(tile, kIndex, spill->quad), &spill->codes)
                      : sums),
          ...);
       }
     }
   }
   const auto finish = [&](Ints sum, int row, std::int64_t column) ONEPASS_LAMBDA {
-    const Vector scaled = hn::Mul(float_of(sum), hn::LoadU(F32(), tile.scales + column));
+    const Vector scaled = hn::Mul(float_of<Format>(sum), hn::LoadU(F32(), tile.scales + column));
     hn::StoreU(hn::MulAdd(scaled, hn::Set(F32(), header(row)->scale),
                           hn::LoadU(F32(), tile.start + column)),
                F32(), tile.out + row * tile.out_stride + column);
@@ -152,8 +148,8 @@ template <class Format, int kRows, int kVectors, int... kIndex>
 HWY_NOINLINE void sum_tile(const Tile& shared, std::integer_sequence<int, kIndex...> indices) {
   using G = Grid<Format, kRows, kVectors>;
   const Tile tile = shared;  // A copy, which no store can change.
-  if constexpr (std::is_same_v<Format, Int8>) {
-    sum_codes<G, kRows>(tile, indices, (static_cast<void>(kIndex), ints(0))...);
+  if constexpr (kIsInt8<Format>) {
+    sum_codes<G, Format, kRows>(tile, indices, (static_cast<void>(kIndex), ints(0))...);
   } else {
     sum_floats<G, Format>(tile, indices, (static_cast<void>(kIndex), hn::Zero(F32()))...);
   }
@@ -172,7 +168,7 @@ HWY_INLINE void sum_rows(const Tile& tile, std::int64_t rows) {
 template <class Format, int kRows, int kVectors>
 HWY_INLINE std::int64_t multiply_strips(const Rows& rows, const Panels& panels,
                                         const Product& product, std::int64_t column) {
-  constexpr bool kCodes = std::is_same_v<Format, Int8>;
+  constexpr bool kCodes = kIsInt8<Format>;
   constexpr std::int64_t kLine = kPanel * Format::kSize;
   const std::int64_t width = kVectors * lanes();
   const std::int64_t depth = kCodes ? ceil_div(panels.depth, 4) : panels.depth;
@@ -228,9 +224,15 @@ HWY_NOINLINE void multiply_as(const Rows& rows, const Panels& panels, const Prod
 }
 
 void multiply(const Rows& rows, const Panels& panels, const Product& product) {
-  if (panels.dtype == DType::kInt8) return multiply_as<Int8>(rows, panels, product);
-  with_format(panels.dtype, [&]<class Format>(Format)
-                                ONEPASS_LAMBDA { multiply_as<Format>(rows, panels, product); });
+  const auto run = [&]<class Format>(Format)
+                       ONEPASS_LAMBDA { multiply_as<Format>(rows, panels, product); };
+  if (panels.dtype != DType::kInt8) return with_format(panels.dtype, run);
+#if ONEPASS_AVX512
+  if (rows.count >= kLeastAmxRows && active_instruction_set().int8 == Int8Unit::kAmx) {
+    return multiply_amx<AmxUnit>(rows, panels, product);
+  }
+#endif
+  with_int8(run);
 }
 
 void prepare_codes(CodeRow& row, std::int64_t depth) {

@@ -17,6 +17,12 @@ inline constexpr std::int64_t kUnitBlock = 64;
 /// Columns in a panel, on every target.
 inline constexpr std::int64_t kPanel = 16;
 
+/// With fewer rows, the vector units are as quick as AMX.
+inline constexpr std::int64_t kLeastAmxRows = 5;
+
+/// AMX reads an int8 panel in whole tiles, so this many bytes must follow the last one.
+inline constexpr std::int64_t kPanelSlack = 1024;
+
 /// Packed weights. A float panel is [depth][kPanel]. An int8 panel is [depth / 4][kPanel][4], and
 /// holds each code plus 128.
 struct Panels {

@@ -7,6 +7,7 @@
 #include "base/strided.h"
 #include "cpu/simd/line.h"
 #include "runtime/cpu_info.h"
+#include "runtime/instruction_set.h"
 
 namespace onepass {
 namespace {
@@ -110,8 +111,8 @@ PackedMatrix::PackedMatrix(const Checker& check, const MatrixSource& source,
   const std::int64_t stride = round_up(elements * kPanel * size, kCacheLine);
   const std::int64_t columns = ColumnOrder(order).columns();
   bytes_ = columns / kPanel * stride + 2 * columns * 4;
-  memory_ = allocate(check.op(), bytes_);
-  std::fill_n(memory_.get(), bytes_, std::byte{0});
+  memory_ = allocate(check.op(), bytes_ + cpu::kPanelSlack);
+  std::fill_n(memory_.get(), bytes_ + cpu::kPanelSlack, std::byte{0});
   Carver carver(memory_.get());
   auto* data = carver.take<std::byte>(columns / kPanel * stride);
   auto* scales = carver.take<float>(columns);
@@ -155,10 +156,11 @@ void PackedMatrix::shift_bias(const GateOrder& order, int gate, float amount) {
 }
 
 double product_time(double rows, double weights, DType dtype) {
-  // Multiply-adds and bytes in a nanosecond, measured on Zen 3 and Zen 4.
-  const double rate = dtype != DType::kInt8                    ? 40
-                      : active_target() == Target::kAvx512Vnni ? 160
-                                                               : 80;
+  // Multiply-adds and bytes in a nanosecond, measured on Zen 3, Zen 4 and Emerald Rapids.
+  constexpr std::array kInt8Rates{80.0, 160.0, 800.0};
+  const double rate = dtype != DType::kInt8
+                          ? 40
+                          : kInt8Rates[static_cast<std::size_t>(active_instruction_set().int8)];
   const double bytes = weights * size_of(dtype);
   const double bandwidth = bytes <= static_cast<double>(cache_sizes().l2) ? 70 : 45;
   return std::max(rows * weights / rate, bytes / bandwidth);

@@ -5,6 +5,7 @@
 #include "cpu/quantize/quantize_kernels.h"
 #include "cpu/rows/row_plan.h"
 #include "runtime/float_mode.h"
+#include "runtime/instruction_set.h"
 #include "runtime/launch.h"
 #include "runtime/parallel.h"
 
@@ -14,9 +15,17 @@ namespace {
 using cpu::kPanel;
 
 /// Enough rows in a block to repay streaming the weights from the cache, and from memory.
-constexpr std::int64_t kOwnRows = 48;
-constexpr std::int64_t kSharedRows = 64;
-constexpr std::int64_t kTileRows = 4;
+struct BlockRows {
+  std::int64_t own;
+  std::int64_t shared;
+  std::int64_t tile;  ///< the product is quickest for multiples of this
+};
+
+BlockRows block_rows() {
+  return active_instruction_set().int8 == Int8Unit::kAmx ? BlockRows{64, 192, 16}
+                                                         : BlockRows{48, 64, 4};
+}
+
 /// With fewer rows for each task, the tasks share out the weights instead.
 constexpr std::int64_t kLeastOwnRows = 24;
 /// Rows that are quantized at a time.
@@ -131,14 +140,16 @@ void LinearCall::run(const Checker& check, const Context& context) {
   const int tasks = rows == 0 ? 1 : task_count(context, work);
   // Either each task takes its own blocks through the whole call, or all share one block at a time.
   const bool own = rows >= tasks * kLeastOwnRows && weights <= cached_bytes(tasks);
+  const BlockRows heights = block_rows();
   const int owners = own ? tasks : 1;
-  const std::int64_t blocks = round_up(ceil_div(rows, own ? kOwnRows : kSharedRows), owners);
+  const std::int64_t blocks = round_up(ceil_div(rows, own ? heights.own : heights.shared), owners);
   // Blocks are as even as whole tiles of the product allow.
-  const std::int64_t tiles = ceil_div(rows, kTileRows);
+  const std::int64_t tiles = ceil_div(rows, heights.tile);
   const auto start = [&](std::int64_t index) {
-    return std::min(rows, (tiles / blocks * index + tiles % blocks * index / blocks) * kTileRows);
+    return std::min(rows,
+                    (tiles / blocks * index + tiles % blocks * index / blocks) * heights.tile);
   };
-  height_ = blocks == 0 ? 0 : std::min(rows, ceil_div(tiles, blocks) * kTileRows);
+  height_ = blocks == 0 ? 0 : std::min(rows, ceil_div(tiles, blocks) * heights.tile);
 
   Carver counter;
   carve_space(counter);

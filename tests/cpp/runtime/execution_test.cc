@@ -13,6 +13,7 @@
 #include "cpu/rows/row_grid.h"
 #include "runtime/cpu_info.h"
 #include "runtime/crowding.h"
+#include "runtime/instruction_set.h"
 #include "runtime/parallel.h"
 #include "runtime/process.h"
 #include "support/tester.h"
@@ -44,7 +45,7 @@ TEST(Plan, FollowsTheShapeAndTheThreads) {
   EXPECT_EQ(plan_of({1, 100000}, 2).strategy, Strategy::kSliceD);
   EXPECT_EQ(plan_of({64, 1 << 24}, 1).strategy, Strategy::kSliceD);
   EXPECT_EQ(plan_of({1, 768}, 4).tasks, 1);
-  EXPECT_EQ(plan_of({1, 768}, 4).target, name_of(active_target()));
+  EXPECT_EQ(plan_of({1, 768}, 4).target, active_instruction_set().name);
 }
 
 TEST(Plan, ScratchIsNotOfTheTensorsSize) {

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "runtime/cpu_info.h"
+#include "runtime/instruction_set.h"
 
 namespace onepass::testing {
 namespace {
@@ -115,13 +116,13 @@ void test_variations(const Scenario& scenario, const std::vector<Arrays>& expect
 Arrays run_plainly(const Scenario& scenario) { return run(scenario, {}); }
 
 void for_each_target(const std::function<void()>& body) {
-  const Target before = active_target();
-  for (const Target target : supported_targets()) {
-    SCOPED_TRACE(name_of(target));
-    cap_target(name_of(target));
+  const InstructionSet& before = active_instruction_set();
+  for (const InstructionSet* set : supported_instruction_sets()) {
+    SCOPED_TRACE(set->name);
+    cap_instruction_set(set->name);
     body();
   }
-  cap_target(name_of(before));
+  cap_instruction_set(before.name);
 }
 
 void test_targets(const Scenario& scenario) {
