@@ -17,8 +17,8 @@ def branch(k: int) -> str:
     return f"""
         v{k} = Mul(y3, smooth{k})
         magnitudes{k} = Abs(v{k})
-        peak{k} = ReduceMax<keepdims=0>(magnitudes{k}, last)
-        scale{k} = Div(peak{k}, largest)
+        absmax{k} = ReduceMax<keepdims=0>(magnitudes{k}, last)
+        scale{k} = Div(absmax{k}, largest)
         y{k} = QuantizeLinear<axis=0, output_dtype=3>(v{k}, scale{k})"""
 
 
@@ -59,7 +59,7 @@ def main() -> None:
         )
         for m in (model, fused)
     )
-    # The unfused graph rounds x and y to float16 on the way, so a few codes are off by one.
+    # The unfused graph rounds x and y to float16 on the way, so a few quantized values are off by one.
     for output, a, b in zip(model.graph.output, before, after, strict=True):
         print(f"{output.name:7} differs by at most {np.abs(a.astype(float) - b).max():.2g}")
 

@@ -5,7 +5,8 @@
 
 namespace onepass::ascend {
 
-/// The kernels' name for a tensor's type. The only uint8 tensors that reach them hold int4 codes.
+/// The kernels' name for a tensor's type. The only uint8 tensors that reach them hold int4
+/// quantized values.
 inline kernel::Storage storage_of(const TensorType& type) {
   switch (type.dtype) {
     case DType::kFloat32:

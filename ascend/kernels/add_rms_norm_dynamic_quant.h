@@ -1,11 +1,12 @@
 #pragma once
 
-// AddRmsNormDynamicQuantV2, in three sweeps over a band: the sum and its squares; y and the peak of
-// each branch; the codes. Under every tiling x1 and x2 are read once. Between sweeps the float32
-// sum stays in UB, or under slice_d in the core's row of the workspace.
+// AddRmsNormDynamicQuantV2, in three sweeps over a band: the sum and its squares; y and the
+// absolute maximum of each branch; the quantized values. Under every tiling x1 and x2 are read
+// once. Between sweeps the float32 sum stays in UB, or under slice_d in the core's row of the
+// workspace.
 
 #include "kernel_operator.h"
-#include "kernels/codes.h"
+#include "kernels/encoders.h"
 #include "kernels/statistics.h"
 
 namespace onepass::ascend::kernel {
@@ -76,24 +77,24 @@ class AddRmsNormDynamicQuant {
   }
 
  private:
-  /// Below this peak, a row counts as zeros.
-  static constexpr float kSmallestPeak = 1e-30F;
+  /// Below this absolute maximum, a row counts as zeros.
+  static constexpr float kSmallestAbsmax = 1e-30F;
 
   struct Branch {
     Vector smooth;
-    Matrix codes;
+    Matrix quantized;
     GM_ADDR scales;
-    PerRow<float> peaks;
-    PerRow<float> multipliers;  ///< 0 for a row whose codes are all 0
+    PerRow<float> absmaxes;
+    PerRow<float> multipliers;  ///< 0 for a row whose quantized values are all 0
   };
 
   __aicore__ inline Matrix rows_of(GM_ADDR data, int32_t type) const {
     return {data, type, grid_.width};
   }
 
-  __aicore__ inline Branch branch_of(GM_ADDR smooth, int32_t smooth_type, GM_ADDR codes,
+  __aicore__ inline Branch branch_of(GM_ADDR smooth, int32_t smooth_type, GM_ADDR quantized,
                                      int32_t code_type, GM_ADDR scales) {
-    return {vectors_.add(smooth, smooth_type), rows_of(codes, code_type), scales, {}, {}};
+    return {vectors_.add(smooth, smooth_type), rows_of(quantized, code_type), scales, {}, {}};
   }
 
   /// With a stride of 0, every row of this core's lands in the same place.
@@ -149,31 +150,32 @@ class AddRmsNormDynamicQuant {
       writer_.write(rows_of(tensors_.y3, tiling_.y3), tile, y);
       writer_.write(rows_of(tensors_.y4, tiling_.y4), tile, y);
       const Floats values = shifted(y, tile);
-      find_peaks(first_, values, tile);
-      find_peaks(second_, values, tile);
+      find_absmaxes(first_, values, tile);
+      find_absmaxes(second_, values, tile);
     }
   }
 
-  __aicore__ inline void find_peaks(Branch& branch, const Floats& values, const Tile& tile) {
-    if (branch.codes.type == kAbsent) return;
+  __aicore__ inline void find_absmaxes(Branch& branch, const Floats& values, const Tile& tile) {
+    if (branch.quantized.type == kAbsent) return;
     for (int32_t row = 0; row < tile.rows; ++row) {
       AscendC::Abs(spare_.from(0), smoothed(branch, values[row * grid_.pitch], tile), tile.columns);
-      const float peak = reducer_.largest(spare_.from(0), tile.columns);
-      float& total = branch.peaks.at[row];
-      if (tile.column == 0) total = tiling_.min_peak;
-      if (peak > total || !is_finite(peak)) total = peak;
+      const float absmax = reducer_.largest(spare_.from(0), tile.columns);
+      float& total = branch.absmaxes.at[row];
+      if (tile.column == 0) total = tiling_.min_absmax;
+      if (absmax > total || !is_finite(absmax)) total = absmax;
     }
   }
 
   __aicore__ inline void choose_scales(Branch& branch, const Band& band) {
-    if (branch.codes.type == kAbsent) return;
+    if (branch.quantized.type == kAbsent) return;
     PerRow<float> scales{};
     for (int32_t row = 0; row < band.rows; ++row) {
-      const float peak = branch.peaks.at[row];
-      const bool usable = is_finite(peak) && peak >= kSmallestPeak;
-      // Times zero, a peak that is too small gives 0, and one that is not finite gives NaN.
-      scales.at[row] = usable ? peak / tiling_.largest_code : peak * 0;
-      branch.multipliers.at[row] = usable ? tiling_.largest_code / peak : 0;
+      const float absmax = branch.absmaxes.at[row];
+      const bool usable = is_finite(absmax) && absmax >= kSmallestAbsmax;
+      // Times zero, a absolute maximum that is too small gives 0, and one that is not finite gives
+      // NaN.
+      scales.at[row] = usable ? absmax / tiling_.largest_quantized : absmax * 0;
+      branch.multipliers.at[row] = usable ? tiling_.largest_quantized / absmax : 0;
     }
     scalars_.write(branch.scales, band, scales);
   }
@@ -181,13 +183,14 @@ class AddRmsNormDynamicQuant {
   __aicore__ inline void quantize(const Band& band) {
     for (Tile tile = first_tile(grid_, band); tile.rows > 0; tile = next_tile(grid_, band, tile)) {
       const Floats values = sum_.stays() ? sum_.place(band, tile) : shifted(normalized(tile), tile);
-      write_codes(first_, values, tile);
-      write_codes(second_, values, tile);
+      write_quantized(first_, values, tile);
+      write_quantized(second_, values, tile);
     }
   }
 
-  __aicore__ inline void write_codes(const Branch& branch, const Floats& values, const Tile& tile) {
-    const int32_t type = branch.codes.type;
+  __aicore__ inline void write_quantized(const Branch& branch, const Floats& values,
+                                         const Tile& tile) {
+    const int32_t type = branch.quantized.type;
     if (type == kAbsent) return;
     const Bytes staged = writer_.stage();
     for (int32_t row = 0; row < tile.rows; ++row) {
@@ -201,7 +204,7 @@ class AddRmsNormDynamicQuant {
       }
       encode(staged[bytes_in(type, start)], work_.from(0), spare_.from(0), type, tile.columns);
     }
-    writer_.send(branch.codes, tile, staged);
+    writer_.send(branch.quantized, tile, staged);
   }
 
   AscendC::TPipe& pipe_;

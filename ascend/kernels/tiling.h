@@ -63,8 +63,8 @@ struct QuantTiling {
   Grid grid;
   Epsilon epsilon;
   float gamma_offset;
-  float largest_code;
-  float min_peak;
+  float largest_quantized;
+  float min_absmax;
   int32_t x1, x2, gamma, smooth1, smooth2, beta, y1, y2, y3, y4;
 };
 

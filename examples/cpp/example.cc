@@ -14,11 +14,11 @@ int main() {
   const std::array<float, 2> update{2, 3};
   const std::array<float, 2> gamma{1, 1};
   const std::array<float, 2> weight{1, 1};
-  std::array<std::int8_t, 2> codes{};
+  std::array<std::int8_t, 2> quantized{};
   float scale = 0;
   float result = 0;
   try {
-    const onepass::Tensor y(codes.data(), kInt8, {1, 2});
+    const onepass::Tensor y(quantized.data(), kInt8, {1, 2});
     const onepass::Tensor y_scale(&scale, kFloat32, {1});
     onepass::add_rms_norm_dynamic_quant({.x1 = {stream.data(), row},
                                          .x2 = {update.data(), row},
@@ -32,6 +32,7 @@ int main() {
     return 1;
   }
   const double exact = (3 + 4) / std::sqrt(12.5);
-  std::printf("codes %d %d, result %.3f, exactly %.3f\n", codes[0], codes[1], result, exact);
+  std::printf("quantized %d %d, result %.3f, exactly %.3f\n", quantized[0], quantized[1], result,
+              exact);
   return std::abs(result - exact) < scale ? 0 : 1;
 }

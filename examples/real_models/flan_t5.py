@@ -47,9 +47,9 @@ def residual_stream(encoder: Any, batch: Any) -> list[Any]:
 
 
 def print_quantization_errors(residuals: Sequence[Any]) -> None:
-    peak = max(float((x + update).abs().max()) for x, update, _ in residuals)
+    absmax = max(float((x + update).abs().max()) for x, update, _ in residuals)
     print(
-        f"  the encoder's residual stream ({len(residuals)} layers, up to {peak:.0f}), quantized:"
+        f"  the encoder's residual stream ({len(residuals)} layers, up to {absmax:.0f}), quantized:"
     )
     for dst_type in ("int8", "int4", "float8_e4m3fn", "float8_e5m2", "hifloat8"):
         errors = []

@@ -18,7 +18,7 @@
 
 namespace onepass {
 
-/// Code formats. The values are CANN's dst_type codes.
+/// Quantized formats. The values are CANN's dst_type codes.
 enum class QuantType : std::uint8_t {
   kInt8 = 2,
   kInt4 = 29,      ///< stored as uint8 [..., D/2], the even index in the low nibble
@@ -56,8 +56,8 @@ struct AddRmsNormDynamicQuantOptions {
 /// T is Tensor when running and TensorType when inferring.
 template <class T>
 struct AddRmsNormDynamicQuantResults {
-  T y1{};  ///< codes of (y + beta) * smooth_scale1
-  T y2{};  ///< codes of (y + beta) * smooth_scale2
+  T y1{};  ///< quantized values of (y + beta) * smooth_scale1
+  T y2{};  ///< quantized values of (y + beta) * smooth_scale2
   T y3{};  ///< y as float32
   T y4{};  ///< y in x1's type
   T x{};   ///< x1 + x2

@@ -19,16 +19,16 @@ struct TensorType {
   friend bool operator==(const TensorType&, const TensorType&) = default;
 };
 
-/// Steps between neighbours along each axis, in elements.
+/// Distances between neighbours along each axis, in elements.
 using Strides = std::array<std::int64_t, kMaxRank>;
 
 /// The strides of a dense row-major tensor.
 inline Strides dense_strides(const Shape& shape) {
   Strides strides{};
-  std::uint64_t step = 1;  // Unsigned, as operators report the shapes that overflow it.
+  std::uint64_t stride = 1;  // Unsigned, as operators report the shapes that overflow it.
   for (int axis = shape.rank() - 1; axis >= 0; --axis) {
-    strides[static_cast<std::size_t>(axis)] = static_cast<std::int64_t>(step);
-    step *= static_cast<std::uint64_t>(shape[axis] > 0 ? shape[axis] : 1);
+    strides[static_cast<std::size_t>(axis)] = static_cast<std::int64_t>(stride);
+    stride *= static_cast<std::uint64_t>(shape[axis] > 0 ? shape[axis] : 1);
   }
   return strides;
 }
@@ -40,8 +40,8 @@ struct TensorView : TensorType {
   Strides strides{};
 
   TensorView() = default;
-  TensorView(Void* first, DType type, const Shape& sizes, const Strides& steps)
-      : TensorType{type, sizes}, data(first), strides(steps) {}
+  TensorView(Void* first, DType type, const Shape& sizes, const Strides& distances)
+      : TensorType{type, sizes}, data(first), strides(distances) {}
   /// A dense row-major tensor.
   TensorView(Void* first, DType type, const Shape& sizes)
       : TensorView(first, type, sizes, dense_strides(sizes)) {}

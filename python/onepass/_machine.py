@@ -28,8 +28,8 @@ def describe() -> dict[str, str]:
         "onepass": _core.version,
         "compiler": _core.compiler,
         "processor": _processor(),
-        "target": _core.active_target(),
-        "supported targets": ", ".join(_core.supported_targets()),
+        "target": _core.active_instruction_set(),
+        "supported targets": ", ".join(_core.supported_instruction_sets()),
         "threads": str(_core.get_num_threads()),
         "caches": ", ".join(
             f"L{level} {size >> 10} KiB" for level, size in enumerate(_core.cache_sizes(), 1)

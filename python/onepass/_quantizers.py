@@ -37,7 +37,7 @@ def add_rms_norm_dynamic_quant(
 ) -> AddRmsNormDynamicQuantResult:
     """Adds, normalizes and quantizes each row, once or twice.
 
-    With `x = x1 + x2` and `y = rms_norm(x, gamma)`, y1 and y2 are the codes of
+    With `x = x1 + x2` and `y = rms_norm(x, gamma)`, y1 and y2 are the quantized of
     `(y + beta) * smooth_scale`, y3 is y as float32 and y4 is y in x1's type. `output_mask` turns
     y1, y2, y3 and y4 on or off; without it y2 is on only when both smoothing vectors are given.
     `dst_type` and `rotate` are as in `dynamic_quant`. No scale is below `min_scale`.
@@ -138,7 +138,7 @@ def smoothing_scale(
 
 
 def dequantize(y: Array, scale: Array, *, src_type: str | int | None = None) -> Array:
-    """Returns the codes y times their row's scale, as float32.
+    """Returns the quantized values y times their row's scale, as float32.
 
     A uint8 y needs `src_type`: "int4" or "hifloat8".
     """

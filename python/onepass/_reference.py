@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 Values = NDArray[Any]
 
-LARGEST_CODE = {
+LARGEST_QUANTIZED = {
     "int8": 127,
     "int4": 7,
     "float8_e4m3fn": 448,
@@ -148,8 +148,8 @@ def gated(gate: Values, up: Values, activation: str) -> Expected:
 
 
 def _round_to(values: Values, dst_type: str) -> Values:
-    """The nearest value of a code format, saturating."""
-    limit = LARGEST_CODE[dst_type]
+    """The nearest value of a quantized format, saturating."""
+    limit = LARGEST_QUANTIZED[dst_type]
     values = np.clip(values, -limit, limit)
     if dst_type in ("int8", "int4"):
         return np.rint(values)
@@ -162,8 +162,8 @@ def _round_to(values: Values, dst_type: str) -> Values:
     return wide(np.sign(values) * np.floor(size / unit + 0.5) * unit)
 
 
-def check_codes(
-    codes: Values,
+def check_quantized(
+    quantized: Values,
     scale: Values,
     y: Values,
     dst_type: str,
@@ -171,20 +171,20 @@ def check_codes(
     smooth: Values | None = None,
     beta: Values | None = None,
 ) -> None:
-    """Holds one branch of finite, nonzero rows to its bounds. `codes` holds the codes' values."""
-    limit = LARGEST_CODE[dst_type]
+    """Holds one branch of finite, nonzero rows to its bounds. `quantized` is decoded."""
+    limit = LARGEST_QUANTIZED[dst_type]
     v = (y + wide(beta)) * wide(smooth, 1)
-    peak = np.abs(v).max(-1, keepdims=True)
+    absmax = np.abs(v).max(-1, keepdims=True)
     growth = ((np.abs(y) + np.abs(wide(beta))) * np.abs(wide(smooth, 1))).max(
         -1, keepdims=True
-    ) / peak
-    exact_scale = (peak / limit)[..., 0]
+    ) / absmax
+    exact_scale = (absmax / limit)[..., 0]
     require(
         np.abs(scale - exact_scale) <= 4e-6 * growth[..., 0] * exact_scale,
         "scale",
         scale,
         exact_scale,
     )
-    exact, slack, got = v * (limit / peak), 1e-5 * limit * growth, wide(codes)
+    exact, slack, got = v * (limit / absmax), 1e-5 * limit * growth, wide(quantized)
     good = (_round_to(exact - slack, dst_type) <= got) & (got <= _round_to(exact + slack, dst_type))
     require(good, "code", got, exact)

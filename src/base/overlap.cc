@@ -11,25 +11,26 @@
 namespace onepass {
 namespace {
 
-/// The sums step * i for i in [0, limit].
+/// The sums stride * i for i in [0, limit].
 struct Term {
-  std::int64_t step;
+  std::int64_t stride;
   std::int64_t limit;
 };
 
-/// A set of byte offsets: all sums of one value from each term. Terms are kept by falling step.
+/// A set of byte offsets: all sums of one value from each term. Terms are kept by falling stride.
 class Offsets {
  public:
-  void add(std::int64_t step, std::int64_t limit) {
-    if (limit <= 0 || step == 0) return;
-    reach_ += step * limit;
+  void add(std::int64_t stride, std::int64_t limit) {
+    if (limit <= 0 || stride == 0) return;
+    reach_ += stride * limit;
     Term* const end = terms_.data() + count_;
-    Term* place = std::find_if(terms_.data(), end, [&](Term term) { return term.step <= step; });
-    if (place != end && place->step == step) {
+    Term* place =
+        std::find_if(terms_.data(), end, [&](Term term) { return term.stride <= stride; });
+    if (place != end && place->stride == stride) {
       place->limit += limit;
     } else {
       std::move_backward(place, end, end + 1);
-      *place = {step, limit};
+      *place = {stride, limit};
       ++count_;
     }
   }
@@ -52,13 +53,13 @@ class Offsets {
   // NOLINTNEXTLINE(misc-no-recursion): one level for each term
   bool search(std::size_t index, std::int64_t offset, std::int64_t reach, int& budget) const {
     if (index == count_) return offset == 0;
-    const auto [step, limit] = terms_[index];
-    const std::int64_t rest = reach - step * limit;
-    const std::int64_t last = std::min(limit, offset / step);
-    for (std::int64_t i = ceil_div(std::max<std::int64_t>(offset - rest, 0), step); i <= last;
+    const auto [stride, limit] = terms_[index];
+    const std::int64_t rest = reach - stride * limit;
+    const std::int64_t last = std::min(limit, offset / stride);
+    for (std::int64_t i = ceil_div(std::max<std::int64_t>(offset - rest, 0), stride); i <= last;
          ++i) {
       --budget;
-      if (budget < 0 || search(index + 1, offset - i * step, rest, budget)) return true;
+      if (budget < 0 || search(index + 1, offset - i * stride, rest, budget)) return true;
     }
     return false;
   }
@@ -109,18 +110,18 @@ bool overlap(const ConstTensor& a, const ConstTensor& b) {
 
 bool overlaps_itself(const ConstTensor& tensor) {
   if (std::ranges::count(tensor.shape, 0) > 0) return false;
-  // Each axis must step over everything that the axes with smaller strides can reach.
+  // Each axis must pass over everything that the axes with smaller strides can reach.
   const int rank = tensor.shape.rank();
   for (int axis = 0; axis < rank; ++axis) {
     if (tensor.shape[axis] == 1) continue;
-    const std::int64_t step = std::abs(tensor.stride(axis));
+    const std::int64_t stride = std::abs(tensor.stride(axis));
     std::int64_t reach = 0;
     for (int other = 0; other < rank; ++other) {
       if (other == axis || tensor.shape[other] == 1) continue;
-      const std::int64_t other_step = std::abs(tensor.stride(other));
-      if (other_step <= step) reach += other_step * (tensor.shape[other] - 1);
+      const std::int64_t other_stride = std::abs(tensor.stride(other));
+      if (other_stride <= stride) reach += other_stride * (tensor.shape[other] - 1);
     }
-    if (step <= reach) return true;
+    if (stride <= reach) return true;
   }
   return false;
 }

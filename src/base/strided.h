@@ -34,9 +34,9 @@ class Axes {
     axes_[rank_ - 1].stride = stride;
   }
 
-  /// The size and stride of the innermost axis: a run of indices with one step.
+  /// The size and stride of the innermost axis: a run of indices with one stride.
   std::int64_t run() const { return rank_ == 0 ? 1 : axes_[rank_ - 1].size; }
-  std::int64_t step() const { return rank_ == 0 ? 0 : axes_[rank_ - 1].stride; }
+  std::int64_t inner_stride() const { return rank_ == 0 ? 0 : axes_[rank_ - 1].stride; }
 
   /// Whether all indices follow each other at this many bytes.
   bool is_dense(int element_size) const {

@@ -20,9 +20,9 @@ struct FreeBytes {
 using Buffer = std::unique_ptr<std::byte, FreeBytes>;
 
 /// Hands out consecutive pieces of scratch, each on a cache line. Without a base it only counts.
-class Carver {
+class Arena {
  public:
-  explicit Carver(std::byte* base = nullptr) : base_(base) {}
+  explicit Arena(std::byte* base = nullptr) : base_(base) {}
 
   template <class T>
   T* take(std::int64_t count) {

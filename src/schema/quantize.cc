@@ -19,7 +19,7 @@ Shape with_vectors(const Checker& check, const Shape& shape,
   return shape.with(-1, length[0]);
 }
 
-/// The codes and scales of rows of this shape.
+/// The quantized values and scales of rows of this shape.
 DynamicQuantResults<TensorType> branch_types(const Checker& check, const Shape& shape,
                                              QuantType type) {
   const QuantFormat format = format_of(check, "dst_type", type);
@@ -88,10 +88,10 @@ AddRmsNormDynamicQuantResults<TensorType> infer_add_rms_norm_dynamic_quant(
     kRmsNormQuant.bad_value("min_scale must be from 0 to 1e30, got ", options.min_scale);
   }
   const std::array<bool, 4> mask = resolve_mask(in, options);
-  const auto [codes, scale] = branch_types(kRmsNormQuant, shape, options.dst_type);
+  const auto [quantized, scale] = branch_types(kRmsNormQuant, shape, options.dst_type);
   const auto when = [](bool on, const TensorType& type) { return on ? type : TensorType{}; };
-  return {.y1 = when(mask[0], codes),
-          .y2 = when(mask[1], codes),
+  return {.y1 = when(mask[0], quantized),
+          .y2 = when(mask[1], quantized),
           .y3 = when(mask[2], {DType::kFloat32, shape}),
           .y4 = when(mask[3], {in.x1.dtype, shape}),
           .x = {in.x1.dtype, shape},
@@ -142,11 +142,12 @@ TensorType infer_dequantize(const DequantizeInputs& in, const DequantizeOptions&
   const QuantType type = source_type(in.y.dtype, options);
   if (in.scale.dtype != DType::kFloat32)
     kDequantize.bad_type("scale must be float32, got ", in.scale.dtype);
-  const Shape& codes = in.y.shape;
-  if (codes.rank() == 0) kDequantize.bad_value("y must have at least one axis, got a scalar");
-  kDequantize.fits("y", codes);
-  Shape shape = kDequantize.matches({"scale", in.scale}, codes.slice(0, codes.rank() - 1));
-  shape.push_back(type == QuantType::kInt4 && codes[-1] != kUnknown ? 2 * codes[-1] : codes[-1]);
+  const Shape& quantized = in.y.shape;
+  if (quantized.rank() == 0) kDequantize.bad_value("y must have at least one axis, got a scalar");
+  kDequantize.fits("y", quantized);
+  Shape shape = kDequantize.matches({"scale", in.scale}, quantized.slice(0, quantized.rank() - 1));
+  shape.push_back(type == QuantType::kInt4 && quantized[-1] != kUnknown ? 2 * quantized[-1]
+                                                                        : quantized[-1]);
   return {DType::kFloat32, shape};
 }
 

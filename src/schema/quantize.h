@@ -16,9 +16,9 @@ inline constexpr Checker kActivationQuant("activation_dynamic_quant");
 inline constexpr Checker kDequantize("dequantize");
 
 struct QuantFormat {
-  double largest;  ///< Q: the code that a row's peak becomes
+  double largest;  ///< Q: the quantized value that a row's absolute maximum becomes
   DType storage;
-  bool packed;  ///< two codes a byte
+  bool packed;  ///< two quantized values a byte
 };
 
 /// `name` is the argument that gave the type.

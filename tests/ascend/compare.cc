@@ -19,23 +19,23 @@ constexpr double kTolerance = 1e-4;
 
 /// Codes may differ by one, and only where a value is within 1e-5 Q of their boundary: a share of
 /// 0.3% for int8. A wrong rounding would move far more.
-constexpr double kMovedCodes = 0.01;
+constexpr double kMovedQuantized = 0.01;
 
-Values codes_of(const Array& array) {
+Values quantized_of(const Array& array) {
   if (array.dtype() == DType::kInt8) return array.values();
-  Values codes;
+  Values quantized;
   for (const std::byte pair : array.bytes()) {
     for (const int shift : {0, 4})
-      codes.push_back(((static_cast<int>(pair) >> shift & 15) ^ 8) - 8);
+      quantized.push_back(((static_cast<int>(pair) >> shift & 15) ^ 8) - 8);
   }
-  return codes;
+  return quantized;
 }
 
 /// The largest difference, as a share of what is allowed. Infinite for a NaN.
 double difference(const Array& actual, const Array& expected) {
   const bool coded = actual.dtype() == DType::kInt8 || actual.dtype() == DType::kUInt8;
-  const Values a = coded ? codes_of(actual) : actual.values();
-  const Values b = coded ? codes_of(expected) : expected.values();
+  const Values a = coded ? quantized_of(actual) : actual.values();
+  const Values b = coded ? quantized_of(expected) : expected.values();
   double worst = 0;
   double moved = 0;
   for (std::size_t i = 0; i < a.size(); ++i) {
@@ -43,7 +43,7 @@ double difference(const Array& actual, const Array& expected) {
     if (std::isnan(gap) || (coded && gap > 1)) return INFINITY;
     if (coded) {
       moved += gap;
-      worst = moved / (kMovedCodes * static_cast<double>(a.size()));
+      worst = moved / (kMovedQuantized * static_cast<double>(a.size()));
     } else {
       const double allowed = 2 * ulp(actual.dtype(), b[i]) + kTolerance * (1 + std::abs(b[i]));
       worst = std::max(worst, gap / allowed);

@@ -54,8 +54,8 @@ Case quant(const Arrays& inputs, const AddRmsNormDynamicQuantOptions& options) {
             for (const std::size_t k : {0, 1}) {
               if (out[2 + k]) expect_within(out[2 + k], y.exact, y.slack, "y3 or y4");
               if (!out[k]) continue;
-              check_codes(out[k], out[5 + k], options.dst_type, y.exact, in[5].broadcast(shape, 0),
-                          in[3 + k].broadcast(shape, 1));
+              check_quantized(out[k], out[5 + k], options.dst_type, y.exact,
+                              in[5].broadcast(shape, 0), in[3 + k].broadcast(shape, 1));
             }
           }};
 }
@@ -280,7 +280,7 @@ TEST(AscendKernels, ThousandsOfBlocksMergeWithinTheBounds) {
   }
 }
 
-TEST(AscendKernels, CodesRoundTiesToEven) {
+TEST(AscendKernels, QuantizedValuesRoundTiesToEven) {
   // Every x is the row's root mean square, so y is gamma, and the multiplier 1.
   const Array gamma(kFloat32, {6}, {127, 0.5, 1.5, -2.5, 125.5, 0.50001});
   const Call call = quant_call({Array(kFloat32, {6}, {64}), {}, gamma}, {.epsilon = 0});

@@ -11,7 +11,7 @@
 #include "calls.h"
 #include "host/storage.h"
 #include "kernels/activations.h"
-#include "kernels/codes.h"
+#include "kernels/encoders.h"
 #include "kernels/transfers.h"
 #include "on_model.h"
 #include "support/tester.h"
@@ -196,10 +196,10 @@ TEST_F(AscendUnfused, AddRmsNormDynamicQuant) {
     Muls(r.at[2], r.at[2], 1 / scale, kWidth);
     AscendC::Duplicate(r.at[3], scale, 1);
   };
-  const Array codes =
+  const Array quantized =
       unfused_.run(separate({y, smooth}, {{DType::kInt8, x_.shape()}, scalars_}, quantize))[0];
   compare(quant_call({x_, x2, gamma_, smooth}, {.output_mask = {{true, false, false, false}}}),
-          codes, 1);
+          quantized, 1);
 }
 
 TEST_F(AscendUnfused, LayerNorm) {

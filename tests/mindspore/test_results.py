@@ -37,7 +37,7 @@ def test_against_float64(in_mode, dtype):
     reference.check(total, reference.Expected(exact_total))
     reference.check(y3, y)
     reference.check(y4, y)
-    reference.check_codes(y1, scale1, y.value, "int8", beta=beta)
+    reference.check_quantized(y1, scale1, y.value, "int8", beta=beta)
     assert_same_results((y2, scale2), (None, None))
 
 
@@ -112,5 +112,5 @@ def test_views_parameters_and_mindspore_types(in_mode):
 
     x, gamma = normal((6, 4)), mindspore.Parameter(normal(6, seed=1), name="gamma")
     y = onepass.layer_norm(array(x).T[1:], array(gamma), dtype="float16")
-    codes = onepass.add_rms_norm_dynamic_quant(y, None, array(gamma)).y1
-    assert_same_results(in_mode(block)(x, gamma), (y, codes))
+    quantized = onepass.add_rms_norm_dynamic_quant(y, None, array(gamma)).y1
+    assert_same_results(in_mode(block)(x, gamma), (y, quantized))

@@ -17,13 +17,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(params=_core.supported_targets())
+@pytest.fixture(params=_core.supported_instruction_sets())
 def target(request):
     """Runs the test on each CPU target of this machine."""
-    before = _core.active_target()
-    _core.cap_target(request.param)
+    before = _core.active_instruction_set()
+    _core.cap_instruction_set(request.param)
     yield request.param
-    _core.cap_target(before)
+    _core.cap_instruction_set(before)
 
 
 @pytest.fixture(params=["float32", "float16", "bfloat16"])

@@ -12,7 +12,7 @@ import pytest
 import onepass
 from onepass._cli import main
 from onepass.bench import _busy, _sweep
-from onepass.bench._case import Random, all_benchmarks, per_channel_codes
+from onepass.bench._case import Random, all_benchmarks, per_channel_int8
 from onepass.bench._peers import PEERS, Setting, as_arrays, to_torch
 from onepass.bench._runner import check_peer
 
@@ -74,9 +74,9 @@ def test_bench_refuses_before_it_starts(arguments, text, capsys):
     ("targets", "largest"), [(["avx2", "avx512"], 63), (["avx512_vnni"], 127), (["neon"], 127)]
 )
 def test_peer_weights_lose_a_bit_only_where_sums_saturate(targets, largest, monkeypatch):
-    monkeypatch.setattr(onepass._core, "supported_targets", lambda: targets)
-    codes, _ = per_channel_codes(np.array([[2.0, -2.0]], np.float32), 1)
-    assert codes.tolist() == [[largest, -largest]]
+    monkeypatch.setattr(onepass._core, "supported_instruction_sets", lambda: targets)
+    quantized, _ = per_channel_int8(np.array([[2.0, -2.0]], np.float32), 1)
+    assert quantized.tolist() == [[largest, -largest]]
 
 
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys):
@@ -103,7 +103,7 @@ def test_a_failed_check_does_not_lose_the_other_cases(mode, monkeypatch, tmp_pat
     ids=lambda benchmark: benchmark.name,
 )
 def test_every_peer_solves_every_benchmark_as_we_do(benchmark):
-    for dtype in benchmark.targets:
+    for dtype in benchmark.goals:
         problem = benchmark.problem(Random(dtype), benchmark.shapes[0])
         arguments = [
             to_torch(array) for array in (*problem.inputs.values(), *problem.weights.values())

@@ -231,16 +231,16 @@ def test_bad_arguments(operator, arguments, options, kind, text):
     assert (out == 7).all()
 
 
-def test_bad_codes():
-    codes, scale = onepass.dynamic_quant(X, dst_type="int4")
+def test_bad_quantized_values():
+    quantized, scale = onepass.dynamic_quant(X, dst_type="int4")
     with refused(
         "dequantize", ValueError, "src_type must say whether a uint8 y holds int4 or hifloat8"
     ):
-        onepass.dequantize(codes, scale)
+        onepass.dequantize(quantized, scale)
     with refused("dequantize", TypeError, "y must be int8 for src_type int8, got uint8"):
-        onepass.dequantize(codes, scale, src_type="int8")
+        onepass.dequantize(quantized, scale, src_type="int8")
     with refused("dequantize", ValueError, "scale must have shape [4], got [3]"):
-        onepass.dequantize(codes, scale[:3], src_type="int4")
+        onepass.dequantize(quantized, scale[:3], src_type="int4")
     with refused("dequantize", TypeError, "y must be int8, uint8"):
         onepass.dequantize(X, scale)
 

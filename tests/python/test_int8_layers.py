@@ -93,24 +93,28 @@ def test_infer_and_plan_take_the_new_layers():
     assert onepass.plan(mlp, (1, 10), "int8").tasks == onepass.plan(up, (1, 10), "float32").tasks
 
 
-CODES, FLOATS = np.ones((4, 4), np.int8), np.ones((4, 4), np.float32)
+QUANTIZED, FLOATS = np.ones((4, 4), np.int8), np.ones((4, 4), np.float32)
 LINEAR = onepass.QuantizedLinear(FLOATS)
 
 
 @pytest.mark.parametrize(
     ("call", "kind", "words"),
     [
-        (lambda: onepass.QuantizedLinear(CODES), TypeError, "or come with weight_scale"),
+        (lambda: onepass.QuantizedLinear(QUANTIZED), TypeError, "or come with weight_scale"),
         (lambda: onepass.QuantizedLinear(FLOATS, weight_scale=FLOATS[0]), TypeError, "an int8"),
-        (lambda: onepass.QuantizedLinear(CODES, weight_scale=FLOATS), ValueError, r"shape \[4\]"),
-        (lambda: LINEAR(CODES), TypeError, "scale is required"),
+        (
+            lambda: onepass.QuantizedLinear(QUANTIZED, weight_scale=FLOATS),
+            ValueError,
+            r"shape \[4\]",
+        ),
+        (lambda: LINEAR(QUANTIZED), TypeError, "scale is required"),
         (lambda: LINEAR(FLOATS, gate="first"), ValueError, "activation must be"),
         (lambda: LINEAR(FLOATS, residual=FLOATS[0]), ValueError, "residual must have shape"),
         (lambda: LINEAR(torch.ones(4, requires_grad=True)), ValueError, "requires a gradient"),
         (lambda: onepass.QuantizedLinearGroup([FLOATS]), TypeError, "must be a QuantizedLinear"),
         (lambda: onepass.QuantizedMLP(LINEAR, LINEAR, activation="tanh"), ValueError, "one of"),
         (
-            lambda: onepass.LSTM(CODES, FLOATS[:, :1], weight_ih_scale=FLOATS[0]),
+            lambda: onepass.LSTM(QUANTIZED, FLOATS[:, :1], weight_ih_scale=FLOATS[0]),
             TypeError,
             "all be int8",
         ),

@@ -64,7 +64,7 @@ def test_ties_go_to_even():
     assert (y.tolist(), scale) == ([0, 2, 2, -2, 127], 1)
 
 
-def test_beta_enters_the_codes_only():
+def test_beta_enters_the_quantized_values_only():
     result = onepass.add_rms_norm_dynamic_quant(
         f32([3, 4]), f32([0, 0]), f32([1, 1]), beta=f32([1, 0])
     )

@@ -16,7 +16,7 @@ def test_plans():
         "normal",
         2,
         0,
-        _core.active_target(),
+        _core.active_instruction_set(),
     )
     assert (
         onepass.plan("add_rms_norm_dynamic_quant", (64, 16384), "float16", dst_type="int4").strategy
@@ -63,7 +63,7 @@ def test_inference():
 
 
 def test_verbose_prints_one_line_a_call_on_the_capped_target():
-    baseline = _core.supported_targets()[0]
+    baseline = _core.supported_instruction_sets()[0]
     code = "onepass.rms_norm(np.ones((2, 8), 'float16'))"
     log = run_python(code, ONEPASS_VERBOSE="1", ONEPASS_TARGET=baseline).stderr
     assert re.fullmatch(

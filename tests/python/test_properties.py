@@ -15,14 +15,16 @@ pytestmark = pytest.mark.usefixtures("target")
 SHAPES = st.tuples(st.lists(st.integers(1, 4), max_size=3), st.integers(1, 90)).map(
     lambda parts: (*parts[0], 2 * parts[1])
 )
-DST_TYPES = list(reference.LARGEST_CODE)
+DST_TYPES = list(reference.LARGEST_QUANTIZED)
 
 
-def code_values(codes, dst_type):
+def decoded(quantized, dst_type):
     if dst_type == "int4":
-        nibbles = np.stack([codes << 4, codes], -1).view(np.int8) >> 4
-        return nibbles.reshape(*codes.shape[:-1], -1)
-    return (codes.view(en_dtypes.hifloat8) if dst_type == "hifloat8" else codes).astype(np.float32)
+        nibbles = np.stack([quantized << 4, quantized], -1).view(np.int8) >> 4
+        return nibbles.reshape(*quantized.shape[:-1], -1)
+    return (quantized.view(en_dtypes.hifloat8) if dst_type == "hifloat8" else quantized).astype(
+        np.float32
+    )
 
 
 @given(
@@ -71,14 +73,14 @@ def test_the_fused_quantizer(shape, dtype, dst_type, adds, shifts, seed):
     reference.check(result.y3, y)
     assert_same_bits(result.y4, result.y3.astype(dtype))
     assert_same_bits(result.x, total.astype(dtype))
-    for codes, scale, smooth in (
+    for quantized, scale, smooth in (
         (result.y1, result.scale1, first),
         (result.y2, result.scale2, second),
     ):
-        values = code_values(codes, dst_type)
-        reference.check_codes(values, scale, y.value, dst_type, smooth=smooth, beta=beta)
+        values = decoded(quantized, dst_type)
+        reference.check_quantized(values, scale, y.value, dst_type, smooth=smooth, beta=beta)
         np.testing.assert_array_equal(
-            onepass.dequantize(codes, scale, src_type=dst_type), values * scale[..., None]
+            onepass.dequantize(quantized, scale, src_type=dst_type), values * scale[..., None]
         )
 
 
@@ -110,13 +112,13 @@ def test_gated_activations(shape, dtype, activation, seed):
 )
 def test_8_bit_floats_match_independent_codecs(dst_type, codec):
     every = np.arange(65536, dtype=np.uint16).view("bfloat16").astype(np.float32)
-    x = every[np.abs(every) <= reference.LARGEST_CODE[dst_type]]
-    codes, scale = onepass.dynamic_quant(x, dst_type=dst_type)
+    x = every[np.abs(every) <= reference.LARGEST_QUANTIZED[dst_type]]
+    quantized, scale = onepass.dynamic_quant(x, dst_type=dst_type)
     assert scale == 1
-    np.testing.assert_array_equal(codes.view(np.uint8), x.astype(codec).view(np.uint8))
-    all_codes = np.arange(256, dtype=np.uint8)
-    decoded = onepass.dequantize(all_codes.view(codes.dtype), scale, src_type=dst_type)
-    np.testing.assert_array_equal(decoded, all_codes.view(codec).astype(np.float32))
+    np.testing.assert_array_equal(quantized.view(np.uint8), x.astype(codec).view(np.uint8))
+    all_quantized = np.arange(256, dtype=np.uint8)
+    decoded = onepass.dequantize(all_quantized.view(quantized.dtype), scale, src_type=dst_type)
+    np.testing.assert_array_equal(decoded, all_quantized.view(codec).astype(np.float32))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,7 @@ def test_the_reference_refuses_a_wrong_result():
             onepass.rms_norm(x) * np.float32(1 + 2e-5),
             reference.norm(x, centered=False, epsilon=1e-6),
         )
-    codes, scale = onepass.dynamic_quant(x)
-    codes[1, 5] ^= 1
+    quantized, scale = onepass.dynamic_quant(x)
+    quantized[1, 5] ^= 1
     with pytest.raises(AssertionError):
-        reference.check_codes(codes, scale, reference.wide(x), "int8")
+        reference.check_quantized(quantized, scale, reference.wide(x), "int8")

@@ -193,7 +193,7 @@ def test_quantized_linear_takes_what_the_quantizers_give():
 
 
 W, R, X = normal((32, 3)), normal((32, 8)), normal((5, 4, 3))
-LSTM, LINEAR, CODES = onepass.LSTM(W, R), onepass.QuantizedLinear(W), np.zeros((2, 3), np.int8)
+LSTM, LINEAR, QUANTIZED = onepass.LSTM(W, R), onepass.QuantizedLinear(W), np.zeros((2, 3), np.int8)
 
 
 @pytest.mark.parametrize(
@@ -225,8 +225,8 @@ LSTM, LINEAR, CODES = onepass.LSTM(W, R), onepass.QuantizedLinear(W), np.zeros((
         (lambda: onepass.dynamic_rnn_v2(X, W.T, R.T, None, [9] * 4), ValueError, "seq_length"),
         (lambda: onepass.dynamic_rnn_v2(X, W.T, R.T, gate_order="ifgo"), ValueError, "ijfo or"),
         (lambda: LINEAR(X[0], X[0, :, 0]), TypeError, "y must be int8, got float32"),
-        (lambda: LINEAR(CODES, f32([1])), ValueError, r"scale must have shape \[2\]"),
-        (lambda: LINEAR(CODES.T, f32([1] * 3)), ValueError, r"y must have shape \[3, 3\]"),
+        (lambda: LINEAR(QUANTIZED, f32([1])), ValueError, r"scale must have shape \[2\]"),
+        (lambda: LINEAR(QUANTIZED.T, f32([1] * 3)), ValueError, r"y must have shape \[3, 3\]"),
         (lambda: onepass.QuantizedLinear(X), ValueError, "weight must have shape"),
         (lambda: onepass.LSTM(torch.ones(4, 1, requires_grad=True), R), ValueError, "gradient"),
     ],

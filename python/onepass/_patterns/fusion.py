@@ -19,19 +19,19 @@ class Fusion:
     inputs: dict[str, Term | None]
     options: dict[str, Any]
     results: dict[Term, str]
-    """The terms that the operator can give. `settle` keeps those that the graph needs."""
+    """The terms that the operator can give. `resolve` keeps those that the graph needs."""
     core: Term
     """What all the larger and smaller forms of this match have in common."""
     flaw: str = ""
     """Why it only looks like the operator."""
     covered: list[Term] = field(default_factory=list)
-    """The terms that the operator makes needless, in order. Set by `settle`."""
+    """The terms that the operator makes needless, in order. Set by `resolve`."""
 
     @property
     def operands(self) -> list[Term]:
         return [term for term in self.inputs.values() if term is not None]
 
-    def settle(self, first_moved: float = math.inf) -> str:
+    def resolve(self, first_moved: float = math.inf) -> str:
         """Works out what the graph still needs. Returns what stands in the way, if anything.
 
         No term before the index `first_moved` waits for a later one.

@@ -25,7 +25,7 @@ _MOST_SEARCHED = 100
 
 @dataclass(frozen=True)
 class _Branch:
-    codes: Term
+    quantized: Term
     scale: Term
     keepdims: bool
     min_scale: float
@@ -34,7 +34,7 @@ class _Branch:
 
 
 def _unclipped(term: Term) -> Term:
-    """The value before any clamps that no code reaches."""
+    """The value before any clamps that no quantized value reaches."""
     term = bare(term)
     for _ in range(LONGEST_CHAIN):
         if term.op != "clamp" or min(-term.attrs["low"], term.attrs["high"]) < _LARGEST:
@@ -43,8 +43,8 @@ def _unclipped(term: Term) -> Term:
     return term
 
 
-def _floored(term: Term) -> tuple[Term, float]:
-    """Splits `max(x, floor)`."""
+def _clamped_below(term: Term) -> tuple[Term, float]:
+    """Splits `max(x, least)`."""
     term = bare(term)
     if term.op == "clamp" and term.attrs["high"] == math.inf and term.attrs["low"] < 1e30:
         return bare(term.args[0]), max(term.attrs["low"], 0.0)
@@ -52,30 +52,34 @@ def _floored(term: Term) -> tuple[Term, float]:
 
 
 def _scale_of(v: Term, divisor: Term) -> tuple[Term, bool, float] | None:
-    """Matches `max(abs(v), -1) / 127`. Gives its term, if that keeps the axis, and its floor."""
+    """Matches `max(abs(v), -1) / 127`. Gives its term, if that keeps the axis, and its lower limit."""
     unsqueezed = bare(divisor).op == "unsqueeze"
     scale = bare(bare(divisor).args[0] if unsqueezed else divisor)
-    exact, floor = _floored(scale)
-    peak, factor = with_number(exact, "mul") or (exact, 0.0)
+    exact, least = _clamped_below(scale)
+    absmax, factor = with_number(exact, "mul") or (exact, 0.0)
     if exact.op == "div" and (number := bare(exact.args[1]).number):
-        peak, factor = exact.args[0], 1 / number
-    peak, peak_floor = _floored(peak)
-    if peak.op != "amax" or peak.attrs != {"last": True, "keepdims": not unsqueezed}:
+        absmax, factor = exact.args[0], 1 / number
+    absmax, least_absmax = _clamped_below(absmax)
+    if absmax.op != "amax" or absmax.attrs != {"last": True, "keepdims": not unsqueezed}:
         return None
-    magnitudes = bare(peak.args[0])
+    magnitudes = bare(absmax.args[0])
     if abs(factor * _LARGEST - 1) > 1e-7 or magnitudes.op != "abs":
         return None
     if not same(magnitudes.args[0], v):
         return None
-    return scale, not unsqueezed, max(floor, peak_floor / _LARGEST)
+    return scale, not unsqueezed, max(least, least_absmax / _LARGEST)
 
 
-def _branches(codes: Term) -> list[_Branch]:
+def _branches(quantized: Term) -> list[_Branch]:
     """The ways to read the quantization that ends at a term; those with a gamma first."""
-    if codes.op != "cast" or codes.dtype != "int8" or _unclipped(codes.args[0]).op != "round":
+    if (
+        quantized.op != "cast"
+        or quantized.dtype != "int8"
+        or _unclipped(quantized.args[0]).op != "round"
+    ):
         return []
     found = []
-    for v, divisor in quotients(_unclipped(_unclipped(codes.args[0]).args[0]), 1):
+    for v, divisor in quotients(_unclipped(_unclipped(quantized.args[0]).args[0]), 1):
         if not (scale := _scale_of(v, divisor)):
             continue
         smoothed = [(y, operand(s)) for y, s in either(v, "mul") if is_vector(s, v.width)]
@@ -83,13 +87,13 @@ def _branches(codes: Term) -> list[_Branch]:
             for norm in norms(y):
                 vectors = all(is_vector(t, v.width) for t in (norm.gamma, norm.beta) if t)
                 if norm.kind == "rms_norm" and vectors and v.width is not None:
-                    found.append(_Branch(codes, *scale, norm, smooth))
+                    found.append(_Branch(quantized, *scale, norm, smooth))
     return sorted(found, key=lambda branch: branch.norm.gamma is None)
 
 
 def _partners(branch: _Branch) -> Iterator[_Branch]:
     """The other branches of the same norm."""
-    seen, pending = {branch.codes}, deque([branch.norm.scaled])
+    seen, pending = {branch.quantized}, deque([branch.norm.scaled])
     while pending and len(seen) < _MOST_SEARCHED:
         for user in pending.popleft().users[:_MOST_SEARCHED]:
             if user.op and user not in seen:
@@ -122,10 +126,12 @@ def _fusions(*branches: _Branch) -> Iterator[Fusion]:
                 results[y] = "y3" if y.dtype == "float32" else "y4"
         for k, branch in enumerate(branches, 1):
             inputs[f"smooth_scale{k}"] = branch.smooth
-            results[branch.codes] = f"y{k}"
+            results[branch.quantized] = f"y{k}"
             results[branch.scale] = f"scale{k}" + " keepdims" * branch.keepdims
-        codes = branches[-1].codes
-        yield Fusion("add_rms_norm_dynamic_quant", inputs, options, results, codes, flaw_of(norm))
+        quantized = branches[-1].quantized
+        yield Fusion(
+            "add_rms_norm_dynamic_quant", inputs, options, results, quantized, flaw_of(norm)
+        )
 
 
 def quantizer_fusions(root: Term) -> Iterator[Fusion]:

@@ -28,7 +28,7 @@ def find(
         for fusion in (f for pattern in patterns or [quantizer_fusions] for f in pattern(root)):
             if root in taken or fusion.core in taken:
                 break
-            reason = fusion.flaw or fusion.settle(first_moved)
+            reason = fusion.flaw or fusion.resolve(first_moved)
             if not taken.isdisjoint(fusion.covered):
                 continue
             if reason := reason or veto(fusion):

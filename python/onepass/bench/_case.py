@@ -81,7 +81,7 @@ class Benchmark:
     problem: Callable[[Random, Shape], Problem]
     shapes: Sequence[Shape]
     """The first is the one that `--quick` runs."""
-    targets: Mapping[str, float]
+    goals: Mapping[str, float]
     """The speed-up to reach, by type."""
     quick: bool = True
     onednn: str | None = None
@@ -100,24 +100,24 @@ def label(case: Case) -> str:
     return f"{benchmark.name} {'x'.join(map(str, shape))} {dtype}"
 
 
-def float_targets(float32: float, half: float) -> dict[str, float]:
-    """Targets for the three float types."""
+def float_goals(float32: float, half: float) -> dict[str, float]:
+    """Goals for the three float types."""
     return {"float32": float32, "float16": half, "bfloat16": half}
 
 
 def peer_weight_bits() -> int:
     """8, or 7 on x86 without VNNI, where ONNX Runtime's sums of 8 saturate. Both cost the same."""
-    return 8 if {"avx_vnni", "avx512_vnni", "neon"} & {*_core.supported_targets()} else 7
+    return 8 if {"avx_vnni", "avx512_vnni", "neon"} & {*_core.supported_instruction_sets()} else 7
 
 
-def per_channel_codes(weights: Values, axis: int) -> tuple[Values, Values]:
-    """Symmetric codes for ONNX Runtime, and a scale for each line along `axis`."""
+def per_channel_int8(weights: Values, axis: int) -> tuple[Values, Values]:
+    """Symmetric quantized values for ONNX Runtime, and a scale for each line along `axis`."""
     scale = np.abs(weights).max(axis, keepdims=True) / np.float32(2 ** (peer_weight_bits() - 1) - 1)
     return np.rint(weights / scale).astype(np.int8), scale.squeeze(axis)
 
 
 def swept(*dtypes: str) -> dict[str, float]:
-    """The target of every swept case."""
+    """The goal of every swept case."""
     return dict.fromkeys(dtypes, 0.95)
 
 

@@ -78,7 +78,7 @@ def _cases(options: argparse.Namespace) -> list[Case]:
         for benchmark in benchmarks
         for shape in options.shape
         or benchmark.shapes[: 1 if options.quick or options.busy else None]
-        for dtype in benchmark.targets
+        for dtype in benchmark.goals
         if not options.dtype or dtype in options.dtype
     ]
     if not cases:

@@ -10,7 +10,7 @@ import numpy as np
 import onepass
 from onepass import _reference_recurrent as loops
 from onepass._reference import Values
-from onepass.bench._case import Random, per_channel_codes
+from onepass.bench._case import Random, per_channel_int8
 
 _NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
@@ -82,8 +82,8 @@ class Layer:
         )
         constants = {"W": w, "R": r, "B": np.concatenate(biases, 1)}
         for name in "WR" if int8 else "":
-            codes, scale = per_channel_codes(constants[name].swapaxes(1, 2), 1)
-            constants |= {f"{name}_codes": codes, f"{name}_scale": scale}
+            quantized, scale = per_channel_int8(constants[name].swapaxes(1, 2), 1)
+            constants |= {f"{name}_int8": quantized, f"{name}_scale": scale}
             constants[f"{name}_zero"] = np.zeros(scale.shape, np.int8)
         return constants
 
@@ -95,4 +95,4 @@ class Layer:
         if not int8:
             return f"{y}, out1, out2 = LSTM<{options}>(x, W, R, B, {lengths}, h0, c0)"
         return f"""{y}, out1, out2 = com.microsoft.DynamicQuantizeLSTM<{options}>(
-            x, W_codes, R_codes, B, {lengths}, h0, c0, "", W_scale, W_zero, R_scale, R_zero)"""
+            x, W_int8, R_int8, B, {lengths}, h0, c0, "", W_scale, W_zero, R_scale, R_zero)"""

@@ -34,7 +34,7 @@ def case_tables(results: Sequence[Result]) -> list[Table]:
             tables[result.benchmark] = _table(
                 f"{result.benchmark} (microseconds)",
                 ["shape", "type"],
-                ["threads", "floor", "ours", *peers, "speed-up", "quartiles"],
+                ["threads", "roofline", "ours", *peers, "speed-up", "quartiles"],
             )
         times = [result.floor, result.ours, *map(result.peers.get, peers)]
         tables[result.benchmark].add_row(
@@ -62,7 +62,7 @@ def _summary_cells(row: Summary) -> list[str]:
 def summary_table(results: Sequence[Result]) -> Table:
     """The geometric mean of each benchmark."""
     table = _table(
-        "Speed-up over the fastest peer", ["operator", "type"], ["mean", "least", "target"]
+        "Speed-up over the fastest peer", ["operator", "type"], ["mean", "least", "goal"]
     )
     for row in summarize(results):
         table.add_row(*_summary_cells(row))
@@ -94,7 +94,7 @@ def markdown(results: Sequence[Result], title: str) -> str:
     page = f"# Benchmark results\n\nWritten by `onepass bench --markdown`. {title}.\n"
     page += "Times are in microseconds; a speed-up is followed by its quartiles.\n\n"
     page += "## Speed-up over the fastest peer\n\n"
-    page += markdown_table(["Operator", "Type", "Mean", "Least", "Target", ""], summary, 2)
+    page += markdown_table(["Operator", "Type", "Mean", "Least", "Goal", ""], summary, 2)
     for name, group in itertools.groupby(results, lambda result: result.benchmark):
         cases: dict[tuple[str, str], list[str]] = {}
         threads: dict[int, None] = {}
@@ -110,14 +110,14 @@ def markdown(results: Sequence[Result], title: str) -> str:
             )
         header = ["Shape", "Type"]
         for count in threads:
-            header += [f"{count} thread{'s' * (count > 1)}", "Floor", "Best peer", "Speed-up"]
+            header += [f"{count} thread{'s' * (count > 1)}", "Roofline", "Best peer", "Speed-up"]
         rows = ([*case, *figures] for case, figures in cases.items())
         page += f"\n## {name}\n\n{markdown_table(header, rows, 2)}"
     return page
 
 
 def sweep_markdown(results: Sequence[Result], title: str) -> str:
-    """The summary of a sweep and the cases under their target, as a page of the manual."""
+    """The summary of a sweep and the cases under their goal, as a page of the manual."""
     summary = ([*_summary_cells(row)[:-1], str(len(row.ratios))] for row in summarize(results))
     misses = [
         [
@@ -137,7 +137,16 @@ def sweep_markdown(results: Sequence[Result], title: str) -> str:
     page += markdown_table(["Operator", "Type", "Mean", "Least", "Cases"], summary, 2)
     page += f"\n## Under {results[0].target}: {len(misses)} of {len(results)} cases\n"
     if misses:
-        header = ["Operator", "Type", "Shape", "Threads", "Ours", "Floor", "Best peer", "Speed-up"]
+        header = [
+            "Operator",
+            "Type",
+            "Shape",
+            "Threads",
+            "Ours",
+            "Roofline",
+            "Best peer",
+            "Speed-up",
+        ]
         page += "\nTimes are in microseconds; a speed-up is followed by its quartiles.\n\n"
         page += markdown_table(header, misses, 3)
     return page

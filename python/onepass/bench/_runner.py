@@ -29,7 +29,7 @@ class Method:
     onednn: Path | None = None
     """The program that times us against oneDNN."""
     any_shape: bool = False
-    """A brief look: torch.compile keeps one kernel for all shapes, and no floor is timed."""
+    """A brief look: torch.compile keeps one kernel for all shapes, and no roofline is timed."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Result:
     target: float
     ours: float
     floor: float | None
+    """The roofline's time. This name and `target`, for the goal, are keys of the JSON file."""
     peers: dict[str, float]
     best_peer: str
     ratio: float
@@ -75,10 +76,10 @@ def _fastest(calls: Iterable[Call], duration: float) -> Call | None:
     return forms[min(forms, key=lambda name: min(times[name]))]
 
 
-def _floors(setting: Setting) -> Iterator[Call]:
+def _rooflines(setting: Setting) -> Iterator[Call]:
     """Loops that move the same bytes, through the cache and past it, or do the same products."""
     if products := setting.problem.products:
-        weights = _core.Floor(products.weight_bytes, [1], [])
+        weights = _core.Roofline(products.weight_bytes, [1], [])
         for threads in {1, setting.threads}:
             limits = (
                 partial(_core.spend_multiply_adds, threads, products.multiply_adds, products.int8),
@@ -88,14 +89,16 @@ def _floors(setting: Setting) -> Iterator[Call]:
         return
     arrays = (setting.problem.inputs.values(), setting.outputs)
     elements = max(array.size for array in setting.outputs)
-    floor = _core.Floor(elements, *([a.nbytes // elements for a in group] for group in arrays))
+    roofline = _core.Roofline(
+        elements, *([a.nbytes // elements for a in group] for group in arrays)
+    )
     for threads in {1, setting.threads}:
         for stream in (False, True):
-            yield partial(floor.run, threads, stream, 1)
+            yield partial(roofline.run, threads, stream, 1)
 
 
 def _contenders(setting: Setting, method: Method) -> dict[str, Call]:
-    forms = {} if method.any_shape else {"floor": list(_floors(setting))}
+    forms = {} if method.any_shape else {"roofline": list(_rooflines(setting))}
     for name in method.peers:
         forms[name] = list(PEERS[name].forms(setting))
         for call in forms[name]:
@@ -163,9 +166,9 @@ def _measure(
             shape,
             dtype,
             threads,
-            benchmark.targets[dtype],
+            benchmark.goals[dtype],
             medians["ours"],
-            medians.get("floor"),
+            medians.get("roofline"),
             peers,
             best,
             ratio,

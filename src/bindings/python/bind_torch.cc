@@ -50,7 +50,7 @@ std::uint64_t hash_diagonal(const Tensor& view) {
   if (last < 0 || view.shape.elements() == 0) return 0;
   const std::int64_t rows = view.shape[0];
   const std::int64_t columns = last == 0 ? 1 : view.shape[last];
-  const std::int64_t step =
+  const std::int64_t distance =
       (view.stride(0) + (last == 0 ? 0 : view.stride(last))) * size_of(view.dtype);
   const std::int64_t run = last == 0 ? rows : std::min(rows, columns);
   const std::int64_t longest = std::max(rows, columns);
@@ -61,7 +61,7 @@ std::uint64_t hash_diagonal(const Tensor& view) {
     const std::byte* first = bytes_of(view) + start * along;
     for (std::int64_t i = 0; i < std::min(run, longest - start); ++i) {
       Element element{};
-      std::memcpy(&element, first + i * step, sizeof element);
+      std::memcpy(&element, first + i * distance, sizeof element);
       sum += element * static_cast<std::uint64_t>(2 * (start + i) + 1);
     }
   }

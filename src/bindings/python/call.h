@@ -121,6 +121,6 @@ void bind_smoothing(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_recurrent(nb::module_& module);
 void bind_torch(nb::module_& module);
-void bind_floor(nb::module_& module);
+void bind_roofline(nb::module_& module);
 
 }  // namespace onepass::python

@@ -60,9 +60,9 @@ nb::object call_set_num_threads(nb::handle threads) {
 void bind_machine(nb::module_& module) {
   define(module, "set_num_threads", call_set_num_threads);
   module.def("get_num_threads", get_num_threads);
-  module.def("active_target", [] { return active_instruction_set().name; });
-  module.def("cap_target", cap_instruction_set);
-  module.def("supported_targets", [] {
+  module.def("active_instruction_set", [] { return active_instruction_set().name; });
+  module.def("cap_instruction_set", cap_instruction_set);
+  module.def("supported_instruction_sets", [] {
     std::vector<std::string_view> names;
     for (const InstructionSet* set : supported_instruction_sets()) names.push_back(set->name);
     return names;
@@ -87,7 +87,7 @@ void bind(nb::module_& module) {
   bind_linear(module);
   bind_recurrent(module);
   bind_torch(module);
-  bind_floor(module);
+  bind_roofline(module);
 }
 
 }  // namespace

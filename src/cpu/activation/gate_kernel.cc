@@ -8,7 +8,7 @@
 
 #include "cpu/activation/gate_kernels.h"
 #include "cpu/simd/activations-inl.h"
-#include "cpu/simd/forms-inl.h"
+#include "cpu/simd/specialize-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
@@ -21,9 +21,9 @@ constexpr Options kUp = 1U << 3U;
 constexpr Options kResidual = 1U << 4U;
 constexpr Options kPrefetch = 1U << 5U;
 
-template <Activation kActivation, class Form>
-HWY_NOINLINE void gate_rows(Form form, const GateOperands& shared, Extent extent) {
-  using Data = typename Form::Data;
+template <Activation kActivation, class Specialization>
+HWY_NOINLINE void gate_rows(Specialization spec, const GateOperands& shared, Extent extent) {
+  using Data = typename Specialization::Data;
   const GateOperands operands = shared;  // A copy, which no store can change.
   sweep_tile(extent, [&](std::int64_t row, auto positions) ONEPASS_LAMBDA {
     const Operand gate = operands.gate.row(row);
@@ -35,14 +35,15 @@ HWY_NOINLINE void gate_rows(Form form, const GateOperands& shared, Extent extent
     sweep(positions, [&](auto at) ONEPASS_LAMBDA {
       const auto biased = [&](const Operand& x, const Operand& bias,
                               Options option) ONEPASS_LAMBDA {
-        if (form.has(kPrefetch)) prefetch_ahead<Data>(at, x);
+        if (spec.has(kPrefetch)) prefetch_ahead<Data>(at, x);
         const Floats values = load<Data>(at, x);
-        return form.has(option) ? add(values, load<typename Form::Parameter>(at, bias)) : values;
+        return spec.has(option) ? add(values, load<typename Specialization::Parameter>(at, bias))
+                                : values;
       };
       Floats result = activate<kActivation, kDegreeFor<Data>>(biased(gate, gate_bias, kGateBias));
-      if (form.has(kUp)) result = mul(result, biased(up, up_bias, kUpBias));
-      if (form.has(kResidual)) result = add(result, load<Data>(at, residual));
-      store<Data>(at, y, result, form.has(kStream));
+      if (spec.has(kUp)) result = mul(result, biased(up, up_bias, kUpBias));
+      if (spec.has(kResidual)) result = add(result, load<Data>(at, residual));
+      store<Data>(at, y, result, spec.has(kStream));
     });
   });
 }
@@ -57,21 +58,21 @@ HWY_INLINE Options options_of(const GateOperands& operands) {
 void gate(const GateOperands& operands, Extent extent) {
   using enum Activation;
   using Gated = Variant<kUp | kPrefetch, kGateBias | kUpBias | kStream>;
-  with_form<>(options_of(operands), {operands.gate.dtype, operands.up.dtype},
-              {operands.gate_bias.dtype, operands.up_bias.dtype},
-              [&]<class Any>(Any any) ONEPASS_LAMBDA {
-                const Form<Gated, typename Any::Data, typename Any::Parameter> form{any.options};
-                with_activation<kGeluTanh, kGelu, kSilu, kRelu, kSigmoid>(
-                    operands.activation, [&](auto activation) ONEPASS_LAMBDA {
-                      gate_rows<activation()>(form, operands, extent);
-                    });
-              });
+  specialize<>(
+      options_of(operands), {operands.gate.dtype, operands.up.dtype},
+      {operands.gate_bias.dtype, operands.up_bias.dtype}, [&]<class Any>(Any any) ONEPASS_LAMBDA {
+        const Specialization<Gated, typename Any::Data, typename Any::Parameter> spec{any.options};
+        with_activation<kGeluTanh, kGelu, kSilu, kRelu, kSigmoid>(
+            operands.activation, [&](auto activation) ONEPASS_LAMBDA {
+              gate_rows<activation()>(spec, operands, extent);
+            });
+      });
 }
 
 void epilogue(const GateOperands& operands, Extent extent) {
   using enum Activation;
-  using Plain = Form<Variant<0, kUp | kResidual>, Float32, Float32>;
-  using General = Form<Variant<0, kUp | kResidual | kGateBias | kUpBias>, Mixed, Mixed>;
+  using Plain = Specialization<Variant<0, kUp | kResidual>, Float32, Float32>;
+  using General = Specialization<Variant<0, kUp | kResidual | kGateBias | kUpBias>, Mixed, Mixed>;
   const Options options = options_of(operands);
   const DType type = common_type(
       {operands.gate.dtype, operands.up.dtype, operands.residual.dtype, operands.y.dtype},

@@ -39,9 +39,9 @@ class AmxBlocks {
   HWY_INLINE std::int64_t run(std::int64_t column) const {
     const std::int64_t block_rows = kTall * height_;
     const std::int64_t blocks = ceil_div(rows_.count, block_rows);
-    const std::int64_t steps = ceil_div(panels_.depth, kTileBytes);
-    const std::int64_t rows_a_step = ceil_div(block_rows, steps);
-    const std::int64_t lines_a_step = blocks == 1 ? 0 : ceil_div(kTileRows, blocks);
+    const std::int64_t slices = ceil_div(panels_.depth, kTileBytes);
+    const std::int64_t rows_a_slice = ceil_div(block_rows, slices);
+    const std::int64_t lines_a_slice = blocks == 1 ? 0 : ceil_div(kTileRows, blocks);
     alignas(kCacheLine) Sums sums;
     Pending pending{};
     for (; column + kWide * kPanel <= product_.last; column += kWide * kPanel) {
@@ -51,15 +51,15 @@ class AmxBlocks {
       for (std::int64_t block = 0; block < blocks; ++block) {
         // The last block overlaps the one before, as all tiles have one height.
         const std::int64_t row = std::min(block * block_rows, rows_.count - block_rows);
-        const std::byte* const left = rows_.data + row * rows_.stride + sizeof(CodeRow);
+        const std::byte* const left = rows_.data + row * rows_.stride + sizeof(QuantizedRow);
         clear();
-        for (std::int64_t step = 0; step < steps; ++step) {
-          accumulate(left + step * kTileBytes, weights + step * kTileRows * kTileBytes);
-          for (std::int64_t line = 0; line < lines_a_step; ++line, ahead += kCacheLine) {
+        for (std::int64_t slice = 0; slice < slices; ++slice) {
+          accumulate(left + slice * kTileBytes, weights + slice * kTileRows * kTileBytes);
+          for (std::int64_t line = 0; line < lines_a_slice; ++line, ahead += kCacheLine) {
             __builtin_prefetch(ahead, 0, 2);
             if constexpr (kWide == 2) __builtin_prefetch(ahead + panels_.stride, 0, 2);
           }
-          scale(sums, pending, rows_a_step);
+          scale(sums, pending, rows_a_slice);
         }
         store(sums);
         pending = {row, column, 0, block_rows};
@@ -125,7 +125,7 @@ class AmxBlocks {
     const float* const bias = panels_.bias + block.column;
     for (; block.done < end; ++block.done) {
       const std::int64_t row = block.row + block.done;
-      const CodeRow header = *as<CodeRow>(rows_.data + row * rows_.stride);
+      const QuantizedRow header = *as<QuantizedRow>(rows_.data + row * rows_.stride);
       float* const out = product_.data + row * product_.stride + (block.column - product_.first);
 #pragma GCC unroll 2
       for (std::int64_t at = 0; at < kSumStride; at += lanes()) {

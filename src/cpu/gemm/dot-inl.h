@@ -1,8 +1,8 @@
-// Exact int8 dot products, four codes to a lane.
+// Exact int8 dot products, four quantized values to a lane.
 //
 // Without VNNI, x86's fast way adds two products in 16 bits, where they can saturate. A stored
-// weight is at most 255, so two codes are safe if their sum is within 128. In a row scaled to its
-// largest value few pairs are not: their second code spills into a list, and is multiplied alone.
+// weight is at most 255, so two inputs are safe if their sum is within 128. In a row scaled to its
+// largest value few pairs are not: their second input spills into a list, and is multiplied alone.
 
 #if defined(ONEPASS_CPU_DOT_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef ONEPASS_CPU_DOT_INL_H_
@@ -27,7 +27,7 @@ inline constexpr bool kMayHaveDot = HWY_TARGET != HWY_SSE2 && !HWY_TARGET_IS_SVE
 /// The formats of int8 weights: for a processor with that instruction, and for one without.
 template <bool kHasDot>
 struct Int8 {
-  static constexpr std::int64_t kSize = 4;  ///< A lane takes four codes at a time.
+  static constexpr std::int64_t kSize = 4;  ///< A lane takes four quantized values at a time.
   static constexpr bool kDot = kHasDot;
   static constexpr bool kSpills = HWY_ARCH_X86 && kMayHaveDot && !kHasDot;
 };
@@ -44,42 +44,42 @@ HWY_INLINE void with_int8(const Body& body) {
   body(Int8<false>());
 }
 
-/// What a stored weight exceeds its code by, as `dot` sees it.
+/// What a stored weight exceeds its quantized value by, as `dot` sees it.
 inline constexpr std::int32_t kWeightOffset = HWY_ARCH_X86 ? 128 : 0;
 
-/// Adds to each lane the product of its four stored weights and the four codes at `codes`.
+/// Adds to each lane the product of its four stored weights and the four bytes at `quantized`.
 template <class Format>
-HWY_INLINE Ints dot(Ints sums, const std::byte* weights, const void* codes) {
+HWY_INLINE Ints dot(Ints sums, const std::byte* weights, const void* quantized) {
   std::int32_t quad = 0;
-  std::memcpy(&quad, codes, sizeof(quad));
-  const auto signed_codes = hn::BitCast(I8(), ints(quad));
+  std::memcpy(&quad, quantized, sizeof(quad));
+  const auto signed_values = hn::BitCast(I8(), ints(quad));
   const Bytes stored = hn::Load(U8(), as<std::uint8_t>(weights));
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
   // Through intrinsics, GCC 12 holds each sum twice, as lanes of 32 and of 64 bits. A tile of them
   // then outgrows the registers.
   if constexpr (!Format::kDot) {
-    const auto pairs = hn::SatWidenMulPairwiseAdd(I16(), stored, signed_codes);
+    const auto pairs = hn::SatWidenMulPairwiseAdd(I16(), stored, signed_values);
     const Ints quads = hn::WidenMulPairwiseAdd(I32(), pairs, hn::Set(I16(), 1));
     asm("vpaddd %1, %0, %0" : "+v"(sums.raw) : "v"(quads.raw));
   } else if constexpr (ONEPASS_AVX512) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(stored.raw), "v"(signed_codes.raw));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(stored.raw), "v"(signed_values.raw));
   } else {
-    asm("%{vex%} vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(stored.raw), "v"(signed_codes.raw));
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(stored.raw), "v"(signed_values.raw));
   }
   return sums;
 #elif HWY_ARCH_X86
-  return hn::SumOfMulQuadAccumulate(I32(), stored, signed_codes, sums);
+  return hn::SumOfMulQuadAccumulate(I32(), stored, signed_values, sums);
 #else
   const auto centered = hn::BitCast(I8(), hn::Xor(stored, hn::Set(U8(), 0x80)));
 #if !HWY_TARGET_IS_SVE
   if constexpr (Format::kDot) {
     asm(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b"
         : "+w"(sums.raw)
-        : "w"(centered.raw), "w"(signed_codes.raw));
+        : "w"(centered.raw), "w"(signed_values.raw));
     return sums;
   }
 #endif
-  return hn::SumOfMulQuadAccumulate(I32(), centered, signed_codes, sums);
+  return hn::SumOfMulQuadAccumulate(I32(), centered, signed_values, sums);
 #endif
 }
 
@@ -93,15 +93,15 @@ HWY_INLINE Vector float_of(Ints sums) {
   return hn::ConvertTo(F32(), sums);
 }
 
-/// Sets a row's offset and takes out its spills. Its codes must be padded with zeros.
+/// Sets a row's offset and takes out its spills. Its quantized values must be padded with zeros.
 template <class Format>
-HWY_INLINE void finish_codes_as(CodeRow& row, std::int64_t depth) {
-  auto* codes = as<std::int8_t>(row.codes());
-  auto* spills = as<Spill>(row.codes() + padded_codes(depth));
+HWY_INLINE void finish_quantized_as(QuantizedRow& row, std::int64_t depth) {
+  auto* quantized = as<std::int8_t>(row.quantized());
+  auto* spills = as<Spill>(row.quantized() + padded_depth(depth));
   std::int32_t count = 0;
   Ints total = ints(0);
-  for (std::int64_t index = 0; kWeightOffset != 0 && index < depth; index += step()) {
-    const auto all = hn::Load(I8(), codes + index);
+  for (std::int64_t index = 0; kWeightOffset != 0 && index < depth; index += chunk()) {
+    const auto all = hn::Load(I8(), quantized + index);
     const auto pairs = hn::SatWidenMulPairwiseAdd(I16(), hn::Set(U8(), 1), all);
     total = hn::Add(total, hn::WidenMulPairwiseAdd(I32(), pairs, hn::Set(I16(), 1)));
 #if HWY_ARCH_X86
@@ -109,8 +109,8 @@ HWY_INLINE void finish_codes_as(CodeRow& row, std::int64_t depth) {
       const auto second =
           hn::IfThenElseZero(hn::Gt(hn::Abs(pairs), hn::Set(I16(), 128)), hn::Set(I16(), -256));
       const Ints taken = hn::And(hn::BitCast(I32(), all), hn::BitCast(I32(), second));
-      hn::Store(hn::Xor(all, hn::BitCast(I8(), taken)), I8(), codes + index);
-      HWY_ALIGN std::int32_t quads[kMaxStep / 4];  // NOLINT(modernize-avoid-c-arrays)
+      hn::Store(hn::Xor(all, hn::BitCast(I8(), taken)), I8(), quantized + index);
+      HWY_ALIGN std::int32_t quads[kMaxChunk / 4];  // NOLINT(modernize-avoid-c-arrays)
       hn::Store(taken, I32(), quads);
       for (auto set = hn::BitsFromMask(I32(), hn::Ne(taken, ints(0))); set != 0; set &= set - 1) {
         const int lane = __builtin_ctzll(set);
@@ -126,8 +126,8 @@ HWY_INLINE void finish_codes_as(CodeRow& row, std::int64_t depth) {
   row.spills = count;
 }
 
-HWY_INLINE void finish_codes(CodeRow& row, std::int64_t depth) {
-  with_int8([&]<class Format>(Format) ONEPASS_LAMBDA { finish_codes_as<Format>(row, depth); });
+HWY_INLINE void finish_quantized(QuantizedRow& row, std::int64_t depth) {
+  with_int8([&]<class Format>(Format) ONEPASS_LAMBDA { finish_quantized_as<Format>(row, depth); });
 }
 
 }  // namespace onepass::cpu::HWY_NAMESPACE

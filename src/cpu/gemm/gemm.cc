@@ -11,9 +11,9 @@
 
 #include "cpu/gemm/amx-inl.h"
 #include "cpu/gemm/dot-inl.h"
-#include "cpu/simd/codes-inl.h"
-#include "cpu/simd/forms-inl.h"
+#include "cpu/simd/encoders-inl.h"
 #include "cpu/simd/row_scale.h"
+#include "cpu/simd/specialize-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
@@ -45,7 +45,7 @@ struct Tile {
   std::int64_t out_stride;
   /// Between them, the tiles of one strip prefetch the next strip: so many bytes for each k.
   const std::byte* ahead;
-  std::int64_t ahead_step;
+  std::int64_t ahead_stride;
   std::int64_t ahead_period;  ///< so many k come to about one line
   std::int64_t ahead_first;   ///< the first k to ask at, or -1
 };
@@ -79,7 +79,7 @@ struct Grid {
       const std::int64_t width = kVectors * lanes();
 #pragma GCC unroll 4
       for (std::int64_t panel = 0; panel * kPanel < width; ++panel) {
-        __builtin_prefetch(tile.ahead + panel * tile.panel_stride + k * tile.ahead_step, 0, 2);
+        __builtin_prefetch(tile.ahead + panel * tile.panel_stride + k * tile.ahead_stride, 0, 2);
       }
     }
 
@@ -108,28 +108,29 @@ HWY_INLINE void sum_floats(const Tile& tile, std::integer_sequence<int, kIndex..
 }
 
 template <class G, class Format, int kRows, int... kIndex, class... Sums>
-HWY_INLINE void sum_codes(const Tile& tile, std::integer_sequence<int, kIndex...> /*indices*/,
-                          Sums... sums) {
+HWY_INLINE void sum_int8(const Tile& tile, std::integer_sequence<int, kIndex...> /*indices*/,
+                         Sums... sums) {
   const auto header = [&](int row) ONEPASS_LAMBDA {
-    return as<CodeRow>(tile.left + row * tile.left_stride);
+    return as<QuantizedRow>(tile.left + row * tile.left_stride);
   };
-  const auto codes = [&](int row) ONEPASS_LAMBDA {
-    return tile.left + row * tile.left_stride + sizeof(CodeRow);
+  const auto quantized = [&](int row) ONEPASS_LAMBDA {
+    return tile.left + row * tile.left_stride + sizeof(QuantizedRow);
   };
   ((sums = ints(header(G::row(kIndex))->offset)), ...);
   typename G::Prefetcher prefetch{tile.ahead_first};
 #pragma GCC unroll 2
   for (std::int64_t k = 0; k < tile.count; ++k) {
     prefetch(tile, k);
-    ((sums = dot<Format>(sums, G::weights(tile, kIndex, k), codes(G::row(kIndex)) + 4 * k)), ...);
+    ((sums = dot<Format>(sums, G::weights(tile, kIndex, k), quantized(G::row(kIndex)) + 4 * k)),
+     ...);
   }
   if constexpr (Format::kSpills) {
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
-      const auto* spill = as<Spill>(codes(row) + padded_codes(4 * tile.count));
+      const auto* spill = as<Spill>(quantized(row) + padded_depth(4 * tile.count));
       for (const Spill* end = spill + header(row)->spills; spill != end; ++spill) {
         ((sums = G::row(kIndex) == row
-                     ? dot<Format>(sums, G::weights(tile, kIndex, spill->quad), &spill->codes)
+                     ? dot<Format>(sums, G::weights(tile, kIndex, spill->quad), &spill->quantized)
                      : sums),
          ...);
       }
@@ -149,7 +150,7 @@ HWY_NOINLINE void sum_tile(const Tile& shared, std::integer_sequence<int, kIndex
   using G = Grid<Format, kRows, kVectors>;
   const Tile tile = shared;  // A copy, which no store can change.
   if constexpr (kIsInt8<Format>) {
-    sum_codes<G, Format, kRows>(tile, indices, (static_cast<void>(kIndex), ints(0))...);
+    sum_int8<G, Format, kRows>(tile, indices, (static_cast<void>(kIndex), ints(0))...);
   } else {
     sum_floats<G, Format>(tile, indices, (static_cast<void>(kIndex), hn::Zero(F32()))...);
   }
@@ -168,11 +169,11 @@ HWY_INLINE void sum_rows(const Tile& tile, std::int64_t rows) {
 template <class Format, int kRows, int kVectors>
 HWY_INLINE std::int64_t multiply_strips(const Rows& rows, const Panels& panels,
                                         const Product& product, std::int64_t column) {
-  constexpr bool kCodes = kIsInt8<Format>;
+  constexpr bool kIsQuantized = kIsInt8<Format>;
   constexpr std::int64_t kLine = kPanel * Format::kSize;
   const std::int64_t width = kVectors * lanes();
-  const std::int64_t depth = kCodes ? ceil_div(panels.depth, 4) : panels.depth;
-  const std::int64_t run = kCodes ? depth : panels.run;
+  const std::int64_t depth = kIsQuantized ? ceil_div(panels.depth, 4) : panels.depth;
+  const std::int64_t run = kIsQuantized ? depth : panels.run;
   // Tiles of nearly equal height: a last one of a row or two would wait on its own sums.
   const std::int64_t tiles = ceil_div(rows.count, kRows);
   const std::int64_t height = rows.count / tiles;
@@ -181,12 +182,12 @@ HWY_INLINE std::int64_t multiply_strips(const Rows& rows, const Panels& panels,
   tile.left_stride = rows.stride;
   tile.panel_stride = panels.stride;
   tile.out_stride = product.stride;
-  tile.ahead_step = ceil_div(kLine, tiles);
-  tile.ahead_period = kCacheLine / tile.ahead_step;
+  tile.ahead_stride = ceil_div(kLine, tiles);
+  tile.ahead_period = kCacheLine / tile.ahead_stride;
   // A strip of one tile uses each weight once, and the hardware fetches them as fast as it can.
   tile.ahead_first = tiles > 1 ? 0 : -1;
   for (; column + width <= product.last; column += width) {
-    tile.scales = kCodes ? panels.scales + column : nullptr;
+    tile.scales = kIsQuantized ? panels.scales + column : nullptr;
     for (std::int64_t k = 0; k < depth; k += run) {
       tile.count = std::min(run, depth - k);
       tile.weights = panels.data + column / kPanel * panels.stride +
@@ -201,7 +202,7 @@ HWY_INLINE std::int64_t multiply_strips(const Rows& rows, const Panels& panels,
         sum_rows<Format, kRows, kVectors>(tile, count);
         tile.left += count * rows.stride;
         tile.out += count * product.stride;
-        tile.ahead += tile.count * tile.ahead_step;
+        tile.ahead += tile.count * tile.ahead_stride;
       }
     }
   }
@@ -235,29 +236,30 @@ void multiply(const Rows& rows, const Panels& panels, const Product& product) {
   with_int8(run);
 }
 
-void prepare_codes(CodeRow& row, std::int64_t depth) {
-  std::fill(row.codes() + depth, row.codes() + padded_codes(depth), std::byte{0});
-  finish_codes(row, depth);
+void prepare_quantized(QuantizedRow& row, std::int64_t depth) {
+  std::fill(row.quantized() + depth, row.quantized() + padded_depth(depth), std::byte{0});
+  finish_quantized(row, depth);
 }
 
-void encode_row(const float* values, std::int64_t depth, float peak, CodeRow& row) {
+void encode_row(const float* values, std::int64_t depth, float absmax, QuantizedRow& row) {
   const Operand x = float_rows(values);
-  const RowScale scaling = row_scale(peak, 127);
+  const RowScale scaling = row_scale(absmax, 127);
   const float multiplier = scaling.multiplier;
   row.scale = scaling.scale;
   sweep(0, depth, [&](auto at) ONEPASS_LAMBDA {
-    const Bytes codes =
+    const Bytes quantized =
         multiplier == 0 ? hn::Zero(U8()) : encode_integer(U8(), load<Float32>(at, x), multiplier);
-    hn::Store(codes, U8(), as<std::uint8_t>(row.codes() + at.index));
+    hn::Store(quantized, U8(), as<std::uint8_t>(row.quantized() + at.index));
   });
-  finish_codes(row, depth);
+  finish_quantized(row, depth);
 }
 
-void quantize_row(const float* values, std::int64_t depth, CodeRow& row) {
+void quantize_row(const float* values, std::int64_t depth, QuantizedRow& row) {
   const Operand x = float_rows(values);
-  Ints peaks = ints(0);
-  sweep(0, depth, [&](auto at) ONEPASS_LAMBDA { peaks = raise_peak(peaks, load<Float32>(at, x)); });
-  HWY_NAMESPACE::encode_row(values, depth, peak_of(peaks), row);
+  Ints absmaxes = ints(0);
+  sweep(0, depth,
+        [&](auto at) ONEPASS_LAMBDA { absmaxes = raise_absmax(absmaxes, load<Float32>(at, x)); });
+  HWY_NAMESPACE::encode_row(values, depth, absmax_of(absmaxes), row);
 }
 
 }  // namespace
@@ -271,16 +273,16 @@ void multiply(const Rows& rows, const Panels& panels, const Product& product) {
   ONEPASS_DISPATCH(multiply)(rows, panels, product);
 }
 
-void prepare_codes(CodeRow& row, std::int64_t depth) {
-  ONEPASS_DISPATCH(prepare_codes)(row, depth);
+void prepare_quantized(QuantizedRow& row, std::int64_t depth) {
+  ONEPASS_DISPATCH(prepare_quantized)(row, depth);
 }
 
-void quantize_row(const float* values, std::int64_t depth, CodeRow& row) {
+void quantize_row(const float* values, std::int64_t depth, QuantizedRow& row) {
   ONEPASS_DISPATCH(quantize_row)(values, depth, row);
 }
 
-void encode_row(const float* values, std::int64_t depth, float peak, CodeRow& row) {
-  ONEPASS_DISPATCH(encode_row)(values, depth, peak, row);
+void encode_row(const float* values, std::int64_t depth, float absmax, QuantizedRow& row) {
+  ONEPASS_DISPATCH(encode_row)(values, depth, absmax, row);
 }
 
 }  // namespace onepass::cpu

@@ -14,7 +14,7 @@ namespace onepass::cpu {
 /// Hidden units whose gates lie together: all of one gate, then all of the next.
 inline constexpr std::int64_t kUnitBlock = 64;
 
-/// Columns in a panel, on every target.
+/// Columns in a panel, on every instruction set.
 inline constexpr std::int64_t kPanel = 16;
 
 /// With fewer rows, the vector units are as quick as AMX.
@@ -24,7 +24,7 @@ inline constexpr std::int64_t kLeastAmxRows = 5;
 inline constexpr std::int64_t kPanelSlack = 1024;
 
 /// Packed weights. A float panel is [depth][kPanel]. An int8 panel is [depth / 4][kPanel][4], and
-/// holds each code plus 128.
+/// holds each quantized value plus 128.
 struct Panels {
   const std::byte* data;
   std::int64_t stride;  ///< bytes from one panel to the next
@@ -35,7 +35,7 @@ struct Panels {
   DType dtype;
 };
 
-/// The left side of a product: rows of float32, or code rows for int8 panels.
+/// The left side of a product: rows of float32, or quantized rows for int8 panels.
 struct Rows {
   const std::byte* data;
   std::int64_t stride;  ///< in bytes
@@ -53,35 +53,36 @@ struct Product {
 /// product = rows * panels + bias
 void multiply(const Rows& rows, const Panels& panels, const Product& product);
 
-/// The start of a code row. Its codes follow, padded to cache lines, and then its spills.
-struct alignas(kCacheLine) CodeRow {
+/// The start of a quantized row. Its quantized values follow, padded to cache lines, and then its
+/// spills.
+struct alignas(kCacheLine) QuantizedRow {
   float scale;
   std::int32_t offset;  ///< what cancels the 128 in each weight
   std::int32_t spills;
 
-  std::byte* codes() { return reinterpret_cast<std::byte*>(this + 1); }
+  std::byte* quantized() { return reinterpret_cast<std::byte*>(this + 1); }
 };
 
-/// Four codes that were taken out of a row, and are multiplied on their own.
+/// Four quantized values that were taken out of a row, and are multiplied on their own.
 struct Spill {
   std::int32_t quad;  ///< their position, divided by 4
-  std::int32_t codes;
+  std::int32_t quantized;
 };
 
-constexpr std::int64_t padded_codes(std::int64_t depth) { return round_up(depth, kCacheLine); }
+constexpr std::int64_t padded_depth(std::int64_t depth) { return round_up(depth, kCacheLine); }
 
-/// Room for a header, the codes and the most spills that they can cause.
-constexpr std::int64_t code_row_bytes(std::int64_t depth) {
-  return odd_lines(kCacheLine + 3 * padded_codes(depth));
+/// Room for a header, the quantized values and the most spills that they can cause.
+constexpr std::int64_t quantized_row_bytes(std::int64_t depth) {
+  return odd_lines(kCacheLine + 3 * padded_depth(depth));
 }
 
-/// Completes a code row whose scale and `depth` codes are in place.
-void prepare_codes(CodeRow& row, std::int64_t depth);
+/// Completes a quantized row whose scale and `depth` quantized values are in place.
+void prepare_quantized(QuantizedRow& row, std::int64_t depth);
 
-/// Makes a code row of floats, by dynamic_quant's rules.
-void quantize_row(const float* values, std::int64_t depth, CodeRow& row);
+/// Makes a quantized row of floats, by dynamic_quant's rules.
+void quantize_row(const float* values, std::int64_t depth, QuantizedRow& row);
 
 /// The same, where their absolute maximum is known.
-void encode_row(const float* values, std::int64_t depth, float peak, CodeRow& row);
+void encode_row(const float* values, std::int64_t depth, float absmax, QuantizedRow& row);
 
 }  // namespace onepass::cpu

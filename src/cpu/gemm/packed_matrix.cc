@@ -30,55 +30,55 @@ Line line_at(const ConstTensor& vector, std::int64_t index) {
   return {vector, index * vector.stride(0) * size_of(vector.dtype)};
 }
 
-/// The rows of one panel on their way in or out: codes plus 128, padded to quads.
+/// The rows of one panel on their way in or out: quantized values plus 128, padded to quads.
 class PanelRows {
  public:
   PanelRows(const Checker& check, std::int64_t depth)
       : check_(check),
         depth_(depth),
         stride_(round_up(depth, 4)),
-        codes_(allocate(check.op(), kPanel * stride_)) {}
+        quantized_(allocate(check.op(), kPanel * stride_)) {}
 
   /// Takes `count` rows from `row` on, and writes their scales.
   void read(const MatrixSource& source, std::int64_t row, std::int64_t count, float* scales) const {
-    std::fill_n(codes_.get(), count * stride_, std::byte{0});
+    std::fill_n(quantized_.get(), count * stride_, std::byte{0});
     if (source.scales) {
-      copy_plane(plane_of(source.weights, row), {codes_.get(), stride_, 1}, count, depth_, 1);
+      copy_plane(plane_of(source.weights, row), {quantized_.get(), stride_, 1}, count, depth_, 1);
       line_at(source.scales, row).read(count, scales);
     } else {
       const OpenMpExecutor serial(1);
       const ConstTensor& weights = source.weights;
       dynamic_quant({{plane_of(weights, row).data, weights.dtype, {count, depth_}, weights.strides},
                      source.multiplier},
-                    {{codes_.get(), DType::kInt8, {count, depth_}, {stride_, 1}},
+                    {{quantized_.get(), DType::kInt8, {count, depth_}, {stride_, 1}},
                      {scales, DType::kFloat32, {count}}},
                     {.rotate = source.rotate}, {.executor = &serial});
     }
     flip(count);
-    const std::span codes(codes_.get(), static_cast<std::size_t>(count * stride_));
-    if (depth_ == kMaxInt8Depth && std::ranges::count(codes, std::byte{0}) > 0) {
+    const std::span quantized(quantized_.get(), static_cast<std::size_t>(count * stride_));
+    if (depth_ == kMaxInt8Depth && std::ranges::count(quantized, std::byte{0}) > 0) {
       check_.bad_value("int8 weights with ", depth_, " inputs must not hold -128");
     }
   }
 
   void write(const Tensor& weights, std::int64_t row, std::int64_t count) const {
     flip(count);
-    copy_plane({codes_.get(), stride_, 1}, plane_of(weights, row), count, depth_, 1);
+    copy_plane({quantized_.get(), stride_, 1}, plane_of(weights, row), count, depth_, 1);
   }
 
-  /// The rows as the columns of a matrix with one element for each four codes.
-  Plane quads() const { return {codes_.get(), 4, stride_}; }
+  /// The rows as the columns of a matrix with one element for each four quantized values.
+  Plane quads() const { return {quantized_.get(), 4, stride_}; }
 
  private:
   void flip(std::int64_t count) const {
-    auto* quads = reinterpret_cast<std::uint32_t*>(codes_.get());
+    auto* quads = reinterpret_cast<std::uint32_t*>(quantized_.get());
     std::for_each_n(quads, count * stride_ / 4, [](std::uint32_t& quad) { quad ^= 0x80808080U; });
   }
 
   const Checker& check_;
   std::int64_t depth_;
   std::int64_t stride_;
-  Buffer codes_;
+  Buffer quantized_;
 };
 
 /// Calls body(row, column, count) for each panel, which holds so many rows of the matrix.
@@ -113,10 +113,10 @@ PackedMatrix::PackedMatrix(const Checker& check, const MatrixSource& source,
   bytes_ = columns / kPanel * stride + 2 * columns * 4;
   memory_ = allocate(check.op(), bytes_ + cpu::kPanelSlack);
   std::fill_n(memory_.get(), bytes_ + cpu::kPanelSlack, std::byte{0});
-  Carver carver(memory_.get());
-  auto* data = carver.take<std::byte>(columns / kPanel * stride);
-  auto* scales = carver.take<float>(columns);
-  bias_ = carver.take<float>(columns);
+  Arena arena(memory_.get());
+  auto* data = arena.take<std::byte>(columns / kPanel * stride);
+  auto* scales = arena.take<float>(columns);
+  bias_ = arena.take<float>(columns);
   panels_ = {data,
              stride,
              depth,
@@ -125,13 +125,13 @@ PackedMatrix::PackedMatrix(const Checker& check, const MatrixSource& source,
              scales,
              source.quantize ? DType::kInt8 : source.weights.dtype};
 
-  std::optional<PanelRows> codes;
-  if (source.quantize) codes.emplace(check, depth);
+  std::optional<PanelRows> quantized;
+  if (source.quantize) quantized.emplace(check, depth);
   for_each_panel(order, [&](std::int64_t row, std::int64_t column, std::int64_t count) {
     Plane from = plane_of(source.weights, row);
     std::swap(from.row_stride, from.column_stride);
-    if (codes) codes->read(source, row, count, scales + column);
-    copy_plane(codes ? codes->quads() : from,
+    if (quantized) quantized->read(source, row, count, scales + column);
+    copy_plane(quantized ? quantized->quads() : from,
                {data + column / kPanel * stride, kPanel * size, size}, elements, count, size);
     if (source.bias) line_at(source.bias, row).read(count, bias_ + column);
   });
@@ -139,12 +139,12 @@ PackedMatrix::PackedMatrix(const Checker& check, const MatrixSource& source,
 
 void PackedMatrix::unpack(const Checker& check, const GateOrder& order, const Tensor& weights,
                           const Tensor& scales, const Tensor& bias) const {
-  const PanelRows codes(check, panels_.depth);
+  const PanelRows quantized(check, panels_.depth);
   for_each_panel(order, [&](std::int64_t row, std::int64_t column, std::int64_t count) {
     copy_plane(
         {const_cast<std::byte*>(panels_.data) + column / kPanel * panels_.stride, kPanel * 4, 4},
-        codes.quads(), ceil_div(panels_.depth, 4), count, 4);
-    codes.write(weights, row, count);
+        quantized.quads(), ceil_div(panels_.depth, 4), count, 4);
+    quantized.write(weights, row, count);
     line_at(scales, row).write(count, panels_.scales + column);
     if (bias) line_at(bias, row).write(count, bias_ + column);
   });

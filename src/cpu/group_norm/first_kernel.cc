@@ -86,16 +86,16 @@ HWY_NOINLINE void normalize_rows(const GroupParameters& parameters, const GroupT
       beta = affine.offset;
     };
     read_channel();
-    for (std::int64_t index = 0; index < columns; index += step()) {
-      for (const std::int64_t stop = std::min(cursor.end, columns) - step(); index <= stop;
-           index += step()) {
+    for (std::int64_t index = 0; index < columns; index += chunk()) {
+      for (const std::int64_t stop = std::min(cursor.end, columns) - chunk(); index <= stop;
+           index += chunk()) {
         write_at(Whole{index}, bias, gamma, beta);
       }
       // This position holds the start of other channels, or the end of the row.
       Floats biases = splat(bias);
       Floats gammas = splat(gamma);
       Floats betas = splat(beta);
-      const std::int64_t last = std::min(index + step(), columns);
+      const std::int64_t last = std::min(index + chunk(), columns);
       while (cursor.end < last) {
         const std::int64_t kept = cursor.end - index;
         cursor.advance(parameters);
@@ -111,8 +111,8 @@ HWY_NOINLINE void normalize_rows(const GroupParameters& parameters, const GroupT
 
 /// The folded weights and offsets of some groups of one sample.
 struct FoldedChannels {
-  HWY_ALIGN std::array<float, kMostTabled + kLongestStep> weights;
-  HWY_ALIGN std::array<float, kMostTabled + kLongestStep> offsets;
+  HWY_ALIGN std::array<float, kMostTabled + kLongestChunk> weights;
+  HWY_ALIGN std::array<float, kMostTabled + kLongestChunk> offsets;
 };
 
 /// Writes rows that follow each other in memory as one, looking up each element's channel.
@@ -126,8 +126,8 @@ HWY_NOINLINE void normalize_folded(const GroupTile& tile, std::int64_t first, st
   sweep(0, rows * tile.extent.columns, [&](auto at) ONEPASS_LAMBDA {
     prefetch_ahead<Format, 2>(at, x, fetched);
     const Floats values =
-        mul_add(load<Format>(at, x), channels.step_of(folded.weights.data(), at.index),
-                channels.step_of(folded.offsets.data(), at.index));
+        mul_add(load<Format>(at, x), channels.chunk_of(folded.weights.data(), at.index),
+                channels.chunk_of(folded.offsets.data(), at.index));
     store<Format>(at, y, activate<kActivation, kDegreeFor<Format>>(values), stream);
   });
 }
@@ -154,7 +154,7 @@ bool fold_rows(const GroupParameters& parameters, std::int64_t row, std::int64_t
 /// Short channels go through tables, some rows at a time. Both ways give the same bits.
 void normalize_groups(const GroupParameters& parameters, const GroupTile& tile, RowStates states) {
   const auto [rows, columns] = tile.extent;
-  const bool tabled = parameters.pixels < 2 * step() && parameters.group_channels <= kMostTabled &&
+  const bool tabled = parameters.pixels < 2 * chunk() && parameters.group_channels <= kMostTabled &&
                       columns == parameters.group_channels * parameters.pixels &&
                       !parameters.bias.present();
   const std::int64_t row_bytes = columns * size_in<Mixed>(tile.x.dtype);

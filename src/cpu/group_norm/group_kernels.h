@@ -92,7 +92,7 @@ struct GroupTile {
 
 void normalize_groups(const GroupParameters& parameters, const GroupTile& tile, RowStates states);
 
-// Channels-last: x is one dense run of pixels. Tables have kLongestStep entries of padding.
+// Channels-last: x is one dense run of pixels. Tables have kLongestChunk entries of padding.
 
 /// Where measure_columns works. Each table has an entry for each column.
 struct ColumnTables {

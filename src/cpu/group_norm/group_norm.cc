@@ -39,9 +39,9 @@ class ChannelsFirst final : public RowOperator {
         mean_(grid().scalars(call.out.mean)),
         variance_(grid().scalars(call.out.variance)) {}
 
-  bool settle(const Tile& tile, cpu::RowStates states) const override {
-    if (call_.parameters.bias.present()) return RowOperator::settle(tile, states);
-    cpu::settle_norms({tile[x_], {}, {}, {}}, true, call_.epsilon, tile.extent, states);
+  bool finalize(const Tile& tile, cpu::RowStates states) const override {
+    if (call_.parameters.bias.present()) return RowOperator::finalize(tile, states);
+    cpu::finalize_norms({tile[x_], {}, {}, {}}, true, call_.epsilon, tile.extent, states);
     return true;
   }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// What group_norm's checks hand to the code of each layout.
+// What group_norm's checks hand to the encoding of each layout.
 
 #include "base/checker.h"
 #include "cpu/group_norm/group_kernels.h"

@@ -48,13 +48,13 @@ void store_statistic(const Tensor& tensor, std::int64_t sample, std::int64_t gro
 
 /// One task's tables, each with an entry for each channel and some padding.
 struct Workspace {
-  Workspace(Carver& carver, std::int64_t entries, std::int64_t staging_bytes)
-      : staging(carver.take<std::byte>(staging_bytes)),
-        means(carver.take<double>(entries)),
-        squares(carver.take<double>(entries)),
-        norms(carver.take<cpu::Normalizer>(entries)) {
+  Workspace(Arena& arena, std::int64_t entries, std::int64_t staging_bytes)
+      : staging(arena.take<std::byte>(staging_bytes)),
+        means(arena.take<double>(entries)),
+        squares(arena.take<double>(entries)),
+        norms(arena.take<cpu::Normalizer>(entries)) {
     for (float** table : {&pivots, &bias, &gamma, &beta, &prescale, &gain, &mean, &weight, &offset})
-      *table = carver.take<float>(entries);
+      *table = arena.take<float>(entries);
   }
 
   std::byte* staging;
@@ -75,7 +75,7 @@ class ChannelsLast {
         x_(grid_.input(x)),
         y_(grid_.output(by_pixels(call.out.y))),
         channels_(x.shape[-1]),
-        entries_(std::max(channels_, kNarrow) + cpu::kLongestStep),
+        entries_(std::max(channels_, kNarrow) + cpu::kLongestChunk),
         slab_(slab_pixels(parameters_.pixels, channels_)),
         slabs_(ceil_div(parameters_.pixels, slab_)) {
     if (should_stream(grid_)) grid_.stream_outputs();
@@ -88,7 +88,7 @@ class ChannelsLast {
         static_cast<int>(std::min<std::int64_t>(threads, samples * (shares_samples_ ? slabs_ : 1)));
     batch_ = std::clamp<std::int64_t>(cached_bytes(threads) / (grid_.columns() * size_of(x.dtype)),
                                       1, samples);
-    Carver counter;
+    Arena counter;
     workspace(counter);
     task_bytes_ = counter.used();
   }
@@ -112,8 +112,8 @@ class ChannelsLast {
   /// Moments for one sample: each slab's groups, rounded up to whole cache lines.
   std::int64_t partials_stride() const { return round_up(slabs_ * parameters_.groups, 8); }
 
-  Workspace workspace(Carver& carver) const {
-    return {carver, entries_, grid_.scratch_bytes({1, slab_ * channels_})};
+  Workspace workspace(Arena& arena) const {
+    return {arena, entries_, grid_.scratch_bytes({1, slab_ * channels_})};
   }
 
   /// Calls body(workspace, task, index, new_sample) for each index in [0, count), in contiguous
@@ -123,8 +123,8 @@ class ChannelsLast {
   void share_out(std::int64_t first, std::int64_t count, std::int64_t per_sample,
                  std::byte* scratch, const Body& body) const {
     run_tasks(context_, tasks_, [&](int task) {
-      Carver carver(scratch + task * task_bytes_);
-      Workspace space = workspace(carver);
+      Arena arena(scratch + task * task_bytes_);
+      Workspace space = workspace(arena);
       const std::int64_t begin = count * task / tasks_;
       for (std::int64_t index = begin; index < count * (task + 1) / tasks_; ++index) {
         const bool new_sample = index == begin || index % per_sample == 0;
@@ -232,10 +232,10 @@ class ChannelsLast {
     std::fill_n(partials, parameters_.groups, Moments{});
     cpu::Operand x = tile[x_];
     std::int64_t pixels = tile.extent.columns / channels_;
-    // Rows of `fold` pixels, and then the pixels left over.
-    for (std::int64_t fold = std::max<std::int64_t>(kNarrow / channels_, 1); pixels > 0;
-         fold = pixels) {
-      const cpu::Extent extent{pixels / fold, fold * channels_};
+    // Rows of `joined` pixels, and then the pixels left over.
+    for (std::int64_t joined = std::max<std::int64_t>(kNarrow / channels_, 1); pixels > 0;
+         joined = pixels) {
+      const cpu::Extent extent{pixels / joined, joined * channels_};
       if (extent.rows == 0) continue;
       cpu::measure_columns(x, extent,
                            {parameters_.bias.present() ? space.bias : nullptr, space.pivots,
@@ -244,7 +244,7 @@ class ChannelsLast {
         merge_channels(space.means + column, space.squares + column,
                        static_cast<double>(extent.rows), partials);
       }
-      pixels -= extent.rows * fold;
+      pixels -= extent.rows * joined;
       x.data += extent.rows * extent.columns * size_of(x.dtype);
     }
   }

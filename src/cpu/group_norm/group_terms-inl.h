@@ -31,8 +31,8 @@ class Repeats {
                                 hn::IndicesFromVec(F32(), hn::ShiftRight<kBits>(fractions)));
   }
 
-  /// One step. The table needs as much padding.
-  HWY_INLINE Floats step_of(const float* table, std::int64_t index) const {
+  /// One chunk. The table needs as much padding.
+  HWY_INLINE Floats chunk_of(const float* table, std::int64_t index) const {
     return floats((*this)(table, index), (*this)(table, index + lanes()),
                   (*this)(table, index + 2 * lanes()), (*this)(table, index + 3 * lanes()));
   }

@@ -18,8 +18,8 @@ HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 namespace {
 
-/// One step of columns of a dense matrix. Where the matrix is narrower, the other lanes run on into
-/// the next row; lanes never mix, and nobody reads those.
+/// One chunk of columns of a dense matrix. Where the matrix is narrower, the other lanes run on
+/// into the next row; lanes never mix, and nobody reads those.
 template <class Format>
 class Strip {
  public:
@@ -32,7 +32,7 @@ class Strip {
 
   HWY_INLINE Floats at_row(std::int64_t row) const {
     const std::int64_t index = row * width_ + column_;
-    const Floats values = HWY_LIKELY(index <= size_ - step())
+    const Floats values = HWY_LIKELY(index <= size_ - chunk())
                               ? load<Format>(Whole{index}, x_)
                               : load<Format>(Tail{index, size_ - index}, x_);
     return HWY_UNLIKELY(bias_ != nullptr) ? add(values, load_table(bias_)) : values;
@@ -42,11 +42,11 @@ class Strip {
   template <class Body>
   HWY_INLINE void for_rows(std::int64_t first, std::int64_t last, std::int64_t ahead,
                            const Body& body) const {
-    // Only the matrix's last rows can be too short for a whole step.
+    // Only the matrix's last rows can be too short for a whole chunk.
     std::int64_t whole = last;
-    while (whole > first && (whole - 1) * width_ + column_ > size_ - step()) --whole;
+    while (whole > first && (whole - 1) * width_ + column_ > size_ - chunk()) --whole;
     if (bias_ == nullptr) {
-      for (; first < whole; ++first, ahead += step()) {
+      for (; first < whole; ++first, ahead += chunk()) {
         prefetch_ahead<Format>(Whole{ahead}, x_);
         body(load<Format>(Whole{first * width_ + column_}, x_));
       }
@@ -91,8 +91,8 @@ HWY_INLINE void add_block(const Strip<Format>& strip, std::int64_t first, std::i
   add_to_doubles(square, squares);
 }
 
-HWY_INLINE Vector larger_magnitude(Vector peak, Vector value) {
-  return from_bits(hn::Max(bits_of(peak), magnitude_bits(value)));
+HWY_INLINE Vector larger_magnitude(Vector absmax, Vector value) {
+  return from_bits(hn::Max(bits_of(absmax), magnitude_bits(value)));
 }
 ONEPASS_LIFT(larger_magnitudes, larger_magnitude)
 
@@ -100,12 +100,13 @@ ONEPASS_LIFT(larger_magnitudes, larger_magnitude)
 template <class Format>
 HWY_NOINLINE void measure_carefully(const Strip<Format> strip, Extent extent, float* pivots,
                                     double* means, double* squares) {
-  Floats peaks = splat(0);
-  strip.for_rows(0, extent.rows, 0,
-                 [&](Floats values) ONEPASS_LAMBDA { peaks = larger_magnitudes(peaks, values); });
-  std::array<float, kMaxStep> scales{};
-  store_table(peaks, scales.data());
-  for (std::int64_t lane = 0; lane < step(); ++lane) {
+  Floats absmaxes = splat(0);
+  strip.for_rows(0, extent.rows, 0, [&](Floats values) ONEPASS_LAMBDA {
+    absmaxes = larger_magnitudes(absmaxes, values);
+  });
+  std::array<float, kMaxChunk> scales{};
+  store_table(absmaxes, scales.data());
+  for (std::int64_t lane = 0; lane < chunk(); ++lane) {
     float& scale = scales[static_cast<std::size_t>(lane)];
     scale = std::ldexp(1.0F, -std::clamp(std::ilogb(scale), -126, 126));
     pivots[lane] = std::isfinite(pivots[lane]) ? pivots[lane] * scale : 0;
@@ -114,10 +115,10 @@ HWY_NOINLINE void measure_carefully(const Strip<Format> strip, Extent extent, fl
     return mul_sub(values, load_table(scales.data()), load_table(pivots));
   };
   for (int round = 0, far = 1; round < 3 && far > 0; ++round) {
-    std::fill_n(means, step(), 0);
-    std::fill_n(squares, step(), 0);
-    for (std::int64_t first = 0; first < extent.rows; first += kStepsPerBlock) {
-      add_block(strip, first, std::min(extent.rows, first + kStepsPerBlock), 0, distance, means,
+    std::fill_n(means, chunk(), 0);
+    std::fill_n(squares, chunk(), 0);
+    for (std::int64_t first = 0; first < extent.rows; first += kChunksPerBlock) {
+      add_block(strip, first, std::min(extent.rows, first + kChunksPerBlock), 0, distance, means,
                 squares);
     }
     far = 0;
@@ -163,7 +164,7 @@ template <class Format>
 HWY_NOINLINE void measure_strips(Operand x, Extent extent, const ColumnTables tables) {
   const auto [rows, width] = extent;
   x.ahead = 0;
-  for (std::int64_t column = 0; column < width; column += step()) {
+  for (std::int64_t column = 0; column < width; column += chunk()) {
     // The mean of eight rows spread over the matrix: exact if they are equal.
     const Strip<Format> strip(x, extent, tables.bias, column);
     const auto pair = [&, count = rows](std::int64_t i) ONEPASS_LAMBDA {
@@ -172,13 +173,13 @@ HWY_NOINLINE void measure_strips(Operand x, Extent extent, const ColumnTables ta
     store_table(mul(add(add(pair(0), pair(1)), add(pair(2), pair(3))), 0.125F),
                 tables.pivots + column);
   }
-  std::fill_n(tables.means, round_up(width, step()), 0);
-  std::fill_n(tables.squares, round_up(width, step()), 0);
-  for (std::int64_t first = 0; first < rows; first += kStepsPerBlock) {
-    const std::int64_t last = std::min(rows, first + kStepsPerBlock);
+  std::fill_n(tables.means, round_up(width, chunk()), 0);
+  std::fill_n(tables.squares, round_up(width, chunk()), 0);
+  for (std::int64_t first = 0; first < rows; first += kChunksPerBlock) {
+    const std::int64_t last = std::min(rows, first + kChunksPerBlock);
     // Strips jump through this block of rows, while between them they prefetch the next in order.
     const std::int64_t next = std::min(last, rows - (last - first)) * width;
-    for (std::int64_t column = 0; column < width; column += step()) {
+    for (std::int64_t column = 0; column < width; column += chunk()) {
       const Floats pivots = load_table(tables.pivots + column);
       add_block(
           Strip<Format>(x, extent, tables.bias, column), first, last,
@@ -187,8 +188,8 @@ HWY_NOINLINE void measure_strips(Operand x, Extent extent, const ColumnTables ta
           tables.squares + column);
     }
   }
-  for (std::int64_t column = 0; column < width; column += step()) {
-    const Extent used{rows, std::min(step(), width - column)};
+  for (std::int64_t column = 0; column < width; column += chunk()) {
+    const Extent used{rows, std::min(chunk(), width - column)};
     if (!finish_strip(used, tables.pivots + column, tables.means + column,
                       tables.squares + column)) {
       measure_carefully(Strip<Format>(x, extent, tables.bias, column), used, tables.pivots + column,
@@ -202,7 +203,7 @@ template <class Format, Activation kActivation>
 HWY_NOINLINE void normalize_run(const Operand x, const Operand y, std::int64_t count,
                                 const ChannelTables tables) {
   const bool stream = can_stream(y);
-  const std::int64_t advance = step() % tables.channels;
+  const std::int64_t advance = chunk() % tables.channels;
   const bool folded = tables.folded;
   std::int64_t channel = 0;
   sweep(0, count, [&](auto at) ONEPASS_LAMBDA {

@@ -11,7 +11,7 @@
 
 #include "cpu/group_norm/group_terms-inl.h"
 #include "cpu/rows/tile_sums-inl.h"
-#include "cpu/simd/forms-inl.h"
+#include "cpu/simd/specialize-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
@@ -26,14 +26,14 @@ HWY_INLINE void store_entries(Short at, Floats all, float* table) {
 
 /// Adds up the entries of each group's channels.
 HWY_NOINLINE void total_groups(const float* table, Extent groups, RowTotals<Sum>& totals) {
-  sweep_tile(groups, kStepsPerBlock, [&](std::int64_t group, auto positions) ONEPASS_LAMBDA {
+  sweep_tile(groups, kChunksPerBlock, [&](std::int64_t group, auto positions) ONEPASS_LAMBDA {
     Floats sum = splat(-0.0F);
     sweep(positions, [&](auto at) ONEPASS_LAMBDA {
       sum = add(sum, inside(at, load_table(table + group * groups.columns + at.index)));
     });
     totals.add(group, positions, joined(positions, sum));
   });
-  totals.fold(groups.rows);
+  totals.reduce(groups.rows);
 }
 
 template <class Format>
@@ -61,13 +61,13 @@ HWY_NOINLINE void sum_groups(const SmallSample& shared, TileSums& tile) {
   const Repeats repeats(groups.columns);
   for (bool again = false;; again = true) {
     sweep_channels([&](auto at) ONEPASS_LAMBDA {
-      const Floats pivots = repeats.step_of(tile.pivots.totals(), at.index);
+      const Floats pivots = repeats.chunk_of(tile.pivots.totals(), at.index);
       Floats sums = splat(-0.0F);
       Floats squares = splat(0);
-      for (std::int64_t first = 0; first < pixels; first += kStepsPerBlock) {
+      for (std::int64_t first = 0; first < pixels; first += kChunksPerBlock) {
         Floats sum = splat(-0.0F);
         Floats square = splat(0);
-        for (auto pixel = first; pixel < std::min(pixels, first + kStepsPerBlock); ++pixel) {
+        for (auto pixel = first; pixel < std::min(pixels, first + kChunksPerBlock); ++pixel) {
           const Floats d = sub(load<Format>(at, sample.x.row(pixel)), pivots);
           sum = add(sum, d);
           square = mul_add(d, d, square);
@@ -91,7 +91,7 @@ bool fold_sample(const SmallSample& sample, double epsilon, RowStates states) {
               [&]<class Format>(Format) ONEPASS_LAMBDA { sum_groups<Format>(sample, tile); });
   for (std::int64_t first = 0; first < groups.rows; first += lanes()) {
     const auto ordinary =
-        settle_rows(tile, true, epsilon, sample.pixels * groups.columns, first, states);
+        finalize_rows(tile, true, epsilon, sample.pixels * groups.columns, first, states);
     if (!all_rows(ordinary, first, groups.rows)) return false;
   }
   if (groups_that_fold(states, groups.rows) < groups.rows ||

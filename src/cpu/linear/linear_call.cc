@@ -46,18 +46,19 @@ std::int64_t weights_of(const Projection& projection) {
 
 std::int64_t hidden_stride(const Projection& hidden) { return odd_lines(4 * hidden.width) / 4; }
 
-cpu::CodeRow& code_row(const cpu::Rows& rows, std::int64_t index) {
-  return *reinterpret_cast<cpu::CodeRow*>(const_cast<std::byte*>(rows.data) + index * rows.stride);
+cpu::QuantizedRow& quantized_row(const cpu::Rows& rows, std::int64_t index) {
+  return *reinterpret_cast<cpu::QuantizedRow*>(const_cast<std::byte*>(rows.data) +
+                                               index * rows.stride);
 }
 
 void quantize_for(const PackedLinear& layer, const cpu::Operand& x, float* scratch,
-                  cpu::CodeRow& row) {
+                  cpu::QuantizedRow& row) {
   const float* smooth = layer.smooth_scale();
   const std::int64_t depth = layer.shape()[1];
-  const float peak = cpu::smooth_and_rotate(
+  const float absmax = cpu::smooth_and_rotate(
       {x, {}, smooth == nullptr ? cpu::Operand{} : cpu::float_rows(smooth), layer.rotates()}, depth,
       scratch);
-  cpu::encode_row(scratch, depth, peak, row);
+  cpu::encode_row(scratch, depth, absmax, row);
 }
 
 /// Computes `width` of the columns, from `column` on, in `buffer`.
@@ -113,19 +114,19 @@ const LinearCall::Output& LinearCall::output(std::size_t index) const {
   return *outputs_[index];  // NOLINT(bugprone-unchecked-optional-access)
 }
 
-LinearCall::Space LinearCall::carve_space(Carver& carver) const {
+LinearCall::Space LinearCall::allocate_space(Arena& arena) const {
   std::int64_t copies = grid_.scratch_bytes({kStagedRows, grid_.columns()});
   for (std::size_t index = 0; index < output_count_; ++index) {
     copies = std::max(copies, output(index).grid.scratch_bytes({height_, kStripColumns}));
   }
-  return {carver.take<float>(std::max(grid_.columns(), depth_of(output(0).projection))),
-          carver.take<float>(height_ * kProductStride),
-          carver.take<float>(height_ * kProductStride), carver.take<std::byte>(copies)};
+  return {arena.take<float>(std::max(grid_.columns(), depth_of(output(0).projection))),
+          arena.take<float>(height_ * kProductStride), arena.take<float>(height_ * kProductStride),
+          arena.take<std::byte>(copies)};
 }
 
 LinearCall::Space LinearCall::space_of(const Block& block, int task) const {
-  Carver carver(block.spaces + task * task_bytes_);
-  return carve_space(carver);
+  Arena arena(block.spaces + task * task_bytes_);
+  return allocate_space(arena);
 }
 
 void LinearCall::run(const Checker& check, const Context& context) {
@@ -151,13 +152,13 @@ void LinearCall::run(const Checker& check, const Context& context) {
   };
   height_ = blocks == 0 ? 0 : std::min(rows, ceil_div(tiles, blocks) * heights.tile);
 
-  Carver counter;
-  carve_space(counter);
+  Arena counter;
+  allocate_space(counter);
   task_bytes_ = counter.used();
   const std::int64_t depth = std::max(grid_.columns(), depth_of(output(0).projection));
-  const std::int64_t code_bytes = height_ * cpu::code_row_bytes(depth);
+  const std::int64_t quantized_bytes = height_ * cpu::quantized_row_bytes(depth);
   const std::int64_t block_bytes =
-      code_bytes + (hidden_ ? height_ * hidden_stride(*hidden_) * 4 : 0);
+      quantized_bytes + (hidden_ ? height_ * hidden_stride(*hidden_) * 4 : 0);
   const Plan plan{Strategy::kNormal, tasks,
                   scratch_size(owners * block_bytes + tasks * task_bytes_)};
   launch(check, in_.y, plan, context, [&](std::byte* scratch) {
@@ -165,8 +166,8 @@ void LinearCall::run(const Checker& check, const Context& context) {
       std::byte* const shared = scratch + owner * block_bytes;
       run_block(context, {.first = start(index),
                           .rows = start(index + 1) - start(index),
-                          .codes = shared,
-                          .hidden = reinterpret_cast<float*>(shared + code_bytes),
+                          .quantized = shared,
+                          .hidden = reinterpret_cast<float*>(shared + quantized_bytes),
                           .spaces = scratch + owners * block_bytes + owner * task_bytes_,
                           .tasks = tasks / owners});
     });
@@ -202,7 +203,7 @@ void LinearCall::run_block(const Context& context, const Block& block) const {
     stage(last, [&](const Space& space, std::int64_t first, std::int64_t rows) {
       for (std::int64_t row = first; row < first + rows; ++row) {
         quantize_for(*last.activated.layer, hidden.row(row), space.row,
-                     code_row(code_rows(block, last), row));
+                     quantized_row(quantized_rows(block, last), row));
       }
     });
   }
@@ -221,14 +222,14 @@ void LinearCall::run_block(const Context& context, const Block& block) const {
   });
 }
 
-cpu::Rows LinearCall::code_rows(const Block& block, const Projection& reader) {
-  return {block.codes, cpu::code_row_bytes(depth_of(reader)), block.rows};
+cpu::Rows LinearCall::quantized_rows(const Block& block, const Projection& reader) {
+  return {block.quantized, cpu::quantized_row_bytes(depth_of(reader)), block.rows};
 }
 
 cpu::GateOperands LinearCall::products(const Block& block, const Space& space,
                                        const Projection& projection, std::int64_t column,
                                        std::int64_t width) {
-  const cpu::Rows rows = code_rows(block, projection);
+  const cpu::Rows rows = quantized_rows(block, projection);
   cpu::GateOperands operands{};
   operands.gate = multiply(rows, projection.activated, column, width, space.activated);
   operands.up = multiply(rows, projection.up, column, width, space.up);
@@ -239,18 +240,18 @@ cpu::GateOperands LinearCall::products(const Block& block, const Space& space,
 void LinearCall::stage_input(const Block& block, const Space& space, std::int64_t first,
                              std::int64_t rows) const {
   const Projection reader = hidden_.value_or(output(0).projection);
-  const cpu::Rows codes = code_rows(block, reader);
+  const cpu::Rows quantized = quantized_rows(block, reader);
   const std::int64_t depth = grid_.columns();
   grid_.for_each_run({block.first + first, 0, {rows, depth}}, [&](Tile& tile) {
     grid_.open(tile, tile, space.copies);
     for (std::int64_t row = 0; row < tile.extent.rows; ++row) {
-      cpu::CodeRow& staged = code_row(codes, tile.row - block.first + row);
+      cpu::QuantizedRow& staged = quantized_row(quantized, tile.row - block.first + row);
       if (scale_ == kAbsent) {
         quantize_for(*reader.activated.layer, tile[y_].row(row), space.row, staged);
       } else {
         staged.scale = tile[scale_].scalar(row);
-        std::copy_n(tile[y_].row(row).data, depth, staged.codes());
-        cpu::prepare_codes(staged, depth);
+        std::copy_n(tile[y_].row(row).data, depth, staged.quantized());
+        cpu::prepare_quantized(staged, depth);
       }
     }
   });
@@ -262,8 +263,8 @@ void LinearCall::write_strip(const Block& block, const Space& space, const Outpu
   output.grid.for_each_run({block.first, column, {block.rows, width}}, [&](Tile& tile) {
     output.grid.open(tile, tile, space.copies);
     const bool plain = output.residual == kAbsent && tile.extent.rows == block.rows;
-    if (!plain || !multiply_in_place(code_rows(block, output.projection), output.projection, column,
-                                     width, tile[output.result])) {
+    if (!plain || !multiply_in_place(quantized_rows(block, output.projection), output.projection,
+                                     column, width, tile[output.result])) {
       if (!whole) whole = products(block, space, output.projection, column, width);
       cpu::GateOperands operands = *whole;
       operands.gate = operands.gate.row(tile.row - block.first);

@@ -52,7 +52,7 @@ class LinearCall {
   struct Block {
     std::int64_t first;
     std::int64_t rows;
-    std::byte* codes;
+    std::byte* quantized;
     float* hidden;
     std::byte* spaces;  ///< task_bytes_ for each of its tasks
     int tasks;
@@ -67,9 +67,9 @@ class LinearCall {
   };
 
   const Output& output(std::size_t index) const;
-  Space carve_space(Carver& carver) const;
+  Space allocate_space(Arena& arena) const;
   Space space_of(const Block& block, int task) const;
-  static cpu::Rows code_rows(const Block& block, const Projection& reader);
+  static cpu::Rows quantized_rows(const Block& block, const Projection& reader);
   /// Multiplies one strip, and returns what its epilogue starts from.
   static cpu::GateOperands products(const Block& block, const Space& space,
                                     const Projection& projection, std::int64_t column,

@@ -63,16 +63,16 @@ void PackedLinear::unpack(const Checker& check, const LinearInt8Weights<Tensor>&
 void PackedLinear::dequantize(const Checker& check, const Tensor& out) const {
   const FloatMode mode;
   const std::int64_t depth = shape_[1];
-  const Buffer codes = allocate(check.op(), shape_.elements());
+  const Buffer quantized = allocate(check.op(), shape_.elements());
   const Buffer floats = allocate(check.op(), 4 * (shape_[0] + depth));
   auto* const row = reinterpret_cast<float*>(floats.get());
   float* const scales = row + depth;
-  matrix_.unpack(check, {shape_[0]}, {codes.get(), DType::kInt8, shape_},
+  matrix_.unpack(check, {shape_[0]}, {quantized.get(), DType::kInt8, shape_},
                  {scales, DType::kFloat32, {shape_[0]}}, {});
   for (std::int64_t index = 0; index < shape_[0]; ++index) {
-    const auto* first = reinterpret_cast<const std::int8_t*>(codes.get()) + index * depth;
+    const auto* first = reinterpret_cast<const std::int8_t*>(quantized.get()) + index * depth;
     std::transform(first, first + depth, row,
-                   [&](std::int8_t code) { return static_cast<float>(code) * scales[index]; });
+                   [&](std::int8_t value) { return static_cast<float>(value) * scales[index]; });
     // The rotation is its own inverse.
     cpu::smooth_and_rotate({cpu::float_rows(row), {}, {}, rotates_}, depth, row);
     if (smooth_) std::transform(row, row + depth, smooth_scale(), row, std::multiplies());

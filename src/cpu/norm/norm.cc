@@ -60,8 +60,8 @@ class NormOperator final : public RowOperator {
         mean_(grid().scalars(out.mean)),
         variance_(grid().scalars(out.variance)) {}
 
-  bool settle(const Tile& tile, cpu::RowStates states) const override {
-    cpu::settle_norms(source(tile), norm_.centered, norm_.epsilon, tile.extent, states);
+  bool finalize(const Tile& tile, cpu::RowStates states) const override {
+    cpu::finalize_norms(source(tile), norm_.centered, norm_.epsilon, tile.extent, states);
     return true;
   }
 

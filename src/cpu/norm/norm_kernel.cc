@@ -13,23 +13,23 @@ HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 namespace {
 
-template <class Form>
-HWY_NOINLINE void normalize_rows(Form form, const NormOperands& shared, Extent extent,
+template <class Specialization>
+HWY_NOINLINE void normalize_rows(Specialization spec, const NormOperands& shared, Extent extent,
                                  RowStates states) {
-  using Data = typename Form::Data;
+  using Data = typename Specialization::Data;
   const NormOperands operands = shared;  // A copy, which no store can change.
   sweep_output<Data>(extent, operands.y, [&](std::int64_t row, auto positions) ONEPASS_LAMBDA {
-    const RowSum<Form, Phase::kWrite> source(form, operands.x, extent, row);
-    const RowAffine affine(form, operands.affine, row);
+    const RowSum<Specialization, Phase::kWrite> source(spec, operands.x, extent, row);
+    const RowAffine affine(spec, operands.affine, row);
     const Operand y = operands.y.row(row);
     const Normalizer norm = states.norm(row);
     sweep(positions, [&](auto at) ONEPASS_LAMBDA {
       const Floats x = source(at);
       source.keep(at, x);
-      const Floats unit = normalized(form, x, norm);
-      const Floats result = form.has(kBeta) ? mul_add(unit, affine.gamma(at), affine.beta(at))
+      const Floats unit = normalized(spec, x, norm);
+      const Floats result = spec.has(kBeta) ? mul_add(unit, affine.gamma(at), affine.beta(at))
                                             : mul(unit, affine.gamma(at));
-      store<Data>(at, y, result, form.has(kStream));
+      store<Data>(at, y, result, spec.has(kStream));
     });
   });
 }
@@ -42,11 +42,11 @@ void normalize(const NormOperands& operands, Extent extent, RowStates states) {
       (affine.beta.present() ? kMove : options_of(states, extent.rows));
   constexpr Options kLayer = kMove | kGamma | kBeta;
   constexpr Options kAfterAdd = kOffset | kStream | kBias | kSum;
-  with_form<Variant<kGamma, kOffset | kStream>, Variant<kLayer, kStream>,
-            Variant<kAdd | kGamma, kAfterAdd>, Variant<kAdd | kLayer, kAfterAdd & ~kOffset>>(
+  specialize<Variant<kGamma, kOffset | kStream>, Variant<kLayer, kStream>,
+             Variant<kAdd | kGamma, kAfterAdd>, Variant<kAdd | kLayer, kAfterAdd & ~kOffset>>(
       options, {x.x1.dtype, x.x2.dtype, y.dtype},
       {x.bias.dtype, affine.gamma.dtype, affine.beta.dtype},
-      [&](auto form) ONEPASS_LAMBDA { normalize_rows(form, operands, extent, states); });
+      [&](auto spec) ONEPASS_LAMBDA { normalize_rows(spec, operands, extent, states); });
 }
 
 }  // namespace

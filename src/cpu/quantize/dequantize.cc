@@ -11,17 +11,17 @@ class DequantOperator final : public RowOperator {
   DequantOperator(const DequantizeInputs& in, const Tensor& x, QuantType type)
       : RowOperator(x.shape, x.shape.rank() - 1, {.per_element = 0.1, .reduces = false}),
         type_(type),
-        codes_(grid().input(in.y, type == QuantType::kInt4)),
+        quantized_(grid().input(in.y, type == QuantType::kInt4)),
         scale_(x.shape[-1] == 0 ? kAbsent : grid().scalars(in.scale)),
         x_(grid().output(x)) {}
 
   void apply(const Tile& tile, cpu::RowStates /*states*/) const override {
-    cpu::dequantize({tile[codes_], type_, tile[scale_], tile[x_]}, tile.extent);
+    cpu::dequantize({tile[quantized_], type_, tile[scale_], tile[x_]}, tile.extent);
   }
 
  private:
   QuantType type_;
-  Slot codes_, scale_, x_;
+  Slot quantized_, scale_, x_;
 };
 
 }  // namespace

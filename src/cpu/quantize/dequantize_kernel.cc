@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "cpu/quantize/dequantize_kernel.cc"
 #include <hwy/foreach_target.h>
 
-#include "cpu/quantize/code_values.h"
+#include "cpu/quantize/float8_values.h"
 #include "cpu/quantize/quantize_kernels.h"
 #include "cpu/simd/storage-inl.h"
 
@@ -14,13 +14,13 @@ HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Each decoder reads the codes of one vector, kPerByte of them in a byte.
+/// Each decoder reads the quantized values of one vector, kPerByte of them in a byte.
 struct Int8Decoder {
   static constexpr std::int64_t kPerByte = 1;
 
   HWY_INLINE Vector operator()(const std::byte* from) const {
-    const auto codes = hn::LoadU(hn::Rebind<std::int8_t, F32>(), as<std::int8_t>(from));
-    return hn::ConvertTo(F32(), hn::PromoteTo(I32(), codes));
+    const auto quantized = hn::LoadU(hn::Rebind<std::int8_t, F32>(), as<std::int8_t>(from));
+    return hn::ConvertTo(F32(), hn::PromoteTo(I32(), quantized));
   }
 };
 
@@ -42,8 +42,8 @@ struct TableDecoder {
   static constexpr std::int64_t kPerByte = 1;
 
   HWY_INLINE Vector operator()(const std::byte* from) const {
-    const auto codes = hn::LoadU(hn::Rebind<std::uint8_t, F32>(), as<std::uint8_t>(from));
-    return hn::GatherIndex(F32(), values, hn::PromoteTo(I32(), codes));
+    const auto quantized = hn::LoadU(hn::Rebind<std::uint8_t, F32>(), as<std::uint8_t>(from));
+    return hn::GatherIndex(F32(), values, hn::PromoteTo(I32(), quantized));
   }
 
   const float* values;
@@ -54,12 +54,12 @@ HWY_NOINLINE void decode_rows(const DequantOperands& operands, Extent extent, De
   const std::int64_t size = lanes() / Decoder::kPerByte;
   const bool stream = can_stream(operands.x);
   for (std::int64_t row = 0; row < extent.rows; ++row) {
-    const std::byte* codes = operands.codes.row(row).data;
+    const std::byte* quantized = operands.quantized.row(row).data;
     const float scale = operands.scale.scalar(row);
     const Operand x = operands.x.row(row);
     sweep(0, extent.columns, [&]<class At>(At at) ONEPASS_LAMBDA {
-      const std::byte* from = codes + at.index / Decoder::kPerByte;
-      std::array<std::byte, kMaxStep> buffer;
+      const std::byte* from = quantized + at.index / Decoder::kPerByte;
+      std::array<std::byte, kMaxChunk> buffer;
       if constexpr (std::is_same_v<At, Tail>) {
         put(load_bytes(from, at.count / Decoder::kPerByte), buffer.data(), false);
         from = buffer.data();

@@ -21,8 +21,9 @@ using Results = AddRmsNormDynamicQuantResults<T>;
 
 constexpr double kLargestFloat = std::numeric_limits<float>::max();
 
-/// Without gamma there is no norm. Without beta, one pass finds both the mean square and the peaks;
-/// with it, or when that pass leaves the range of float32, a second pass finds the peaks.
+/// Without gamma there is no norm. Without beta, one pass finds both the mean square and the
+/// absolute maxima; with it, or when that pass leaves the range of float32, a second pass finds the
+/// absolute maxima.
 class QuantOperator final : public RowOperator {
  public:
   QuantOperator(const Inputs& in, const Results<Tensor>& out, const Options& options,
@@ -35,11 +36,11 @@ class QuantOperator final : public RowOperator {
         x2_(grid().input(in.x2)),
         gamma_(grid().parameter(in.gamma)),
         beta_(grid().parameter(in.beta)) {
-    const auto add_branch = [&](const ConstTensor& smooth, const Tensor& codes,
+    const auto add_branch = [&](const ConstTensor& smooth, const Tensor& quantized,
                                 const Tensor& scale) {
-      if (!codes) return;
-      branches_[branch_count_++] = {grid().parameter(smooth), grid().output(codes, format.packed),
-                                    grid().scalars(scale)};
+      if (!quantized) return;
+      branches_[branch_count_++] = {grid().parameter(smooth),
+                                    grid().output(quantized, format.packed), grid().scalars(scale)};
     };
     add_branch(in.smooth_scale1, out.y1, out.scale1);
     add_branch(in.smooth_scale2, out.y2, out.scale2);
@@ -48,17 +49,17 @@ class QuantOperator final : public RowOperator {
     sum_ = grid().output(out.x);
   }
 
-  bool settle(const Tile& tile, cpu::RowStates states) const override {
-    return cpu::settle_scales(operands(tile), {options_.epsilon, largest_, options_.min_scale},
-                              tile.extent, states);
+  bool finalize(const Tile& tile, cpu::RowStates states) const override {
+    return cpu::finalize_scales(operands(tile), {options_.epsilon, largest_, options_.min_scale},
+                                tile.extent, states);
   }
 
   void measure(int pass, const Tile& tile, cpu::RowStates states,
                cpu::RowPartial* partials) const override {
     if (pass > 0 || !normalizes_) {
-      cpu::measure_peaks(operands(tile), tile.extent, states, partials);
+      cpu::measure_absmaxes(operands(tile), tile.extent, states, partials);
     } else if (beta_ == kAbsent) {
-      cpu::measure_squares_and_peaks(operands(tile), tile.extent, partials);
+      cpu::measure_squares_and_absmaxes(operands(tile), tile.extent, partials);
     } else {
       cpu::measure_moments(operands(tile).x, false, tile.extent, partials);
     }
@@ -70,13 +71,13 @@ class QuantOperator final : public RowOperator {
       state.norm = cpu::normalizer_for(total.moments, options_.epsilon);
       if (state.norm.prescale != 1) return;
       for (std::size_t k = 0; k < branch_count_; ++k) {
-        if (!(total.peaks[k] >= 1e-20 && total.peaks[k] <= kLargestFloat)) return;
+        if (!(total.absmaxes[k] >= 1e-20 && total.absmaxes[k] <= kLargestFloat)) return;
       }
       gain = state.norm.gain;
     }
     for (std::size_t k = 0; k < branch_count_; ++k) {
-      const double peak = std::max(total.peaks[k] * gain, options_.min_scale * largest_);
-      const auto [scale, multiplier] = cpu::row_scale(peak, largest_);
+      const double absmax = std::max(total.absmaxes[k] * gain, options_.min_scale * largest_);
+      const auto [scale, multiplier] = cpu::row_scale(absmax, largest_);
       state.scalars[k] = scale;
       state.multipliers[k] = multiplier;
     }
@@ -92,7 +93,7 @@ class QuantOperator final : public RowOperator {
  private:
   struct Branch {
     Slot smooth = kAbsent;
-    Slot codes = kAbsent;
+    Slot quantized = kAbsent;
     Slot scale = kAbsent;
   };
 
@@ -101,7 +102,7 @@ class QuantOperator final : public RowOperator {
             .affine = {tile[gamma_], tile[beta_], static_cast<float>(options_.gamma_offset)},
             .smooth = {tile[branches_[0].smooth], tile[branches_[1].smooth]},
             .type = options_.dst_type,
-            .codes = {tile[branches_[0].codes], tile[branches_[1].codes]},
+            .quantized = {tile[branches_[0].quantized], tile[branches_[1].quantized]},
             .y_float32 = tile[y3_],
             .y = tile[y4_]};
   }

@@ -11,23 +11,25 @@
 namespace onepass::cpu {
 
 /// v[k] = (normalized(x) * (gamma + gamma_offset) + beta) * smooth[k]. Branch 0 is always on, and
-/// branch 1 when it has codes.
+/// branch 1 when it has quantized values.
 struct QuantOperands {
   SumOperands x;
   AffineOperands affine;
   std::array<Operand, 2> smooth;
   QuantType type;
-  std::array<Operand, 2> codes;
+  std::array<Operand, 2> quantized;
   Operand y_float32;
   Operand y;
 };
 
-/// Fills in the moments about zero and, in the same sweep, the peaks of x * gamma * smooth.
-void measure_squares_and_peaks(const QuantOperands& operands, Extent extent, RowPartial* partials);
+/// Fills in the moments about zero and, in the same sweep, the absolute maxima of x * gamma *
+/// smooth.
+void measure_squares_and_absmaxes(const QuantOperands& operands, Extent extent,
+                                  RowPartial* partials);
 
-/// Fills in the peaks of v.
-void measure_peaks(const QuantOperands& operands, Extent extent, RowStates states,
-                   RowPartial* partials);
+/// Fills in the absolute maxima of v.
+void measure_absmaxes(const QuantOperands& operands, Extent extent, RowStates states,
+                      RowPartial* partials);
 
 struct QuantLimits {
   double epsilon;
@@ -37,14 +39,14 @@ struct QuantLimits {
 
 /// Fills in the states of a tile that holds whole rows. Extreme rows are left incomplete; returns
 /// whether there are none.
-bool settle_scales(const QuantOperands& operands, const QuantLimits& limits, Extent extent,
-                   RowStates states);
+bool finalize_scales(const QuantOperands& operands, const QuantLimits& limits, Extent extent,
+                     RowStates states);
 
-/// codes[k] = round(v[k] * multipliers[k]), and whichever float outputs are present.
+/// quantized[k] = round(v[k] * multipliers[k]), and whichever float outputs are present.
 void quantize(const QuantOperands& operands, Extent extent, RowStates states);
 
 struct DequantOperands {
-  Operand codes;
+  Operand quantized;
   QuantType type;
   Operand scale;  ///< one float32 a row
   Operand x;
@@ -60,7 +62,7 @@ struct RotationOperands {
 };
 
 /// Writes (x + shift) * smooth for one row, rotated if asked, and returns its absolute maximum.
-/// Every target gives the same bits.
+/// Every instruction set gives the same bits.
 float smooth_and_rotate(const RotationOperands& operands, std::int64_t columns, float* to);
 
 }  // namespace onepass::cpu

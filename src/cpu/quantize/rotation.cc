@@ -1,5 +1,5 @@
-// The Walsh-Hadamard rotation. Every target runs the butterflies in one order, from the shortest
-// stride to the longest, so rotated weights do not depend on the vector width.
+// The Walsh-Hadamard rotation. Every instruction set runs the butterflies in one order, from the
+// shortest stride to the longest, so rotated weights do not depend on the vector width.
 
 #include "cpu/simd/dispatch.h"
 
@@ -12,7 +12,7 @@
 #include <cmath>
 
 #include "cpu/quantize/quantize_kernels.h"
-#include "cpu/simd/forms-inl.h"
+#include "cpu/simd/specialize-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
@@ -41,7 +41,7 @@ HWY_INLINE Vector partners(Vector x) {
 /// The butterflies within each vector, from this stride on. A product with 1 or -1 is exact.
 template <int kStride = 1>
 HWY_INLINE Floats mix_lanes(Floats x) {
-  if constexpr (4 * kStride >= kMaxStep) {
+  if constexpr (4 * kStride >= kMaxChunk) {
     return x;
   } else {
     if (kStride >= lanes()) return x;
@@ -62,9 +62,9 @@ HWY_INLINE Floats mix_parts(Floats x) {
   return floats(hn::Add(a, c), hn::Add(b, d), hn::Sub(a, c), hn::Sub(b, d));
 }
 
-/// The butterflies of a block at strides from step() on.
+/// The butterflies of a block at strides from chunk() on.
 HWY_INLINE void mix_steps(float* block, std::int64_t size) {
-  std::int64_t stride = step();
+  std::int64_t stride = chunk();
   if (4 * stride <= size) {
     for (float* group = block; group != block + size; group += 4 * stride) {
       for (float* at = group; at != group + stride; at += lanes()) {
@@ -79,8 +79,8 @@ HWY_INLINE void mix_steps(float* block, std::int64_t size) {
     }
     stride *= 4;
   }
-  // No step is under 16 elements, so at most one round is left.
-  for (float* at = block; stride < size && at != block + stride; at += step()) {
+  // No chunk is under 16 elements, so at most one round is left.
+  for (float* at = block; stride < size && at != block + stride; at += chunk()) {
     const Floats first = load_table(at);
     const Floats second = load_table(at + stride);
     store_table(add(first, second), at);
@@ -100,7 +100,7 @@ HWY_INLINE std::int64_t block_size(std::int64_t left) {
              : static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(left)));
 }
 
-/// The blocks at the end of a row that are shorter than a step.
+/// The blocks at the end of a row that are shorter than a chunk.
 HWY_NOINLINE void rotate_short_blocks(float* block, std::int64_t left) {
   for (std::int64_t size = 0; left > 0; block += size, left -= size) {
     size = block_size(left);
@@ -129,7 +129,7 @@ HWY_NOINLINE float rotate_row(const RotationOperands& shared, std::int64_t colum
     return operands.smooth.present() ? mul(values, load<Format>(at, operands.smooth)) : values;
   };
   std::int64_t first = 0;
-  while (operands.rotate && columns - first >= step()) {
+  while (operands.rotate && columns - first >= chunk()) {
     const std::int64_t size = block_size(columns - first);
     const float gain = size == kBlock ? gain_of(kBlock) : gain_of(size);
     sweep(Wholes{first, first + size}, [&](Whole at) ONEPASS_LAMBDA {
@@ -141,10 +141,10 @@ HWY_NOINLINE float rotate_row(const RotationOperands& shared, std::int64_t colum
   sweep(first, columns,
         [&](auto at) ONEPASS_LAMBDA { store<Float32>(at, y, smoothed(at), false); });
   if (operands.rotate && first < columns) rotate_short_blocks(to + first, columns - first);
-  Ints peaks = ints(0);
+  Ints absmaxes = ints(0);
   sweep(0, columns,
-        [&](auto at) ONEPASS_LAMBDA { peaks = raise_peak(peaks, load<Float32>(at, y)); });
-  return peak_of(peaks);
+        [&](auto at) ONEPASS_LAMBDA { absmaxes = raise_absmax(absmaxes, load<Float32>(at, y)); });
+  return absmax_of(absmaxes);
 }
 
 float smooth_and_rotate(const RotationOperands& operands, std::int64_t columns, float* to) {

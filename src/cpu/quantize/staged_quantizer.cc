@@ -36,7 +36,7 @@ void StagedQuantizer::add_inputs(const ConstTensor& shift,
 void StagedQuantizer::add_outputs(const std::array<DynamicQuantResults<Tensor>, 2>& branches,
                                   const std::array<Tensor, 2>& copies) {
   for (std::size_t k = 0; k < 2; ++k) {
-    branches_[k].codes = grid_.output(branches[k].y, format_of(options_.type).packed);
+    branches_[k].quantized = grid_.output(branches[k].y, format_of(options_.type).packed);
     branches_[k].scale = grid_.scalars(branches[k].scale);
     copies_[k] = grid_.output(copies[k]);
   }
@@ -48,18 +48,18 @@ void StagedQuantizer::quantize(const Tile& tile, const Branch& branch, const cpu
   cpu::RowStates::Storage storage;
   const cpu::RowStates states(storage);
   for (std::int64_t row = 0; row < tile.extent.rows; ++row) {
-    const double peak = cpu::smooth_and_rotate(
+    const double absmax = cpu::smooth_and_rotate(
         {values.row(row), tile[shift_], tile[branch.smooth], options_.rotate}, tile.extent.columns,
         reinterpret_cast<float*>(rotated.row(row).data));
     const auto [scale, multiplier] =
-        cpu::row_scale(std::max(peak, options_.min_scale * largest), largest);
+        cpu::row_scale(std::max(absmax, options_.min_scale * largest), largest);
     states.set(row, {cpu::kIdentity, {multiplier, 0}, {}, true});
     tile[branch.scale].set_scalar(row, scale);
   }
   cpu::QuantOperands operands{};
   operands.x.x1 = rotated;
   operands.type = options_.type;
-  operands.codes[0] = tile[branch.codes];
+  operands.quantized[0] = tile[branch.quantized];
   cpu::quantize(operands, tile.extent, states);
 }
 
@@ -125,7 +125,7 @@ void StagedNorm::normalize(const Tile& tile, Slot sum, const cpu::Operand& value
   cpu::RowStates::Storage storage;
   const cpu::RowStates states(storage);
   if (columns <= cpu::kSliceColumns) {
-    cpu::settle_norms(x, centered_, epsilon_, tile.extent, states);
+    cpu::finalize_norms(x, centered_, epsilon_, tile.extent, states);
   } else {
     cpu::Moments total{};
     for (std::int64_t first = 0; first < columns; first += cpu::kSliceColumns) {

@@ -41,7 +41,7 @@ class StagedQuantizer {
  private:
   struct Branch {
     Slot smooth = kAbsent;
-    Slot codes = kAbsent;
+    Slot quantized = kAbsent;
     Slot scale = kAbsent;
   };
 

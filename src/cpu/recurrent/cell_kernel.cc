@@ -83,13 +83,13 @@ template <Update kUpdate>
 HWY_NOINLINE void update_rows(const CellTile tile) {
   std::int64_t row = 0;
   // Along a row, a block that is no whole number of steps would leave lanes idle.
-  for (; tile.width % step() != 0 && row + 4 <= tile.rows; row += 4) {
+  for (; tile.width % chunk() != 0 && row + 4 <= tile.rows; row += 4) {
     for (std::int64_t unit = 0; unit < tile.width; unit += lanes()) {
       update_place<kUpdate>(tile, Place<true>{row, unit});
     }
   }
   for (; row < tile.rows; ++row) {
-    for (std::int64_t unit = 0; unit < tile.width; unit += step()) {
+    for (std::int64_t unit = 0; unit < tile.width; unit += chunk()) {
       update_place<kUpdate>(tile, Place<false>{row, unit});
     }
   }

@@ -43,11 +43,11 @@ struct ChainSpace {
   struct Own {
     cpu::Table from_h;
     cpu::Table gates;
-    float* row;        ///< of x, on its way to int8
-    std::byte* codes;  ///< h as code rows
+    float* row;            ///< of x, on its way to int8
+    std::byte* quantized;  ///< h as quantized rows
   };
 
-  ChainSpace(const LayerShape& layer, const RecurrentPlan& plan, bool keeps_gates, Carver& carver);
+  ChainSpace(const LayerShape& layer, const RecurrentPlan& plan, bool keeps_gates, Arena& arena);
 
   Own own(int slice) const;
 
@@ -57,10 +57,10 @@ struct ChainSpace {
   std::array<cpu::Table, 2> h;  ///< before even and odd steps
   cpu::Table cell;
   cpu::Table middle;  ///< between a step's two products
-  std::int64_t code_stride;
+  std::int64_t quantized_stride;
 
  private:
-  Own carve_own(Carver& carver) const;
+  Own allocate_own(Arena& arena) const;
 
   std::int64_t rows_;
   std::int64_t gate_floats_;

@@ -114,7 +114,7 @@ class Chain {
         const Line from = line(call_.in.x, step, row, 0);
         if (layer_.quantized()) {
           from.read(layer_.inputs, floats);
-          cpu::quantize_row(floats, layer_.inputs, *reinterpret_cast<cpu::CodeRow*>(to));
+          cpu::quantize_row(floats, layer_.inputs, *reinterpret_cast<cpu::QuantizedRow*>(to));
         } else {
           from.read(layer_.inputs, reinterpret_cast<float*>(to));
         }
@@ -132,22 +132,23 @@ class Chain {
 
   /// Rows of state as the left side of a product. In int8 every slice quantizes its own copy.
   cpu::Rows left_side(const Table& table, std::int64_t rows, std::int64_t depth,
-                      std::byte* codes) const {
+                      std::byte* quantized) const {
     if (!layer_.quantized()) {
       return {reinterpret_cast<const std::byte*>(table.data), 4 * table.stride, rows};
     }
     for (std::int64_t row = 0; row < rows; ++row) {
-      cpu::quantize_row(table.row(row), depth,
-                        *reinterpret_cast<cpu::CodeRow*>(codes + row * space_.code_stride));
+      cpu::quantize_row(
+          table.row(row), depth,
+          *reinterpret_cast<cpu::QuantizedRow*>(quantized + row * space_.quantized_stride));
     }
-    return {codes, space_.code_stride, rows};
+    return {quantized, space_.quantized_stride, rows};
   }
 
   /// For each of a slice's blocks of units: the product for some gates, and at once the update.
   void update(int slice, const Step& step, const Table& source, Range gates, Update kind,
               const Table& result) const {
     const ChainSpace::Own own = space_.own(slice);
-    const cpu::Rows left = left_side(source, step.rows, layer_.outputs, own.codes);
+    const cpu::Rows left = left_side(source, step.rows, layer_.outputs, own.quantized);
     const auto [first, last] = share(slice, layer_.order.units, kUnitBlock);
     const std::int64_t blocks = ceil_div(last - first, kUnitBlock);
     for (std::int64_t block = 0; block < blocks; ++block) {
@@ -190,7 +191,7 @@ class Chain {
       update(slice, step, space_.middle, {2, 3}, Update::kGruCandidate, result);
     } else {
       cpu::multiply(
-          left_side(space_.middle, step.rows, layer_.order.units, space_.own(slice).codes),
+          left_side(space_.middle, step.rows, layer_.order.units, space_.own(slice).quantized),
           matrices_.projection.panels(),
           {first, round_up(last, cpu::kPanel), result.data + first, result.stride});
     }

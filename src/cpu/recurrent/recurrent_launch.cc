@@ -60,7 +60,7 @@ void launch_recurrent(const LayerShape& shape, const RecurrentCall& call,
 
   const RecurrentPlan plan = plan_recurrent(shape, call.in.x.shape, total, longest, context);
   const bool keeps_gates = static_cast<bool>(call.gates[0]);
-  Carver counter;
+  Arena counter;
   static_cast<void>(ChainSpace(shape, plan, keeps_gates, counter));
   const std::int64_t team_bytes = counter.used();
   struct Parts {
@@ -69,13 +69,13 @@ void launch_recurrent(const LayerShape& shape, const RecurrentCall& call,
     Sequence* sorted;
     Sequence* groups;
   };
-  const auto carve = [&](Carver& carver) {
-    return Parts{carver.take<std::byte>(plan.teams.count * team_bytes),
-                 carver.take<std::byte>(plan.teams.scratch_bytes()), carver.take<Sequence>(batch),
-                 carver.take<Sequence>(plan.groups * plan.group_size)};
+  const auto allocate_from = [&](Arena& arena) {
+    return Parts{arena.take<std::byte>(plan.teams.count * team_bytes),
+                 arena.take<std::byte>(plan.teams.scratch_bytes()), arena.take<Sequence>(batch),
+                 arena.take<Sequence>(plan.groups * plan.group_size)};
   };
-  counter = Carver();
-  carve(counter);
+  counter = Arena();
+  allocate_from(counter);
 
   const Plan summary{plan.teams.slices > 1 ? Strategy::kSliceH : Strategy::kSequences,
                      plan.teams.tasks(), scratch_size(counter.used())};
@@ -83,12 +83,12 @@ void launch_recurrent(const LayerShape& shape, const RecurrentCall& call,
     if (batch == 0) return;
     const PackedLayer* packed = nullptr;
     layer(packed);
-    Carver carver(scratch);
-    const Parts parts = carve(carver);
+    Arena arena(scratch);
+    const Parts parts = allocate_from(arena);
     deal(call.in, plan, {parts.sorted, static_cast<std::size_t>(batch)}, parts.groups);
     run_teams(context, plan.teams, parts.counters,
               [&](int team, std::int64_t chain, Member& member) {
-                Carver own(parts.spaces + team * team_bytes);
+                Arena own(parts.spaces + team * team_bytes);
                 const std::int64_t group = chain % plan.groups;
                 const auto size = static_cast<std::size_t>(ceil_div(batch - group, plan.groups));
                 run_chain(*packed, call, plan, ChainSpace(shape, plan, keeps_gates, own),

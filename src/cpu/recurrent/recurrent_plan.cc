@@ -37,8 +37,8 @@ double chain_time(const LayerShape& layer, double rows, double steps, int slices
 
 std::int64_t padded_floats(std::int64_t count) { return odd_lines(4 * (count + kUnitBlock)) / 4; }
 
-cpu::Table take_table(Carver& carver, std::int64_t rows, std::int64_t columns) {
-  return {carver.take<float>(rows * padded_floats(columns)), padded_floats(columns)};
+cpu::Table take_table(Arena& arena, std::int64_t rows, std::int64_t columns) {
+  return {arena.take<float>(rows * padded_floats(columns)), padded_floats(columns)};
 }
 
 }  // namespace
@@ -82,33 +82,35 @@ RecurrentPlan plan_recurrent(const LayerShape& layer, const Shape& x, std::int64
 }
 
 ChainSpace::ChainSpace(const LayerShape& layer, const RecurrentPlan& plan, bool keeps_gates,
-                       Carver& carver)
-    : x_stride(layer.quantized() ? cpu::code_row_bytes(layer.inputs) : odd_lines(4 * layer.inputs)),
-      code_stride(
-          layer.quantized() ? cpu::code_row_bytes(std::max(layer.order.units, layer.outputs)) : 0),
+                       Arena& arena)
+    : x_stride(layer.quantized() ? cpu::quantized_row_bytes(layer.inputs)
+                                 : odd_lines(4 * layer.inputs)),
+      quantized_stride(layer.quantized()
+                           ? cpu::quantized_row_bytes(std::max(layer.order.units, layer.outputs))
+                           : 0),
       rows_(plan.group_size),
       gate_floats_(keeps_gates ? 5 * kUnitBlock : 0),
       row_floats_(layer.quantized() ? layer.inputs : 0) {
-  x = carver.take<std::byte>(plan.block_rows * x_stride);
-  from_x = take_table(carver, plan.block_rows, ColumnOrder(layer.order).columns());
-  for (cpu::Table& table : h) table = take_table(carver, rows_, layer.outputs);
-  cell = take_table(carver, rows_, layer.order.units);
-  middle = take_table(carver, layer.has_two_products() ? rows_ : 0, layer.order.units);
-  Carver counter;
-  carve_own(counter);
+  x = arena.take<std::byte>(plan.block_rows * x_stride);
+  from_x = take_table(arena, plan.block_rows, ColumnOrder(layer.order).columns());
+  for (cpu::Table& table : h) table = take_table(arena, rows_, layer.outputs);
+  cell = take_table(arena, rows_, layer.order.units);
+  middle = take_table(arena, layer.has_two_products() ? rows_ : 0, layer.order.units);
+  Arena counter;
+  allocate_own(counter);
   own_bytes_ = counter.used();
-  own_ = carver.take<std::byte>(plan.teams.slices * own_bytes_);
+  own_ = arena.take<std::byte>(plan.teams.slices * own_bytes_);
 }
 
-ChainSpace::Own ChainSpace::carve_own(Carver& carver) const {
-  return {take_table(carver, rows_, 4 * kUnitBlock),
-          take_table(carver, gate_floats_ == 0 ? 0 : rows_, gate_floats_),
-          carver.take<float>(row_floats_), carver.take<std::byte>(rows_ * code_stride)};
+ChainSpace::Own ChainSpace::allocate_own(Arena& arena) const {
+  return {take_table(arena, rows_, 4 * kUnitBlock),
+          take_table(arena, gate_floats_ == 0 ? 0 : rows_, gate_floats_),
+          arena.take<float>(row_floats_), arena.take<std::byte>(rows_ * quantized_stride)};
 }
 
 ChainSpace::Own ChainSpace::own(int slice) const {
-  Carver carver(own_ + slice * own_bytes_);
-  return carve_own(carver);
+  Arena arena(own_ + slice * own_bytes_);
+  return allocate_own(arena);
 }
 
 }  // namespace onepass

@@ -38,7 +38,7 @@ void spend_on_tiles(std::int64_t count) {
 
 template <class Format>
 float spend_on_vectors(std::int64_t count, bool int8) {
-  HWY_ALIGN std::byte operands[4 * kMaxStep]{};  // NOLINT(modernize-avoid-c-arrays)
+  HWY_ALIGN std::byte operands[4 * kMaxChunk]{};  // NOLINT(modernize-avoid-c-arrays)
   const auto unknown = [&]() ONEPASS_LAMBDA {
     asm volatile("" : : "r"(operands) : "memory");
     return Float32::read(operands);
@@ -46,23 +46,24 @@ float spend_on_vectors(std::int64_t count, bool int8) {
   Floats a = unknown();
   Floats b = unknown();
   Floats c = unknown();
-  const auto dots = [&](Floats sums, const std::byte* codes) ONEPASS_LAMBDA {
+  const auto dots = [&](Floats sums, const std::byte* quantized) ONEPASS_LAMBDA {
     const auto one = [&](Vector sum, std::int64_t index) ONEPASS_LAMBDA {
-      return from_bits(dot<Format>(bits_of(sum), operands + index * step(), codes));
+      return from_bits(dot<Format>(bits_of(sum), operands + index * chunk(), quantized));
     };
     return floats(one(part<0>(sums), 0), one(part<1>(sums), 1), one(part<2>(sums), 2),
                   one(part<3>(sums), 3));
   };
-  // VNNI's one instruction wants more sums in flight, and no loads beside them. The other targets'
-  // products would be moved out of the loop if their operands were known to stay the same.
+  // VNNI's one instruction wants more sums in flight, and no loads beside them. The other
+  // instruction sets' products would be moved out of the loop if their operands were known to stay
+  // the same.
   constexpr bool kFused = HWY_ARCH_X86 && Format::kDot;
-  for (; int8 && count > 0; count -= (kFused ? 12 : 8) * step()) {
+  for (; int8 && count > 0; count -= (kFused ? 12 : 8) * chunk()) {
     if constexpr (!kFused) asm volatile("" : : "r"(operands) : "memory");
     a = dots(a, operands);
     b = dots(b, operands + 4);
     if constexpr (kFused) c = dots(c, operands + 8);
   }
-  for (; count > 0; count -= 3 * step()) {
+  for (; count > 0; count -= 3 * chunk()) {
     a = mul_add(a, 0.5F, 1.0F);
     b = mul_add(b, 0.5F, 1.0F);
     c = mul_add(c, 0.5F, 1.0F);

@@ -1,4 +1,4 @@
-// The loop behind the benchmark's floor.
+// The loop behind the benchmark's roofline.
 
 #include "cpu/simd/dispatch.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The benchmark's floor: a loop that moves an operator's bytes and computes nothing.
+// The benchmark's roofline: a loop that moves an operator's bytes and computes nothing.
 
 #include <cstddef>
 #include <cstdint>

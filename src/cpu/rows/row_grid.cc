@@ -56,7 +56,8 @@ Slot RowGrid::add(const ConstTensor& tensor, Role role, bool packed) {
   run_ = std::min(run_, member.outer.run());
   copies_ |= member.copied;
   if (role == Role::kOutput) output_bytes_ += member.size;
-  if (role < Role::kOutput && (rows_ == 1 || member.outer.step() != 0)) input_bytes_ += member.size;
+  if (role < Role::kOutput && (rows_ == 1 || member.outer.inner_stride() != 0))
+    input_bytes_ += member.size;
   return count_++;
 }
 
@@ -73,8 +74,8 @@ std::int64_t RowGrid::scratch_bytes(cpu::Extent extent) const {
   for (Slot slot = 1; copies_ && slot < count_; ++slot) {
     const Member& member = members_[slot];
     if (!member.copied) continue;
-    bytes +=
-        (member.outer.step() == 0 ? 1 : extent.rows) * scratch_stride(extent.columns, member.size);
+    bytes += (member.outer.inner_stride() == 0 ? 1 : extent.rows) *
+             scratch_stride(extent.columns, member.size);
   }
   return bytes;
 }
@@ -84,11 +85,11 @@ void RowGrid::open(Tile& tile, const Window& next, std::byte* scratch) const {
   for (Slot slot = 1; slot < count_; ++slot) {
     const Member& member = members_[slot];
     cpu::Operand& operand = tile.operands[slot];
-    const std::int64_t step = member.outer.step();
+    const std::int64_t distance = member.outer.inner_stride();
     if (member.copied) {
       const std::int64_t stride = scratch_stride(tile.extent.columns, member.size);
-      operand = {scratch, step == 0 ? 0 : stride, 0, member.dtype, false};
-      scratch += (step == 0 ? 1 : tile.extent.rows) * stride;
+      operand = {scratch, distance == 0 ? 0 : stride, 0, member.dtype, false};
+      scratch += (distance == 0 ? 1 : tile.extent.rows) * stride;
       if (member.role != Role::kOutput) copy(member, tile, operand);
     } else {
       const auto offset = [&](const Window& window) {
@@ -96,7 +97,7 @@ void RowGrid::open(Tile& tile, const Window& next, std::byte* scratch) const {
                (window.column >> member.shift) * member.bytes_per_column;
       };
       const std::int64_t here = offset(tile);
-      operand = {member.data + here, step, offset(next) - here, member.dtype, member.stream};
+      operand = {member.data + here, distance, offset(next) - here, member.dtype, member.stream};
     }
   }
 }
@@ -116,7 +117,8 @@ void RowGrid::copy(const Member& member, const Window& window, const cpu::Operan
   const Axes& inner = member.inner;
   for (std::int64_t done = 0; done < count;) {
     const std::int64_t length = std::min(count - done, inner.run() - (first + done) % inner.run());
-    const Plane tensor{row + inner.offset(first + done), member.outer.step(), inner.step()};
+    const Plane tensor{row + inner.offset(first + done), member.outer.inner_stride(),
+                       inner.inner_stride()};
     const Plane scratch{buffer.data + done * member.size, buffer.stride, member.size};
     const bool reads = member.role != Role::kOutput;
     copy_plane(reads ? tensor : scratch, reads ? scratch : tensor, rows, length, member.size);

@@ -1,7 +1,7 @@
 #pragma once
 
 // The kernels that row operators share. Each works on one tile, under FloatMode, with the active
-// target's code. Arrays of partials have one entry for each row of the tile.
+// instruction set's code. Arrays of partials have one entry for each row of the tile.
 
 #include <cstdint>
 
@@ -24,8 +24,8 @@ struct SumOperands {
 void measure_moments(const SumOperands& x, bool centered, Extent extent, RowPartial* partials);
 
 /// Fills in the complete states of a tile that holds whole rows.
-void settle_norms(const SumOperands& x, bool centered, double epsilon, Extent extent,
-                  RowStates states);
+void finalize_norms(const SumOperands& x, bool centered, double epsilon, Extent extent,
+                    RowStates states);
 
 /// The moments of a row of the tile whose values are tiny, huge, constant or not finite.
 Moments careful_moments(const SumOperands& x, bool centered, Extent extent, std::int64_t row);

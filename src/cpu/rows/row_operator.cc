@@ -25,9 +25,9 @@ void mark_incomplete(RowStates states, std::int64_t rows) {
 
 void merge(RowPartial& total, const RowPartial& slice) {
   if (slice.moments.count > 0) total.moments.merge(slice.moments);
-  for (std::size_t branch = 0; branch < total.peaks.size(); ++branch) {
-    const float peak = slice.peaks[branch];
-    if (peak > total.peaks[branch] || std::isnan(peak)) total.peaks[branch] = peak;
+  for (std::size_t branch = 0; branch < total.absmaxes.size(); ++branch) {
+    const float absmax = slice.absmaxes[branch];
+    if (absmax > total.absmaxes[branch] || std::isnan(absmax)) total.absmaxes[branch] = absmax;
   }
 }
 
@@ -130,7 +130,7 @@ class RowRunner {
     const bool empty = grid_.columns() == 0;
     if (sliced || empty) mark_incomplete(states, rows);
     if (!sliced) open(tile, row, rows, 0, scratch);
-    if (reduces_ && (sliced || empty || !op_.settle(tile, states))) {
+    if (reduces_ && (sliced || empty || !op_.finalize(tile, states))) {
       reduce(states, rows, [&](int pass, RowPartial* totals) {
         if (empty) return;
         if (!sliced) return op_.measure(pass, tile, states, totals);
@@ -202,7 +202,7 @@ void RowOperator::run(const Checker& check, const TensorType& input, const Conte
          });
 }
 
-bool RowOperator::settle(const Tile& tile, RowStates states) const {
+bool RowOperator::finalize(const Tile& tile, RowStates states) const {
   mark_incomplete(states, tile.extent.rows);
   return false;
 }

@@ -21,7 +21,7 @@ class RowOperator {
 
   /// The quick way for a tile that holds whole rows. Returns true if it has filled in every state.
   /// Otherwise the rows that it has marked incomplete take the passes below.
-  virtual bool settle(const Tile& tile, cpu::RowStates states) const;
+  virtual bool finalize(const Tile& tile, cpu::RowStates states) const;
   /// Fills in a partial for each row of the tile. Partials start as zeros, and states as the
   /// identity.
   virtual void measure(int /*pass*/, const Tile& /*tile*/, cpu::RowStates /*states*/,

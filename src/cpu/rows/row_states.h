@@ -20,13 +20,13 @@ inline constexpr std::int64_t kSliceColumns = 16384;
 /// What one pass learns about a row, or about a slice of it.
 struct RowPartial {
   Moments moments;
-  std::array<float, 2> peaks;  ///< the largest magnitude in each quantized branch, or NaN
+  std::array<float, 2> absmaxes;  ///< the largest magnitude in each quantized branch, or NaN
 };
 
 /// What is known of a row once its partials are merged.
 struct RowState {
   Normalizer norm;
-  std::array<float, 2> multipliers;  ///< Q / peak; 0 makes every code 0
+  std::array<float, 2> multipliers;  ///< Q / absmax; 0 makes every quantized value 0
   std::array<float, 2> scalars;      ///< the row's own outputs: mean and variance, or the scales
   bool complete;                     ///< no further pass is needed
 };

@@ -11,7 +11,7 @@
 
 #include "cpu/rows/row_kernels.h"
 #include "cpu/rows/totals-inl.h"
-#include "cpu/simd/forms-inl.h"
+#include "cpu/simd/specialize-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
@@ -58,27 +58,27 @@ HWY_INLINE Options options_of(RowStates states, std::int64_t rows) {
 /// One row of x1 + x2 + bias, in float32. Later sweeps add again from the cache, which costs about
 /// as much as keeping the sum would, and needs no scratch. Reading also prefetches the next tile
 /// in order: its first half while this one is measured, and the rest while it is written.
-template <class Form, Phase kPhase>
+template <class Specialization, Phase kPhase>
 class RowSum {
  public:
-  HWY_INLINE RowSum(Form form, const SumOperands& x, Extent extent, std::int64_t row)
-      : form_(form),
+  HWY_INLINE RowSum(Specialization spec, const SumOperands& x, Extent extent, std::int64_t row)
+      : form_(spec),
         x1_(x.x1.row(row)),
         x2_(x.x2.row(row)),
         bias_(x.bias.row(row)),
         sum_(x.sum.row(row)),
-        row_bias_(form.has(kRowBias) ? x.row_bias[row] : 0),
+        row_bias_(spec.has(kRowBias) ? x.row_bias[row] : 0),
         fetched_(((kPhase == Phase::kWrite ? extent.rows : 0) - row) * (extent.columns / 2)) {}
 
   template <class At>
   HWY_INLINE Floats operator()(At at) const {
     const auto term = [&](const Operand& operand) ONEPASS_LAMBDA {
-      prefetch_ahead<typename Form::Data, 2>(at, operand, fetched_);
-      return load<typename Form::Data>(at, operand);
+      prefetch_ahead<typename Specialization::Data, 2>(at, operand, fetched_);
+      return load<typename Specialization::Data>(at, operand);
     };
     Floats sum = term(x1_);
     if (form_.has(kAdd)) sum = add(sum, term(x2_));
-    if (form_.has(kBias)) sum = add(sum, load<typename Form::Parameter>(at, bias_));
+    if (form_.has(kBias)) sum = add(sum, load<typename Specialization::Parameter>(at, bias_));
     if (form_.has(kRowBias)) sum = add(sum, row_bias_);
     return sum;
   }
@@ -86,11 +86,12 @@ class RowSum {
   /// Writes the sum, if that falls to this phase.
   template <class At>
   HWY_INLINE void keep(At at, Floats sum) const {
-    if (form_.has(kSum)) store<typename Form::Data>(at, sum_, sum, kPhase == Phase::kMeasure);
+    if (form_.has(kSum))
+      store<typename Specialization::Data>(at, sum_, sum, kPhase == Phase::kMeasure);
   }
 
  private:
-  Form form_;
+  Specialization form_;
   Operand x1_;
   Operand x2_;
   Operand bias_;
@@ -100,37 +101,38 @@ class RowSum {
 };
 
 /// One row of gamma + offset, where an absent gamma is 1, and of beta.
-template <class Form>
+template <class Specialization>
 class RowAffine {
  public:
-  HWY_INLINE RowAffine(Form form, const AffineOperands& affine, std::int64_t row)
-      : form_(form),
+  HWY_INLINE RowAffine(Specialization spec, const AffineOperands& affine, std::int64_t row)
+      : form_(spec),
         gamma_(affine.gamma.row(row)),
         beta_(affine.beta.row(row)),
         offset_(affine.gamma_offset) {}
 
   template <class At>
   HWY_INLINE Floats gamma(At at) const {
-    const Floats gamma = form_.has(kGamma) ? load<typename Form::Parameter>(at, gamma_) : splat(1);
+    const Floats gamma =
+        form_.has(kGamma) ? load<typename Specialization::Parameter>(at, gamma_) : splat(1);
     return form_.has(kOffset) ? add(gamma, offset_) : gamma;
   }
 
   template <class At>
   HWY_INLINE Floats beta(At at) const {
-    return load<typename Form::Parameter>(at, beta_);
+    return load<typename Specialization::Parameter>(at, beta_);
   }
 
  private:
-  Form form_;
+  Specialization form_;
   Operand gamma_;
   Operand beta_;
   float offset_;
 };
 
 /// Pass a local copy of the Normalizer, so that it stays in registers across stores.
-template <class Form>
-HWY_INLINE Floats normalized(Form form, Floats x, const Normalizer& norm) {
-  if (!form.has(kMove)) return mul(x, norm.gain);
+template <class Specialization>
+HWY_INLINE Floats normalized(Specialization spec, Floats x, const Normalizer& norm) {
+  if (!spec.has(kMove)) return mul(x, norm.gain);
   return mul_add(mul_sub(x, norm.prescale, norm.mean), norm.gain, norm.shift);
 }
 

@@ -20,42 +20,43 @@ namespace {
 
 constexpr Options kCentered = kFirstFreeOption;
 
-/// Choosing a pivot costs a row of up to so many steps a good part of what summing it does.
-constexpr std::int64_t kStepsWithoutPivot = 8;
+/// Choosing a pivot costs a row of up to so many chunks a good part of what summing it does.
+constexpr std::int64_t kChunksWithoutPivot = 8;
 
-/// A row's pivot is the mean of its first step.
-template <class Form>
-HWY_INLINE void choose_pivots(Form form, const SumOperands& x, Extent extent,
+/// A row's pivot is the mean of its first chunk.
+template <class Specialization>
+HWY_INLINE void choose_pivots(Specialization spec, const SumOperands& x, Extent extent,
                               RowTotals<Sum>& pivots) {
-  const Extent head{extent.rows, std::min(extent.columns, step())};
+  const Extent head{extent.rows, std::min(extent.columns, chunk())};
 
   sweep_tile(head, [&](std::int64_t row, auto positions) ONEPASS_LAMBDA {
-    const RowSum<Form, Phase::kMeasure> source(form, x, extent, row);
+    const RowSum<Specialization, Phase::kMeasure> source(spec, x, extent, row);
     sweep(positions, [&](auto at) ONEPASS_LAMBDA {
       pivots.add(row, positions, joined(positions, inside(at, source(at))));
     });
   });
-  pivots.fold(extent.rows);
+  pivots.reduce(extent.rows);
   divide_pivots(head, pivots);
 }
 
-template <class Form>
-HWY_NOINLINE void sum_rows(Form form, const SumOperands& operands, Extent extent, TileSums& tile) {
+template <class Specialization>
+HWY_NOINLINE void sum_rows(Specialization spec, const SumOperands& operands, Extent extent,
+                           TileSums& tile) {
   const SumOperands x = operands;  // A copy, which no store can change.
   // Hidden from the compiler, so that the subtraction stays on the multiply-add units, which the
   // widening and the sums leave half idle.
   const volatile float hidden_one = 1;
   const float one = hidden_one;
-  const bool centered = form.has(kCentered);
+  const bool centered = spec.has(kCentered);
   // Narrow rows start from a pivot of 0, which is near enough for most, and may move it once more.
-  const bool narrow = extent.columns <= kStepsWithoutPivot * step();
+  const bool narrow = extent.columns <= kChunksWithoutPivot * chunk();
   for (std::int64_t row = 0; centered && narrow && row < extent.rows; row += lanes()) {
     tile.pivots.set(row, hn::Zero(F32()));
   }
-  if (centered && !narrow) choose_pivots(form, x, extent, tile.pivots);
+  if (centered && !narrow) choose_pivots(spec, x, extent, tile.pivots);
   for (int moves = narrow ? 2 : 1;; --moves) {
-    sweep_tile(extent, kStepsPerBlock, [&](std::int64_t row, auto positions) ONEPASS_LAMBDA {
-      const RowSum<Form, Phase::kMeasure> source(form, x, extent, row);
+    sweep_tile(extent, kChunksPerBlock, [&](std::int64_t row, auto positions) ONEPASS_LAMBDA {
+      const RowSum<Specialization, Phase::kMeasure> source(spec, x, extent, row);
       const float pivot = centered ? tile.pivots[row] : 0;
       Floats sum = splat(-0.0F);
       Floats squares = splat(0);
@@ -69,36 +70,36 @@ HWY_NOINLINE void sum_rows(Form form, const SumOperands& operands, Extent extent
       if (centered) tile.sums.add(row, positions, joined(positions, sum));
       tile.squares.add(row, positions, joined(positions, squares));
     });
-    tile.squares.fold(extent.rows);
+    tile.squares.reduce(extent.rows);
     if (!centered) return;
-    tile.sums.fold(extent.rows);
+    tile.sums.reduce(extent.rows);
     if (moves == 0 || !move_far_pivots(extent, tile)) return;
   }
 }
 
 void sum_tile(const SumOperands& x, bool centered, Extent extent, TileSums& tile) {
-  with_form<Variant<0>, Variant<kCentered>, Variant<kAdd, kSum | kBias>,
-            Variant<kAdd | kCentered, kSum | kBias>, Variant<kRowBias | kCentered>>(
+  specialize<Variant<0>, Variant<kCentered>, Variant<kAdd, kSum | kBias>,
+             Variant<kAdd | kCentered, kSum | kBias>, Variant<kRowBias | kCentered>>(
       options_of(x, Phase::kMeasure) | option_if(centered, kCentered),
       {x.x1.dtype, x.x2.dtype, x.sum.dtype}, {x.bias.dtype},
-      [&](auto form) ONEPASS_LAMBDA { sum_rows(form, x, extent, tile); });
+      [&](auto spec) ONEPASS_LAMBDA { sum_rows(spec, x, extent, tile); });
 }
 
-using AnyRow = RowSum<Form<AnyOptions, Mixed, Mixed>, Phase::kMeasure>;
+using AnyRow = RowSum<Specialization<AnyOptions, Mixed, Mixed>, Phase::kMeasure>;
 
 HWY_NOINLINE Moments careful_block(const AnyRow& source, std::int64_t first, std::int64_t last,
                                    bool centered) {
-  Ints peaks = ints(0);
+  Ints absmaxes = ints(0);
   sweep(first, last,
-        [&](auto at) ONEPASS_LAMBDA { peaks = raise_peak(peaks, inside(at, source(at))); });
-  const double peak = peak_of(peaks);
+        [&](auto at) ONEPASS_LAMBDA { absmaxes = raise_absmax(absmaxes, inside(at, source(at))); });
+  const double absmax = absmax_of(absmaxes);
   const auto count = static_cast<double>(last - first);
-  if (peak == 0) return {count, 0, 0};
-  if (!std::isfinite(peak)) {
+  if (absmax == 0) return {count, 0, 0};
+  if (!std::isfinite(absmax)) {
     constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
-    return centered ? Moments{count, kNaN, kNaN} : Moments{count, 0, peak};
+    return centered ? Moments{count, kNaN, kNaN} : Moments{count, 0, absmax};
   }
-  const int exponent = std::clamp(std::ilogb(peak), -126, 126);
+  const int exponent = std::clamp(std::ilogb(absmax), -126, 126);
   const float scale = std::ldexp(1.0F, -exponent);
   BlockSums sums{.count = count, .scale = scale, .pivot = 0, .sum = 0, .squares = 0};
   // The first round finds the mean roughly, the second to the last bit; the third sums about it.
@@ -120,8 +121,8 @@ HWY_NOINLINE Moments careful_block(const AnyRow& source, std::int64_t first, std
 Moments careful_row(const SumOperands& x, bool centered, Extent extent, std::int64_t row) {
   const AnyRow source({options_of(x, Phase::kMeasure)}, x, extent, row);
   Moments total{};
-  for (std::int64_t first = 0; first < extent.columns; first += kStepsPerBlock * step()) {
-    const std::int64_t last = std::min(extent.columns, first + kStepsPerBlock * step());
+  for (std::int64_t first = 0; first < extent.columns; first += kChunksPerBlock * chunk()) {
+    const std::int64_t last = std::min(extent.columns, first + kChunksPerBlock * chunk());
     total.merge(careful_block(source, first, last, centered));
   }
   return total;
@@ -140,12 +141,12 @@ void measure_moments(const SumOperands& x, bool centered, Extent extent, RowPart
 }
 
 /// Extreme rows take the careful way.
-void settle_norms(const SumOperands& x, bool centered, double epsilon, Extent extent,
-                  RowStates states) {
+void finalize_norms(const SumOperands& x, bool centered, double epsilon, Extent extent,
+                    RowStates states) {
   TileSums tile;
   sum_tile(x, centered, extent, tile);
   for (std::int64_t first = 0; first < extent.rows; first += lanes()) {
-    const auto ordinary = settle_rows(tile, centered, epsilon, extent.columns, first, states);
+    const auto ordinary = finalize_rows(tile, centered, epsilon, extent.columns, first, states);
     if (HWY_LIKELY(all_rows(ordinary, first, extent.rows))) continue;
     set_complete(states, first, ordinary);
     for (std::int64_t row = first; row < std::min(first + lanes(), extent.rows); ++row) {
@@ -166,9 +167,9 @@ void measure_moments(const SumOperands& x, bool centered, Extent extent, RowPart
   ONEPASS_DISPATCH(measure_moments)(x, centered, extent, partials);
 }
 
-void settle_norms(const SumOperands& x, bool centered, double epsilon, Extent extent,
-                  RowStates states) {
-  ONEPASS_DISPATCH(settle_norms)(x, centered, epsilon, extent, states);
+void finalize_norms(const SumOperands& x, bool centered, double epsilon, Extent extent,
+                    RowStates states) {
+  ONEPASS_DISPATCH(finalize_norms)(x, centered, epsilon, extent, states);
 }
 
 Moments careful_moments(const SumOperands& x, bool centered, Extent extent, std::int64_t row) {

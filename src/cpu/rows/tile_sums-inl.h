@@ -21,7 +21,7 @@ struct TileSums {
   RowTotals<Sum> squares;
 };
 
-/// Turns the folded sums of so many columns into their means.
+/// Turns the reduced sums of so many columns into their means.
 HWY_INLINE void divide_pivots(Extent extent, RowTotals<Sum>& pivots) {
   const Vector share = hn::Set(F32(), 1 / static_cast<float>(extent.columns));
   for (std::int64_t row = 0; row < extent.rows; row += lanes()) {
@@ -47,8 +47,8 @@ inline HWY_NOINLINE bool move_far_pivots(Extent extent, TileSums& tile) {
 }
 
 /// norm_state for the vector of rows from `first` on. Returns those that float32 was enough for.
-HWY_INLINE hn::Mask<F32> settle_rows(const TileSums& tile, bool centered, double epsilon,
-                                     std::int64_t columns, std::int64_t first, RowStates states) {
+HWY_INLINE hn::Mask<F32> finalize_rows(const TileSums& tile, bool centered, double epsilon,
+                                       std::int64_t columns, std::int64_t first, RowStates states) {
   const Vector share = hn::Set(F32(), 1 / static_cast<float>(columns));
   const Vector pivot = centered ? tile.pivots.from(first) : hn::Zero(F32());
   const Vector sum = centered ? tile.sums.from(first) : hn::Zero(F32());

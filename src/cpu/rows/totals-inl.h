@@ -1,5 +1,5 @@
 // Reductions over all rows of a tile at once. Adding up the lanes of one row takes a chain of
-// shuffles; folding the rows together takes one shuffle and one addition a row.
+// shuffles; reducing the rows together takes one shuffle and one addition a row.
 
 #if defined(ONEPASS_CPU_TOTALS_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef ONEPASS_CPU_TOTALS_INL_H_
@@ -20,7 +20,7 @@ HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 
 /// A float32 accumulator takes at most this many terms. A slice has at most as many blocks.
-inline constexpr std::int64_t kStepsPerBlock = 32;
+inline constexpr std::int64_t kChunksPerBlock = 32;
 
 // Not ==, on which GCC 12 crashes for SVE.
 HWY_INLINE bool start_row(Wholes positions) { return positions.first <= 0; }
@@ -31,13 +31,13 @@ struct Sum {
 };
 
 /// The largest magnitude. Compared as integers, NaN beats everything.
-struct Peak {
+struct Absmax {
   static HWY_INLINE Vector combine(Vector a, Vector b) {
     return from_bits(hn::Max(bits_of(a), bits_of(b)));
   }
 };
 
-/// A vector for each row while a tile is swept, and a float for each once it is folded. Every row
+/// A vector for each row while a tile is swept, and a float for each once it is reduced. Every row
 /// is combined in the same order, so its bits do not depend on its place.
 template <class Kind>
 class RowTotals {
@@ -49,7 +49,7 @@ class RowTotals {
     hn::Store(more, F32(), of(row));
   }
 
-  HWY_NOINLINE void fold(std::int64_t rows) {
+  HWY_NOINLINE void reduce(std::int64_t rows) {
     const auto pairs = [](Vector a, Vector b) ONEPASS_LAMBDA {
       return Kind::combine(hn::ConcatEven(F32(), b, a), hn::ConcatOdd(F32(), b, a));
     };
@@ -67,7 +67,7 @@ class RowTotals {
     hn::Store(rest, F32(), of(0));
   }
 
-  /// Once folded: one row's total, all, and those of a vector of rows from a multiple of lanes()
+  /// Once reduced: one row's total, all, and those of a vector of rows from a multiple of lanes()
   /// on.
   HWY_INLINE float operator[](std::int64_t row) const {
     return data_[static_cast<std::size_t>(row)];
@@ -81,7 +81,7 @@ class RowTotals {
  private:
   HWY_INLINE float* of(std::int64_t row) { return data_.data() + row * lanes(); }
 
-  HWY_ALIGN std::array<float, kMaxTileRows * std::min<std::size_t>(kMaxStep, kLongestStep) / 4>
+  HWY_ALIGN std::array<float, kMaxTileRows * std::min<std::size_t>(kMaxChunk, kLongestChunk) / 4>
       data_;
 };
 
@@ -91,10 +91,12 @@ HWY_INLINE Vector joined(Wholes /*positions*/, Floats all) {
 }
 HWY_INLINE Vector joined(Short /*positions*/, Floats all) { return part<0>(all); }
 
-/// Raises a running peak to the magnitudes at one position.
-HWY_INLINE Ints raise_peak(Whole /*at*/, Ints peak, Floats all) { return raise_peak(peak, all); }
-HWY_INLINE Ints raise_peak(Short /*at*/, Ints peak, Floats all) {
-  return hn::Max(peak, magnitude_bits(part<0>(all)));
+/// Raises a running absolute maximum to the magnitudes at one position.
+HWY_INLINE Ints raise_absmax(Whole /*at*/, Ints absmax, Floats all) {
+  return raise_absmax(absmax, all);
+}
+HWY_INLINE Ints raise_absmax(Short /*at*/, Ints absmax, Floats all) {
+  return hn::Max(absmax, magnitude_bits(part<0>(all)));
 }
 
 /// Whether each lane lies from `low` to `high`; NaN does not.

@@ -11,7 +11,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cpu/simd/forms-inl.h"
+#include "cpu/simd/specialize-inl.h"
 #include "onepass/activation.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -7,7 +7,7 @@
 #include <hwy/foreach_target.h>
 
 #include "cpu/simd/convert.h"
-#include "cpu/simd/forms-inl.h"
+#include "cpu/simd/specialize-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {

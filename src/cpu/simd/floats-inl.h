@@ -69,9 +69,9 @@ HWY_INLINE Vector part(float value) {
   return hn::Set(F32(), value);
 }
 
-/// Elements in one vector, and in one Floats.
+/// Elements in one vector, and in a chunk: the four vectors of one Floats.
 HWY_INLINE std::int64_t lanes() { return static_cast<std::int64_t>(hn::Lanes(F32())); }
-HWY_INLINE std::int64_t step() {
+HWY_INLINE std::int64_t chunk() {
   std::int64_t elements = 4 * lanes();
 #if HWY_TARGET_IS_SVE
   // GCC 12 crashes on some comparisons with a multiple of the vector length that it can see.
@@ -79,7 +79,7 @@ HWY_INLINE std::int64_t step() {
 #endif
   return elements;
 }
-inline constexpr std::size_t kMaxStep = 4 * hn::MaxLanes(F32());
+inline constexpr std::size_t kMaxChunk = 4 * hn::MaxLanes(F32());
 
 template <class D>
 HWY_INLINE hn::Mask<D> first_lanes(D d, std::int64_t count) {
@@ -136,15 +136,16 @@ HWY_INLINE float sum_of(Floats all) {
       F32(), hn::Add(hn::Add(part<0>(all), part<1>(all)), hn::Add(part<2>(all), part<3>(all))));
 }
 
-/// Raises a running peak to the magnitudes in `all`. Compared as integers, NaN beats everything.
-HWY_INLINE Ints raise_peak(Ints peak, Floats all) {
-  return hn::Max(peak,
+/// Raises a running absolute maximum to the magnitudes in `all`. Compared as integers, NaN beats
+/// everything.
+HWY_INLINE Ints raise_absmax(Ints absmax, Floats all) {
+  return hn::Max(absmax,
                  hn::Max(hn::Max(magnitude_bits(part<0>(all)), magnitude_bits(part<1>(all))),
                          hn::Max(magnitude_bits(part<2>(all)), magnitude_bits(part<3>(all)))));
 }
 
-HWY_INLINE float peak_of(Ints peak) {
-  return hwy::BitCastScalar<float>(hn::ReduceMax(I32(), peak));
+HWY_INLINE float absmax_of(Ints absmax) {
+  return hwy::BitCastScalar<float>(hn::ReduceMax(I32(), absmax));
 }
 
 /// c[0] + c[1] x + c[2] x^2 + ..., by Horner's rule.

@@ -1,4 +1,4 @@
-// The three float formats in memory. Each reads and writes one whole step, at any alignment.
+// The three float formats in memory. Each reads and writes one whole chunk, at any alignment.
 // Widening is exact. Narrowing rounds to nearest even, overflows to infinity and keeps the quiet
 // NaNs that arithmetic makes.
 
@@ -36,22 +36,22 @@ struct Float32 {
   }
 
   static HWY_INLINE Floats read(const std::byte* from) {
-    return floats(widen(from), widen(from + step()), widen(from + 2 * step()),
-                  widen(from + 3 * step()));
+    return floats(widen(from), widen(from + chunk()), widen(from + 2 * chunk()),
+                  widen(from + 3 * chunk()));
   }
 
   static HWY_INLINE void write(Floats all, std::byte* to, bool stream) {
     put(part<0>(all), to, stream);
-    put(part<1>(all), to + step(), stream);
-    put(part<2>(all), to + 2 * step(), stream);
-    put(part<3>(all), to + 3 * step(), stream);
+    put(part<1>(all), to + chunk(), stream);
+    put(part<2>(all), to + 2 * chunk(), stream);
+    put(part<3>(all), to + 3 * chunk(), stream);
   }
 };
 
-/// The code of a magnitude in an IEEE-like format with denormals, rounded to nearest even. The
+/// The encoding of a magnitude in an IEEE-like format with denormals, rounded to nearest even. The
 /// magnitude must be finite and below 2^64.
 template <int kMantissaBits, int kBias>
-HWY_INLINE Ints small_float_code(Vector magnitude) {
+HWY_INLINE Ints small_float_bits(Vector magnitude) {
   constexpr int kDropped = 23 - kMantissaBits;
   constexpr int kSmallestExponent = 127 + 1 - kBias;
   const Ints binade = bits_of(hn::Max(from_bits(hn::And(bits_of(magnitude), ints(0x7F800000))),
@@ -82,7 +82,7 @@ struct Format16 {
 
   static HWY_INLINE void write(Floats all, std::byte* to, bool stream) {
     put(Codec::narrow(part<0>(all), part<1>(all)), to, stream);
-    put(Codec::narrow(part<2>(all), part<3>(all)), to + step(), stream);
+    put(Codec::narrow(part<2>(all), part<3>(all)), to + chunk(), stream);
   }
 };
 
@@ -103,9 +103,9 @@ struct Float16 : Format16<Float16> {
   static HWY_INLINE hn::Vec<I16> narrow(Vector first, Vector second) {
     const auto one = [](Vector vector) ONEPASS_LAMBDA {
       const Vector limited = hn::Min(hn::Abs(vector), hn::Set(F32(), 0x1p16F));
-      const Ints code = hn::IfThenElse(hn::RebindMask(I32(), hn::IsNaN(vector)), ints(0x7E00),
-                                       small_float_code<10, 15>(limited));
-      return hn::Or(code, hn::ShiftLeft<15>(hn::BroadcastSignBit(bits_of(vector))));
+      const Ints encoding = hn::IfThenElse(hn::RebindMask(I32(), hn::IsNaN(vector)), ints(0x7E00),
+                                           small_float_bits<10, 15>(limited));
+      return hn::Or(encoding, hn::ShiftLeft<15>(hn::BroadcastSignBit(bits_of(vector))));
     };
     return hn::OrderedDemote2To(I16(), one(first), one(second));
   }
@@ -170,7 +170,7 @@ struct BFloat16 : Format16<BFloat16> {
     return hn::BitCast(U16(), hn::Per4LaneBlockShuffle<3, 1, 2, 0>(hn::BitCast(u64, rounded)));
 #else
 #if ONEPASS_AVX512
-    // Not worth a target of its own. The compiler does not know of the instruction here.
+    // Not worth an instruction set of its own. The compiler does not know of the instruction here.
     if (HWY_LIKELY(rounds_to_bfloat16.load(std::memory_order_relaxed))) {
       hn::Vec<U16> both;
       asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both.raw) : "v"(first.raw), "v"(second.raw));

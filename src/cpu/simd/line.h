@@ -15,7 +15,7 @@ class Line {
   /// From the element that lies `offset` bytes past the tensor's first.
   Line(const ConstTensor& tensor, std::int64_t offset)
       : data_(bytes_of(tensor) + offset),
-        step_(tensor.stride(-1) * size_of(tensor.dtype)),
+        stride_(tensor.stride(-1) * size_of(tensor.dtype)),
         dtype_(tensor.dtype) {}
 
   /// From the element at this index of a tensor with three axes.
@@ -29,7 +29,7 @@ class Line {
 
  private:
   std::byte* data_;
-  std::int64_t step_;  ///< in bytes
+  std::int64_t stride_;  ///< in bytes
   DType dtype_;
 };
 

@@ -10,8 +10,9 @@
 
 namespace onepass::cpu {
 
-/// No target's step is longer (512-bit vectors). Tables that kernels read have this much padding.
-inline constexpr std::int64_t kLongestStep = 64;
+/// No instruction set's chunk is longer (512-bit vectors). Tables that kernels read have this much
+/// padding.
+inline constexpr std::int64_t kLongestChunk = 64;
 
 struct Extent {
   std::int64_t rows;

@@ -91,7 +91,7 @@ HWY_INLINE Vector read_some(const std::byte* from, std::int64_t count) {
   if constexpr (Format::kSize == 4) {
     return load_floats(from, count);
   } else {
-    HWY_ALIGN std::byte buffer[kMaxStep];  // NOLINT(modernize-avoid-c-arrays)
+    HWY_ALIGN std::byte buffer[kMaxChunk];  // NOLINT(modernize-avoid-c-arrays)
     hn::Store(load_halves(from, count), HalfU16(), as<std::uint16_t>(buffer));
     return Format::widen(buffer);
   }

@@ -4,19 +4,20 @@
 
 namespace onepass::cpu {
 
-/// What a row's codes are multiplied by to restore it, and what its values are to make the codes.
+/// The factors that restore a quantized row, and that quantize it.
 struct RowScale {
   float scale;
-  float multiplier;  ///< 0 makes every code 0
+  float multiplier;  ///< 0 makes every quantized value 0
 };
 
-/// For a row whose largest magnitude is `peak`, in a format whose largest code is `largest`.
-inline RowScale row_scale(double peak, double largest) {
-  if (!(peak <= std::numeric_limits<float>::max())) {
+/// For a row whose largest magnitude is `absmax`, in a format whose largest quantized value is
+/// `largest`.
+inline RowScale row_scale(double absmax, double largest) {
+  if (!(absmax <= std::numeric_limits<float>::max())) {
     return {std::numeric_limits<float>::quiet_NaN(), 0};
   }
-  if (peak < 1e-30) return {0, 0};
-  return {static_cast<float>(peak / largest), static_cast<float>(largest / peak)};
+  if (absmax < 1e-30) return {0, 0};
+  return {static_cast<float>(absmax / largest), static_cast<float>(largest / absmax)};
 }
 
 }  // namespace onepass::cpu

@@ -96,7 +96,7 @@ HWY_INLINE Floats load(Short at, const Operand& operand) {
   return floats(load_vector<Format>(at, operand), zero, zero, zero);
 }
 
-/// One step of a kernel's own float32 table, which is padded to whole steps.
+/// One chunk of a kernel's own float32 table, which is padded to whole chunks.
 HWY_INLINE Floats load_table(const float* from) {
   return Float32::read(reinterpret_cast<const std::byte*>(from));
 }
@@ -126,21 +126,21 @@ HWY_INLINE void store(Short at, const Operand& operand, Floats all, bool /*strea
   store_vector<Format>(at, operand, part<0>(all));
 }
 
-/// Whether sweep_output moves the whole steps of an output's rows onto cache lines.
+/// Whether sweep_output moves the whole chunks of an output's rows onto cache lines.
 HWY_INLINE bool shifts_rows(const Operand& y, Extent extent) {
   const std::intptr_t bits = reinterpret_cast<std::intptr_t>(y.data) | y.stride;
-  return extent.columns >= 4 * kLongestStep && bits % kCacheLine != 0 &&
+  return extent.columns >= 4 * kLongestChunk && bits % kCacheLine != 0 &&
          (bits & (size_in<Mixed>(y.dtype) - 1)) == 0;
 }
 
 /// Whether an output asks to bypass the cache, and the addresses of its rows allow it.
 HWY_INLINE bool can_stream(const Operand& operand) {
   return operand.stream &&
-         (reinterpret_cast<std::intptr_t>(operand.data) | operand.stride) % step() == 0;
+         (reinterpret_cast<std::intptr_t>(operand.data) | operand.stride) % chunk() == 0;
 }
 
 /// Like sweep_tile, for a kernel that writes `y` and whose positions are independent. A wide row
-/// that starts inside a cache line begins with Shorts, so that its whole steps can stream and none
+/// that starts inside a cache line begins with Shorts, so that its whole chunks can stream and none
 /// of their stores is split.
 template <class Format, class Body>
 HWY_INLINE void sweep_output(Extent extent, const Operand& y, const Body& body) {
@@ -149,9 +149,9 @@ HWY_INLINE void sweep_output(Extent extent, const Operand& y, const Body& body) 
   const auto wholes_of = [&](const std::byte* row) ONEPASS_LAMBDA {
     const auto address = reinterpret_cast<std::intptr_t>(row);
     const std::int64_t head = shifts ? (-address & (kCacheLine - 1)) / size : 0;
-    return Wholes{head, extent.columns - (extent.columns - head) % step()};
+    return Wholes{head, extent.columns - (extent.columns - head) % chunk()};
   };
-  for (std::int64_t row = 0; row < extent.rows && extent.columns >= step(); ++row) {
+  for (std::int64_t row = 0; row < extent.rows && extent.columns >= chunk(); ++row) {
     const Wholes wholes = wholes_of(y.row(row).data);
     if (shifts && y.stream) {
       // Shorts go through the cache, and the streamed stores would wait for their lines.
@@ -177,7 +177,7 @@ HWY_INLINE void sweep_output(Extent extent, const Operand& y, const Body& body) 
 template <class Format, int kSweeps = 1, class At>
 HWY_INLINE void prefetch_ahead(At at, const Operand& operand, std::int64_t first = 0) {
   const std::int64_t size = size_in<Format>(operand.dtype);
-  const std::int64_t bytes = std::is_same_v<At, Whole> ? step() * size / kSweeps : 1;
+  const std::int64_t bytes = std::is_same_v<At, Whole> ? chunk() * size / kSweeps : 1;
   for (std::int64_t line = 0; line < bytes; line += kCacheLine) {
     // To the second level: the first is too small to hold a tile beside the next.
     __builtin_prefetch(

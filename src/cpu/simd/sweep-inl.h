@@ -17,12 +17,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 
-/// A position in a row with step() elements at it.
+/// A position in a row with chunk() elements at it.
 struct Whole {
   std::int64_t index;
 };
 
-/// The last position of a row, with 0 < count < step() elements. Loads give zeros past them, and
+/// The last position of a row, with 0 < count < chunk() elements. Loads give zeros past them, and
 /// stores stop at them.
 struct Tail {
   std::int64_t index;
@@ -40,7 +40,8 @@ struct Short {
 template <class Body>
 HWY_INLINE void sweep(std::int64_t first, std::int64_t last, const Body& body) {
   std::int64_t index = first;
-  for (const std::int64_t stop = last - step(); index <= stop; index += step()) body(Whole{index});
+  for (const std::int64_t stop = last - chunk(); index <= stop; index += chunk())
+    body(Whole{index});
   if (index < last) body(Tail{index, last - index});
 }
 
@@ -52,30 +53,30 @@ struct Wholes {
 
 template <class Body>
 HWY_INLINE void sweep(Wholes positions, const Body& body) {
-  for (auto index = positions.first; index < positions.last; index += step()) body(Whole{index});
+  for (auto index = positions.first; index < positions.last; index += chunk()) body(Whole{index});
 }
 template <class Body>
 HWY_INLINE void sweep(Short position, const Body& body) {
   body(position);
 }
 
-/// Calls body(row, position) for the Shorts that follow each row's whole steps. It goes column by
+/// Calls body(row, position) for the Shorts that follow each row's whole chunks. It goes column by
 /// column, so that a narrow row costs only its vectors.
 template <class Body>
 HWY_INLINE void sweep_ends(Extent extent, const Body& body) {
-  for (auto index = extent.columns - extent.columns % step(); index < extent.columns;
+  for (auto index = extent.columns - extent.columns % chunk(); index < extent.columns;
        index += lanes()) {
     const Short position{index, std::min(lanes(), extent.columns - index)};
     for (std::int64_t row = 0; row < extent.rows; ++row) body(row, position);
   }
 }
 
-/// Covers a tile with calls of body(row, positions), for Wholes of up to `run` steps or a Short.
+/// Covers a tile with calls of body(row, positions), for Wholes of up to `run` chunks or a Short.
 template <class Body>
 HWY_INLINE void sweep_tile(Extent extent, std::int64_t run, const Body& body) {
-  const std::int64_t whole = extent.columns - extent.columns % step();
-  for (std::int64_t first = 0; first < whole; first += run * step()) {
-    const Wholes positions{first, std::min(whole, first + run * step())};
+  const std::int64_t whole = extent.columns - extent.columns % chunk();
+  for (std::int64_t first = 0; first < whole; first += run * chunk()) {
+    const Wholes positions{first, std::min(whole, first + run * chunk())};
     for (std::int64_t row = 0; row < extent.rows; ++row) body(row, positions);
   }
   sweep_ends(extent, body);

@@ -69,14 +69,15 @@ TEST(Plan, OutputsTooLargeForTheCacheHaveTheSameBits) {
     const auto run = [&](std::int64_t count) {
       const ConstTensor x(row.view().data, dtype, {count, width}, {0, 1});
       const auto types = infer_add_rms_norm_dynamic_quant({x, x, row.view()});
-      const Guarded codes(Array(types.y1), Layout::kAtStart);
+      const Guarded quantized(Array(types.y1), Layout::kAtStart);
       const Guarded y3(Array(types.y3), Layout::kAtStart);
       const Guarded y4(Array(types.y4), Layout::kAtStart);
       const Guarded sum(Array(types.x), Layout::kAtStart);
       Array scale(types.scale1);
       add_rms_norm_dynamic_quant(
-          {x, x, row.view()}, {codes.view(), {}, y3.view(), y4.view(), sum.view(), scale.view()});
-      Arrays results{codes.read(), y3.read(), y4.read(), sum.read()};
+          {x, x, row.view()},
+          {quantized.view(), {}, y3.view(), y4.view(), sum.view(), scale.view()});
+      Arrays results{quantized.read(), y3.read(), y4.read(), sum.read()};
       add_layer_norm({x, x, row.view(), row.view()}, {y4.view(), sum.view()});
       results.push_back(y4.read());
       gated_activation({.x = x, .up = x}, y4.view(), {Activation::kSilu});

@@ -40,7 +40,7 @@ class Array {
   Tensor view() { return {bytes_.data(), type_}; }
   ConstTensor view() const { return {bytes_.data(), type_}; }
 
-  /// The elements; 8-bit floats give their codes.
+  /// The elements; 8-bit floats give their bits.
   Values values() const;
   /// The elements repeated to a shape that they broadcast to. An absent array gives `fill`.
   Values broadcast(const Shape& shape, double fill) const;

@@ -103,9 +103,10 @@ struct Cell {
 }  // namespace
 
 Values through_int8(Values row) {
-  double peak = 0;
-  for (const double value : row) peak = std::max(peak, std::abs(value));
-  for (double& value : row) value = peak == 0 ? 0 : std::nearbyint(value * 127 / peak) * peak / 127;
+  double absmax = 0;
+  for (const double value : row) absmax = std::max(absmax, std::abs(value));
+  for (double& value : row)
+    value = absmax == 0 ? 0 : std::nearbyint(value * 127 / absmax) * absmax / 127;
   return row;
 }
 

@@ -119,9 +119,9 @@ double activation_reference(Activation activation, double x) {
   }
 }
 
-Values decode_codes(const Array& codes, QuantType type) {
+Values decode_quantized(const Array& quantized, QuantType type) {
   Values values;
-  for (const double stored : codes.values()) {
+  for (const double stored : quantized.values()) {
     const auto code = static_cast<int>(stored);
     if (type == QuantType::kInt4) {
       for (const int nibble : {code % 16, code / 16})
@@ -149,48 +149,48 @@ Values rotated(const Values& rows, std::int64_t width, bool magnitudes) {
   return result;
 }
 
-void check_codes(const Array& codes, const Array& scales, QuantType type, const Values& y,
-                 const Values& beta, const Values& smooth) {
+void check_quantized(const Array& quantized, const Array& scales, QuantType type, const Values& y,
+                     const Values& beta, const Values& smooth) {
   Values v;
   Values sizes;
   for (std::size_t i = 0; i < y.size(); ++i) {
     v.push_back((y[i] + beta[i]) * smooth[i]);
     sizes.push_back((std::abs(y[i]) + std::abs(beta[i])) * std::abs(smooth[i]));
   }
-  check_codes(codes, scales, type, v, sizes);
+  check_quantized(quantized, scales, type, v, sizes);
 }
 
-void check_codes(const Array& codes, const Array& scales, QuantType type, const Values& v,
-                 const Values& sizes) {
+void check_quantized(const Array& quantized, const Array& scales, QuantType type, const Values& v,
+                     const Values& sizes) {
   const Values grid = grid_of(type);
   const double limit = grid.back();
-  const Values actual = decode_codes(codes, type);
+  const Values actual = decode_quantized(quantized, type);
   const Values scale = scales.values();
   ASSERT_EQ(actual.size(), v.size());
   for (std::size_t row = 0; row < scale.size(); ++row) {
     const std::size_t width = v.size() / scale.size();
-    double peak = 0;
+    double absmax = 0;
     double uncancelled = 0;
     bool finite = true;
     for (std::size_t i = row * width; i < (row + 1) * width; ++i) {
       finite &= std::abs(v[i]) <= std::numeric_limits<float>::max();
-      peak = std::max(peak, std::abs(v[i]));
+      absmax = std::max(absmax, std::abs(v[i]));
       uncancelled = std::max(uncancelled, sizes[i]);
     }
-    if (!finite || peak < 1e-30) {
+    if (!finite || absmax < 1e-30) {
       ASSERT_TRUE(finite ? scale[row] == 0 : std::isnan(scale[row]))
           << "row " << row << ": " << scale[row];
-      const std::size_t size = codes.bytes().size() / scale.size();
+      const std::size_t size = quantized.bytes().size() / scale.size();
       ASSERT_EQ(
-          std::ranges::count(std::span(codes.bytes()).subspan(row * size, size), std::byte{0}),
+          std::ranges::count(std::span(quantized.bytes()).subspan(row * size, size), std::byte{0}),
           size)
           << "row " << row;
       continue;
     }
-    ASSERT_NEAR(scale[row], peak / limit, 4e-6 * uncancelled / limit) << "row " << row;
-    const double slack = 1e-5 * limit * uncancelled / peak;
+    ASSERT_NEAR(scale[row], absmax / limit, 4e-6 * uncancelled / limit) << "row " << row;
+    const double slack = 1e-5 * limit * uncancelled / absmax;
     for (std::size_t i = row * width; i < (row + 1) * width; ++i) {
-      const double exact = v[i] * limit / peak;
+      const double exact = v[i] * limit / absmax;
       ASSERT_TRUE(nearest(grid, exact - slack, false) <= actual[i] &&
                   actual[i] <= nearest(grid, exact + slack, true))
           << "code " << i << " is " << actual[i] << " for " << exact;

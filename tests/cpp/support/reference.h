@@ -29,19 +29,20 @@ NormReference norm_reference(const Values& x, std::int64_t width, bool centered,
 
 double activation_reference(Activation activation, double x);
 
-/// The values of stored codes.
-Values decode_codes(const Array& codes, QuantType type);
+/// Decodes stored quantized values.
+Values decode_quantized(const Array& quantized, QuantType type);
 
 /// Each row times the normalized Walsh-Hadamard matrix of each of its blocks. With `magnitudes`,
 /// times the absolute values of that matrix.
 Values rotated(const Values& rows, std::int64_t width, bool magnitudes = false);
 
-/// Holds the codes and scales of v to their bounds, which grow with the largest of a row's `sizes`.
-void check_codes(const Array& codes, const Array& scales, QuantType type, const Values& v,
-                 const Values& sizes);
+/// Holds the quantized values and scales of v to their bounds, which grow with the largest of a
+/// row's `sizes`.
+void check_quantized(const Array& quantized, const Array& scales, QuantType type, const Values& v,
+                     const Values& sizes);
 
-/// Holds the codes and scales of v = (y + beta) * smooth to their bounds.
-void check_codes(const Array& codes, const Array& scales, QuantType type, const Values& y,
-                 const Values& beta, const Values& smooth);
+/// Holds the quantized values and scales of v = (y + beta) * smooth to their bounds.
+void check_quantized(const Array& quantized, const Array& scales, QuantType type, const Values& y,
+                     const Values& beta, const Values& smooth);
 
 }  // namespace onepass::testing

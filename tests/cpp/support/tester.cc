@@ -115,7 +115,7 @@ void test_variations(const Scenario& scenario, const std::vector<Arrays>& expect
 
 Arrays run_plainly(const Scenario& scenario) { return run(scenario, {}); }
 
-void for_each_target(const std::function<void()>& body) {
+void for_each_instruction_set(const std::function<void()>& body) {
   const InstructionSet& before = active_instruction_set();
   for (const InstructionSet* set : supported_instruction_sets()) {
     SCOPED_TRACE(set->name);
@@ -125,12 +125,12 @@ void for_each_target(const std::function<void()>& body) {
   cap_instruction_set(before.name);
 }
 
-void test_targets(const Scenario& scenario) {
-  for_each_target([&] { run_bases(scenario); });
+void test_instruction_sets(const Scenario& scenario) {
+  for_each_instruction_set([&] { run_bases(scenario); });
 }
 
 void test_everywhere(const Scenario& scenario) {
-  for_each_target([&] { test_variations(scenario, run_bases(scenario)); });
+  for_each_instruction_set([&] { test_variations(scenario, run_bases(scenario)); });
 }
 
 void expect_rows_as_if_alone(const Scenario& scenario) {
@@ -141,7 +141,7 @@ void expect_rows_as_if_alone(const Scenario& scenario) {
     view.shape = view.shape.with(0, 1);
     return view;
   };
-  for_each_target([&] {
+  for_each_instruction_set([&] {
     Arrays alone(scenario.outputs.begin(), scenario.outputs.end());
     for (std::int64_t row = 0; row < scenario.inputs[0].shape()[0]; ++row) {
       Inputs in;

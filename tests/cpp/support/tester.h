@@ -35,17 +35,17 @@ struct Scenario {
 Arrays run_plainly(const Scenario& scenario);
 
 /// Runs and checks on every target, with each tensor ending at a guard page.
-void test_targets(const Scenario& scenario);
+void test_instruction_sets(const Scenario& scenario);
 
-/// test_targets, and on each target the same bits in every layout, in place, and at several thread
-/// counts and cache sizes, with inputs and the bytes around outputs untouched.
+/// test_instruction_sets, and on each target the same bits in every layout, in place, and at
+/// several thread counts and cache sizes, with inputs and the bytes around outputs untouched.
 void test_everywhere(const Scenario& scenario);
 
 /// On every target, each row of the matrices must give the same bits when it is the only one.
 void expect_rows_as_if_alone(const Scenario& scenario);
 
 /// Calls `body` with each of this machine's targets active.
-void for_each_target(const std::function<void()>& body);
+void for_each_instruction_set(const std::function<void()>& body);
 
 /// Every length up to two steps of the widest vectors and a little more, so every tail.
 std::vector<std::int64_t> tail_lengths();

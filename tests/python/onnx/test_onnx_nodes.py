@@ -15,7 +15,7 @@ from helpers import assert_same_bits, normal, run_python
 from onnx_helpers import assert_agree, model_of, random_inputs, relative_error, session
 
 X, OTHER, GAMMA = normal((3, 4, 8)), normal((3, 4, 8), seed=1), normal(8, seed=2)
-CODES, SCALES = onepass.dynamic_quant(X)
+QUANTIZED, SCALES = onepass.dynamic_quant(X)
 W, R, BIAS = normal((12, 8), seed=3), normal((12, 3), seed=4), normal(12, seed=5)
 LENGTHS = np.array([3, 1, 2, 3], np.int32)
 
@@ -95,12 +95,12 @@ CASES = {
         {"dst_type": "int4"},
         lambda: onepass.add_rms_norm_dynamic_quant(X, None, GAMMA, dst_type="int4")[::5],
     ),
-    "DynamicQuant": ({"x": X}, "y scale", {}, lambda: (CODES, SCALES)),
+    "DynamicQuant": ({"x": X}, "y scale", {}, lambda: (QUANTIZED, SCALES)),
     "Dequantize": (
-        {"y": CODES, "scale": SCALES},
+        {"y": QUANTIZED, "scale": SCALES},
         "x",
         {},
-        lambda: [onepass.dequantize(CODES, SCALES)],
+        lambda: [onepass.dequantize(QUANTIZED, SCALES)],
     ),
     "ToLayout": (
         {"x": X},
@@ -133,10 +133,10 @@ CASES = {
         lambda: onepass.dynamic_rnn_v2(X, W.T, R.T)[:3:2],
     ),
     "QuantizedLinear": (
-        {"y": CODES, "scale": SCALES, "weight": W, "bias": BIAS},
+        {"y": QUANTIZED, "scale": SCALES, "weight": W, "bias": BIAS},
         "result",
         {},
-        lambda: [onepass.QuantizedLinear(W, BIAS)(CODES, SCALES)],
+        lambda: [onepass.QuantizedLinear(W, BIAS)(QUANTIZED, SCALES)],
     ),
 }
 
@@ -198,14 +198,14 @@ CASES |= {
         lambda: [UP(X), GATE(X)],
     ),
     "QuantizedMLP": (
-        {"y": CODES, "scale": SCALES, "residual": OTHER, "smooth_scale": SIGNS}
+        {"y": QUANTIZED, "scale": SCALES, "residual": OTHER, "smooth_scale": SIGNS}
         | {**stored(UP, "up_{}"), **stored(GATE, "gate_{}"), **stored(DOWN, "down_{}")}
         | {"down_smooth_scale": onepass.smoothing_scale(12)},
         "result",
         {"rotate": 1, "activation": "silu"},
         lambda: [
             onepass.QuantizedMLP(UP, DOWN, activation="silu", gate=GATE)(
-                CODES, SCALES, residual=OTHER
+                QUANTIZED, SCALES, residual=OTHER
             )
         ],
     ),

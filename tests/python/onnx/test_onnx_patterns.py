@@ -17,8 +17,8 @@ NORM = """
     shifted = Add(mean_square, epsilon) root = Sqrt(shifted) $divide scaled = Mul($order)"""
 CENTRE = "mean = ReduceMean<keepdims=$keepdims>(s, axes) d = Sub(s, mean)"
 QUANTIZE = """
-    v{k} = Mul(scaled, smooth{k}) size{k} = Abs(v{k}) peak{k} = ReduceMax(size{k}, peak_axes)
-    exact{k} = Div(peak{k}, largest) scale{k} = Max(exact{k}, floor) ratio{k} = Div(v{k}, scale{k})
+    v{k} = Mul(scaled, smooth{k}) size{k} = Abs(v{k}) absmax{k} = ReduceMax(size{k}, absmax_axes)
+    exact{k} = Div(absmax{k}, largest) scale{k} = Max(exact{k}, floor) ratio{k} = Div(v{k}, scale{k})
     whole{k} = $round(ratio{k}) kept{k} = Clip(whole{k}, lowest, largest)
     q{k} = Cast<to=3>(kept{k})"""
 GELU = """
@@ -73,7 +73,7 @@ VECTORS = [
 CONSTANTS = {
     "exponent": [2.0, 4.0],
     "axes": [[-1], [2], [1], [1, 2]],
-    "peak_axes": [[-1], [1]],
+    "absmax_axes": [[-1], [1]],
     "epsilon": [1e-6, 1e-12, 1e-3, [0.5], np.full((1, 1, 1, 1), 0.5), np.arange(4.0)],
     "gamma": VECTORS,
     "beta": VECTORS,
@@ -194,7 +194,7 @@ def test_sixteen_bit_data_with_a_float32_gamma(code):
 
 
 @pytest.mark.parametrize(
-    "codes",
+    "quantized",
     [
         "y = QuantizeLinear<axis=0, output_dtype=3>(n, s)",
         "rows = Shape(s) z = ConstantOfShape<value=int8[1] {0}>(rows)"
@@ -202,8 +202,8 @@ def test_sixteen_bit_data_with_a_float32_gamma(code):
         "c = Unsqueeze(s, last) i = Reciprocal(c) v = Mul(n, i) w = Round(v) y = Cast<to=3>(w)",
     ],
 )
-def test_other_spellings_of_quantization(codes):
-    body = f"{RMS} a = Abs(n) peak = ReduceMax<keepdims=0>(a, last) s = Mul(peak, step) {codes}"
+def test_other_spellings_of_quantization(quantized):
+    body = f"{RMS} a = Abs(n) absmax = ReduceMax<keepdims=0>(a, last) s = Mul(absmax, step) {quantized}"
     model = model_of(
         "(float[N, 8] x) => (int8[N, 8] y, float[N] s)", body, 21, step=1 / 127, **SMALL
     )

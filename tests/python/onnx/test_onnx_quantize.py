@@ -197,14 +197,14 @@ def test_onnx_runtimes_int8_lstm_is_converted(per_channel, tmp_path, caplog):
 @pytest.mark.parametrize(
     "body",
     [
-        "y = com.microsoft.DynamicQuantizeMatMul(x, codes, step, zero, b)",
+        "y = com.microsoft.DynamicQuantizeMatMul(x, stored, step, zero, b)",
         """q, s, z = DynamicQuantizeLinear(x)
-        y = com.microsoft.MatMulIntegerToFloat(q, codes, s, step, z, zero, b)""",
+        y = com.microsoft.MatMulIntegerToFloat(q, stored, s, step, z, zero, b)""",
     ],
 )
 def test_onnx_runtimes_fused_int8_products_are_converted(body):
-    codes = np.random.default_rng(0).integers(0, 128, (40, 40), np.uint8)
-    model = graph(body, codes=codes, step=0.01, zero=np.uint8(70))
+    stored = np.random.default_rng(0).integers(0, 128, (40, 40), np.uint8)
+    model = graph(body, stored=stored, step=0.01, zero=np.uint8(70))
     model.opset_import.add(domain="com.microsoft", version=1)
     assert [node.op_type for node in quantized(model)[0].graph.node] == ["QuantizedLinear"]
 

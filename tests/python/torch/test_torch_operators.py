@@ -20,7 +20,7 @@ def plain(*shape):
     return torch.randn(shape)
 
 
-def codes(*shape):
+def quantized(*shape):
     return torch.randint(-127, 128, shape, dtype=torch.int8)
 
 
@@ -48,7 +48,7 @@ SAMPLES = {
     "dynamic_quant": lambda: (plain(3, 8), None, "int4"),
     "add_layer_norm_dynamic_quant": lambda: (plain(3, 8), plain(3, 8), None, plain(8)),
     "activation_dynamic_quant": lambda: (plain(3, 8), plain(8), "silu", "first"),
-    "dequantize": lambda: (codes(3, 8), plain(3)),
+    "dequantize": lambda: (quantized(3, 8), plain(3)),
     "to_layout": lambda: (plain(2, 3, 4, 5), "NC1HWC0"),
     "from_layout": lambda: (plain(2, 1, 4, 5, 8), "NC1HWC0", [2, 3, 4, 5]),
     "lstm": lambda: (plain(5, 3, 4), flat_weights(torch.nn.LSTM(4, 6, 2, proj_size=3)), 2),
@@ -57,8 +57,8 @@ SAMPLES = {
         *(1, True, True, False, "int8", torch.tensor([5, 0, 2])),
     ),
     "dynamic_rnn_v2": lambda: (plain(5, 3, 4), plain(4, 24), plain(6, 24)),
-    "int8_linear": lambda: (plain(3, 8), codes(5, 8), plain(5), plain(8), plain(5)),
-    "quantized_linear": lambda: (codes(3, 8), plain(3), plain(5, 8), plain(5)),
+    "int8_linear": lambda: (plain(3, 8), quantized(5, 8), plain(5), plain(8), plain(5)),
+    "quantized_linear": lambda: (quantized(3, 8), plain(3), plain(5, 8), plain(5)),
 }
 
 

@@ -1,4 +1,4 @@
-"""add_rms_norm_dynamic_quant, giving x and the codes and scales of one branch or both."""
+"""add_rms_norm_dynamic_quant, giving x and the quantized values and scales of one branch or both."""
 
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from onepass.bench._case import (
     Random,
     Shape,
     checked_rows,
-    float_targets,
+    float_goals,
     row_grid,
     swept,
 )
@@ -29,20 +29,20 @@ _ONNX_NORMS = (
 )
 _ONNX_CONSTANTS = "last = Constant<value_ints=[-1]>() limit = Constant<value_float=127.0>()"
 # Names that end in # get the branch's number.
-_ONNX_PEAKS = (
-    "size# = Abs(v#) peak# = ReduceMax<keepdims=0>(size#, last)",
+_ONNX_ABSMAXES = (
+    "size# = Abs(v#) absmax# = ReduceMax<keepdims=0>(size#, last)",
     """high# = ReduceMax<keepdims=0>(v#, last) low# = ReduceMin<keepdims=0>(v#, last)
-    size# = Neg(low#) peak# = Max(high#, size#)""",
+    size# = Neg(low#) absmax# = Max(high#, size#)""",
 )
 
 
-def _onnx_branch(peak: str, number: int, *, smooth: bool) -> str:
-    codes, scale = f"out{2 * number - 1}", f"out{2 * number}"
+def _onnx_branch(absmax: str, number: int, *, smooth: bool) -> str:
+    quantized, scale = f"out{2 * number - 1}", f"out{2 * number}"
     source = (
         "smoothed# = Mul(y, smooth#) v# = Cast<to=1>(smoothed#)" if smooth else "v# = Cast<to=1>(y)"
     )
-    text = f"""{source} {peak} {scale} = Div(peak#, limit)
-    {codes} = QuantizeLinear<axis=0, output_dtype=3>(v#, {scale})"""
+    text = f"""{source} {absmax} {scale} = Div(absmax#, limit)
+    {quantized} = QuantizeLinear<axis=0, output_dtype=3>(v#, {scale})"""
     return text.replace("#", str(number))
 
 
@@ -96,24 +96,26 @@ def _problem(
         exact = reference.float32_sum(x1[rows], x2[rows])
         reference.check(x[rows], reference.Expected(reference.wide(exact)), "x")
         y = reference.norm(exact, weights["gamma"], centered=False, epsilon=1e-6).value
-        for index, (codes, scale) in enumerate(zip(branches[::2], branches[1::2], strict=True)):
-            values = onepass.dequantize(codes[rows], np.ones_like(scale[rows]), src_type=dst_type)
+        for index, (quantized, scale) in enumerate(zip(branches[::2], branches[1::2], strict=True)):
+            values = onepass.dequantize(
+                quantized[rows], np.ones_like(scale[rows]), src_type=dst_type
+            )
             smooth = weights.get(f"smooth{index + 1}")
-            reference.check_codes(values, scale[rows], y, dst_type, smooth=smooth)
+            reference.check_quantized(values, scale[rows], y, dst_type, smooth=smooth)
 
     graphs = [
         " ".join(
             [
                 norm,
                 _ONNX_CONSTANTS,
-                *(_onnx_branch(peak, n, smooth=both) for n in range(1, 2 + both)),
+                *(_onnx_branch(absmax, n, smooth=both) for n in range(1, 2 + both)),
             ]
         )
         for norm in _ONNX_NORMS
-        for peak in _ONNX_PEAKS
+        for absmax in _ONNX_ABSMAXES
     ]
     ours: Function = _ours_twice if both else _ours
-    # The peers' other code formats are slow or missing, so they always produce int8.
+    # The peers' other quantized formats are slow or missing, so they always produce int8.
     is_int8 = dst_type == "int8"
     return Problem(
         inputs={"x1": x1, "x2": x2},
@@ -130,8 +132,8 @@ def _problem(
 _NAME = "add_rms_norm_dynamic_quant"
 
 BENCHMARKS = [
-    Benchmark(_NAME, _problem, [(32, 4096), (512, 4096), (4096, 4096)], float_targets(2.5, 4)),
-    Benchmark(f"{_NAME}, short", _problem, [(1, 4096)], float_targets(3, 3), quick=False),
+    Benchmark(_NAME, _problem, [(32, 4096), (512, 4096), (4096, 4096)], float_goals(2.5, 4)),
+    Benchmark(f"{_NAME}, short", _problem, [(1, 4096)], float_goals(3, 3), quick=False),
 ]
 
 SWEEPS = [

@@ -14,7 +14,7 @@ from onepass.bench._case import (
     Random,
     Shape,
     checked_rows,
-    float_targets,
+    float_goals,
     row_grid,
     swept,
 )
@@ -86,9 +86,9 @@ def _silu(random: Random, shape: Shape) -> Problem:
 _SHAPES = [(1, 22016), (512, 8192), (4096, 2560)]
 
 BENCHMARKS = [
-    Benchmark("bias_gate_gelu", _gelu, _SHAPES, float_targets(3, 5)),
-    Benchmark("gated silu", _silu, _SHAPES, float_targets(2, 2)),
-    Benchmark("bias_gate_gelu, short", _gelu, [(8, 256)], float_targets(3, 3), quick=False),
+    Benchmark("bias_gate_gelu", _gelu, _SHAPES, float_goals(3, 5)),
+    Benchmark("gated silu", _silu, _SHAPES, float_goals(2, 2)),
+    Benchmark("bias_gate_gelu, short", _gelu, [(8, 256)], float_goals(3, 3), quick=False),
 ]
 
 SWEEPS = [

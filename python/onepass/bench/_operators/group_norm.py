@@ -9,7 +9,7 @@ import numpy as np
 import onepass
 from onepass import _reference as reference
 from onepass._reference import Values
-from onepass.bench._case import Benchmark, Function, Problem, Random, Shape, float_targets, swept
+from onepass.bench._case import Benchmark, Function, Problem, Random, Shape, float_goals, swept
 
 _GROUPS = 32
 
@@ -81,7 +81,7 @@ def _benchmark(*, last: bool, silu: bool) -> Benchmark:
         f"group_norm{' + silu' * silu}, channels-{'last' if last else 'first'}",
         partial(_problem, last=last, silu=silu),
         [(8, 256, 14, 14), (2, 320, 64, 64), (1, 128, 256, 256)],
-        float_targets(2.5, 2.5) if silu else float_targets(1.4, 2.2),
+        float_goals(2.5, 2.5) if silu else float_goals(1.4, 2.2),
         quick=silu,
         onednn=f"group_norm{'_silu' * silu}{'_last' * last}",
         axes={"channels": 1, "side": 2},
@@ -98,6 +98,6 @@ _GRID = [
 ]
 
 SWEEPS = [
-    replace(_benchmark(last=last, silu=False), shapes=_GRID, targets=swept("float32"))
+    replace(_benchmark(last=last, silu=False), shapes=_GRID, goals=swept("float32"))
     for last in (False, True)
 ]

@@ -15,7 +15,7 @@ from onepass.bench._case import (
     Random,
     Shape,
     checked_rows,
-    float_targets,
+    float_goals,
     row_grid,
     swept,
 )
@@ -93,7 +93,7 @@ BENCHMARKS = [
         name,
         partial(_problem, name),
         [(128, 768), (16384, 768), (2048, 4096)],
-        float_targets(1.4, 2.2),
+        float_goals(1.4, 2.2),
         onednn=_ONEDNN.get(name),
     )
     for name in _ONNX
@@ -102,7 +102,7 @@ BENCHMARKS = [
         "layer_norm, short",
         partial(_problem, "layer_norm"),
         [(1, 768)],
-        float_targets(1, 1),
+        float_goals(1, 1),
         quick=False,
         onednn="layer_norm",
     )

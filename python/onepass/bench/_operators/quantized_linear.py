@@ -15,19 +15,19 @@ from onepass.bench._case import (
     Products,
     Random,
     Shape,
-    per_channel_codes,
+    per_channel_int8,
     swept,
 )
 
-# ONNX Runtime's fastest kernels want unsigned codes. The second graph gives it those.
+# ONNX Runtime's fastest kernels want unsigned quantized values. The second graph gives it those.
 _SCALE = """last = Constant<value_ints=[1]>() column = Unsqueeze(scale, last)
     out0 = Mul(product, column)"""
 _ONE = "one = Constant<value_float=1.0>()"
 _ONNX = [
     f"{_ONE} product = com.microsoft.MatMulIntegerToFloat(y, W, one, W_scale) {_SCALE}",
     f"""{_ONE} high = Constant<value=int8 {{-128}}>() flipped = BitwiseXor(y, high)
-    codes = Cast<to=2>(flipped) zero = Constant<value=uint8 {{128}}>()
-    product = com.microsoft.MatMulIntegerToFloat(codes, W, one, W_scale, zero) {_SCALE}""",
+    quantized = Cast<to=2>(flipped) zero = Constant<value=uint8 {{128}}>()
+    product = com.microsoft.MatMulIntegerToFloat(quantized, W, one, W_scale, zero) {_SCALE}""",
 ]
 
 
@@ -35,16 +35,16 @@ def _problem(random: Random, shape: Shape) -> Problem:
     rows, columns, depth = shape
     y, scale = onepass.dynamic_quant(random.normal(rows, depth))
     weight = random.normal(columns, depth, deviation=depth**-0.5)
-    codes, weight_scale = onepass.dynamic_quant(weight)
-    restored = (codes * weight_scale[:, None]).T
-    onnx_codes, onnx_scale = per_channel_codes(weight.T, 0)
+    quantized, weight_scale = onepass.dynamic_quant(weight)
+    restored = (quantized * weight_scale[:, None]).T
+    onnx_quantized, onnx_scale = per_channel_int8(weight.T, 0)
 
     def check(result: Values) -> None:
-        exact = reference.wide(y) @ reference.wide(codes).T * weight_scale * scale[:, None]
+        exact = reference.wide(y) @ reference.wide(quantized).T * weight_scale * scale[:, None]
         reference.check(result, reference.Expected(exact, 2e-7 * np.abs(exact)))
 
     def integer_form(torch: Any) -> list[Function]:
-        matrix, factors = torch.from_numpy(codes).t(), torch.from_numpy(weight_scale)
+        matrix, factors = torch.from_numpy(quantized).t(), torch.from_numpy(weight_scale)
         return [lambda y, scale: torch._int_mm(y, matrix) * factors * scale[:, None]]
 
     def torch_forms(torch: Any) -> list[Function]:
@@ -52,7 +52,7 @@ def _problem(random: Random, shape: Shape) -> Problem:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Quantized tensors are deprecated.
             stored = torch._make_per_channel_quantized_tensor(
-                torch.from_numpy(codes), factors.double(), zeros, 0
+                torch.from_numpy(quantized), factors.double(), zeros, 0
             )
         packed = torch.ops.quantized.linear_prepack(stored, None)
         # FBGEMM's fast kernel takes floats, and rounds them to 7 bits so that nothing saturates.
@@ -68,7 +68,7 @@ def _problem(random: Random, shape: Shape) -> Problem:
         numpy=lambda y, scale: (y * scale[:, None]) @ restored,
         torch=torch_forms,
         onnx=_ONNX,
-        onnx_weights={"W": onnx_codes, "W_scale": onnx_scale},
+        onnx_weights={"W": onnx_quantized, "W_scale": onnx_scale},
         compiled=integer_form,
         products=Products(rows * columns * depth, True, columns * depth, 1),
     )

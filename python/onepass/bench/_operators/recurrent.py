@@ -99,12 +99,12 @@ BENCHMARKS = [
         f"{kind}, {name}",
         partial(_problem, kind, ragged=name == "ragged"),
         shapes,
-        {"float32": target, "int8": target},
+        {"float32": goal, "int8": goal},
         quick=name == "batch 1",
         onednn="lstm" if kind == "LSTM" and name != "ragged" else None,
     )
     for kind in ("LSTM", "GRU")
-    for name, target, shapes in _CLASSES
+    for name, goal, shapes in _CLASSES
 ]
 
 # Large layers take fewer steps, to keep a call short.

@@ -80,11 +80,11 @@ def _obstacle(layer: Linear, x: ir.Value, constants: Constants) -> str:
     return ""
 
 
-def _quantized_from(codes: Any, scale: Any, zero: Any) -> Any:
+def _quantized_from(quantized: Any, scale: Any, zero: Any) -> Any:
     """The floats that one DynamicQuantizeLinear turned into these three, or None."""
-    node = codes and codes.producer()
+    node = quantized and quantized.producer()
     is_whole = is_standard(node, "DynamicQuantizeLinear") and [*node.outputs] == [
-        codes,
+        quantized,
         scale,
         zero,
     ]
@@ -150,10 +150,12 @@ class LayerReader(Reader):
             if not _inputs_of(sums, "MatMulInteger") or len(pair := _inputs_of(scales, "Mul")) != 2:
                 continue
             product: Any = sums and sums.producer()
-            codes, weight, x_zero, zero = (input_of(product, index) for index in range(4))
+            quantized, weight, x_zero, zero = (input_of(product, index) for index in range(4))
             for x_scale, scale in (pair, pair[::-1]):
                 layer = Linear((product, node), weight, scale=scale, zero=zero)  # type: ignore[arg-type]
-                if (x := _quantized_from(codes, x_scale, x_zero)) and self.has_weights(x, layer):
+                if (x := _quantized_from(quantized, x_scale, x_zero)) and self.has_weights(
+                    x, layer
+                ):
                     return x, layer
         return None
 

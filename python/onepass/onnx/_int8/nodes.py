@@ -69,16 +69,16 @@ def write_norm(
     options = {"epsilon": float(fusion.options["epsilon"]), "rotate": 1}
     dtype, is_rms = data_type(y.dtype), fusion.operator.endswith("rms_norm")
     if is_rms:
-        kind, codes, scale, floats = "AddRmsNormDynamicQuant", "y1", "scale1", "y4"
+        kind, quantized, scale, floats = "AddRmsNormDynamicQuant", "y1", "scale1", "y4"
         inputs["gamma"] = inputs["gamma"] or editor.constant("gamma", np.ones(y.width or 0, "f"))
         options["gamma_offset"] = float(fusion.options["gamma_offset"])
     else:
-        kind, codes, scale, floats = "AddLayerNormDynamicQuant", "y", "scale", "normalized"
+        kind, quantized, scale, floats = "AddLayerNormDynamicQuant", "y", "scale", "normalized"
     inputs[f"smooth_{scale}"] = weights.smooth_scale(y)
     replaced = {term: name for term, name in fusion.results.items() if term is not y}
     if y.is_output or len(shapes) < len(others):
         replaced[y] = floats
-    outputs = {codes: ir.DataType.INT8, scale: ir.DataType.FLOAT}
+    outputs = {quantized: ir.DataType.INT8, scale: ir.DataType.FLOAT}
     # That operator always writes the sum, and the session's memory is cheaper than our own.
     outputs |= dict.fromkeys([*replaced.values(), *["x"] * is_rms], dtype)
     results = editor.custom(kind, inputs, outputs, **options)
@@ -86,5 +86,5 @@ def write_norm(
         editor.replace(term.source, results[name])
     for node in () if y in replaced else shapes:
         bounds = {name: given.value for name, given in node.attributes.items()}
-        editor.replace(node.outputs[0], editor.standard("Shape", results[codes], **bounds))
-    return kind, {"y": results[codes], "scale": results[scale]}
+        editor.replace(node.outputs[0], editor.standard("Shape", results[quantized], **bounds))
+    return kind, {"y": results[quantized], "scale": results[scale]}

@@ -185,7 +185,7 @@ def _tolerance(original: Path, is_int8: bool) -> float:
     types = {tensor.data_type for tensor in stored.tensors()}
     types |= {info.type.tensor_type.elem_type for info in stored.proto.graph.input}
     types |= {a.i for node in stored.nodes() for a in node.attribute if a.name == "to"}
-    # The smallest change before a quantizer can change a code, and so all that follows.
+    # The smallest change before a quantizer can change a quantized value, and so all that follows.
     if is_int8 or any("Quantize" in node.op_type for node in stored.nodes()):
         return _TOLERANCES["int8"]
     is_narrow = types & {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16}

@@ -31,7 +31,7 @@ _MOST_ELEMENTS = 1 << 23
 @contextlib.contextmanager
 def probing() -> Iterator[Random]:
     """Sets aside this thread's modes, and gives random tensors from a generator of its own."""
-    _core.active_target()  # A mistake in the environment is the caller's, and no module's.
+    _core.active_instruction_set()  # A mistake in the environment is the caller's, and no module's.
     with (
         _disable_current_modes(),
         torch._C.DisableTorchFunction(),

@@ -93,7 +93,8 @@ INSTANTIATE_TEST_SUITE_P(Gated, EachActivation,
 TEST_P(EachActivation, EveryTailLength) {
   for (const std::int64_t width : tail_lengths()) {
     SCOPED_TRACE(width);
-    for (const DType dtype : kFloatTypes) test_targets(scenario(any_call(dtype, {2, width})));
+    for (const DType dtype : kFloatTypes)
+      test_instruction_sets(scenario(any_call(dtype, {2, width})));
   }
 }
 
@@ -109,12 +110,12 @@ TEST_P(EachActivation, Every16BitValue) {
     const Array all = Array::all_values(dtype);
     for (const double up : {1.0, -1.9375, 1000.0}) {
       SCOPED_TRACE(::testing::Message() << name_of(dtype) << " up " << up);
-      test_targets(scenario({all, {}, {dtype, all.shape(), {up}}, {}, {GetParam()}}));
-      test_targets(scenario({{kFloat32, all.shape(), all.values()},
-                             {},
-                             {dtype, all.shape(), {up}},
-                             {},
-                             {GetParam()}}));
+      test_instruction_sets(scenario({all, {}, {dtype, all.shape(), {up}}, {}, {GetParam()}}));
+      test_instruction_sets(scenario({{kFloat32, all.shape(), all.values()},
+                                      {},
+                                      {dtype, all.shape(), {up}},
+                                      {},
+                                      {GetParam()}}));
     }
   }
 }
@@ -123,7 +124,8 @@ TEST_P(EachActivation, Float32Sweep) {
   Values gates;
   for (int i = -200000; i < 200000; ++i) gates.push_back(i * 1e-4);
   const Shape shape{std::ssize(gates)};
-  test_targets(scenario({{kFloat32, shape, gates}, {}, {kFloat32, shape, {1}}, {}, {GetParam()}}));
+  test_instruction_sets(
+      scenario({{kFloat32, shape, gates}, {}, {kFloat32, shape, {1}}, {}, {GetParam()}}));
 }
 
 }  // namespace

@@ -22,13 +22,13 @@ void expect_the_baselines_bits(std::int64_t count, std::int64_t depth, std::int6
   const PackedMatrix matrix(Checker("test"),
                             {.weights = weights.view(), .bias = bias.view(), .quantize = true},
                             {columns});
-  const std::int64_t stride = cpu::code_row_bytes(depth);
+  const std::int64_t stride = cpu::quantized_row_bytes(depth);
   const Guarded left(Array({DType::kInt8, {count, stride}}), Layout::kAtEnd);
   const cpu::Rows rows{static_cast<std::byte*>(left.view().data), stride, count};
   for (std::int64_t row = 0; row < count; ++row) {
     const Array values = random.normal(DType::kFloat32, {depth});
     cpu::quantize_row(static_cast<const float*>(values.view().data), depth,
-                      static_cast<cpu::CodeRow*>(left.view().data)[row * stride / kCacheLine]);
+                      static_cast<cpu::QuantizedRow*>(left.view().data)[row * stride / kCacheLine]);
   }
   const auto result_of = [&](auto multiply) {
     const Guarded out(Array({DType::kFloat32, {count, panels * kPanel}}), Layout::kPadded);

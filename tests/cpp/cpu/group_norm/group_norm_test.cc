@@ -74,8 +74,9 @@ TEST(GroupNorm, EveryTailLength) {
   Random random(1);
   for (const std::int64_t length : tail_lengths()) {
     SCOPED_TRACE(length);
-    test_targets(scenario(any_call(random, {2, 6, length}, 2)));
-    test_targets(scenario(any_call(random, {2, length, 37}, random.chance() ? 1 : length)));
+    test_instruction_sets(scenario(any_call(random, {2, 6, length}, 2)));
+    test_instruction_sets(
+        scenario(any_call(random, {2, length, 37}, random.chance() ? 1 : length)));
   }
 }
 
@@ -130,7 +131,7 @@ TEST(GroupNorm, SmallGroupsThatDefeatAPivot) {
   constexpr std::int64_t kPixels = 64;
   Values values = Random(6).normal(kFloat32, {1, 6, kPixels}).values();
   for (std::size_t index = 0; index < values.size(); index += 8) values[index] = 1000;
-  test_targets(scenario(
+  test_instruction_sets(scenario(
       {{kFloat32, {1, 6, kPixels}, values}, {}, {}, {}, {.num_groups = 3, .return_stats = true}}));
 }
 
@@ -142,11 +143,12 @@ TEST(GroupNorm, AnyMeanMagnitudeAndGamma) {
         SCOPED_TRACE(::testing::Message()
                      << "mean " << mean << " scale " << scale << " gamma " << gamma);
         for (const std::int64_t pixels : {9, 150}) {
-          test_targets(scenario({random.normal(kFloat32, {2, 40, pixels}, mean * scale, scale),
-                                 random.normal(kFloat32, {40}, 0, gamma),
-                                 random.normal(kFloat32, {40}, 0, gamma),
-                                 {},
-                                 {.num_groups = 8, .epsilon = 0, .return_stats = true}}));
+          test_instruction_sets(
+              scenario({random.normal(kFloat32, {2, 40, pixels}, mean * scale, scale),
+                        random.normal(kFloat32, {40}, 0, gamma),
+                        random.normal(kFloat32, {40}, 0, gamma),
+                        {},
+                        {.num_groups = 8, .epsilon = 0, .return_stats = true}}));
         }
       }
     }
@@ -159,11 +161,11 @@ TEST(GroupNorm, ChannelsThatDefeatAPivot) {
   // The patterns repeat over the channels, so that there are enough to leave pixels unfolded.
   for (const std::int64_t channels :
        {std::ssize(values) / kPixels, 7 * std::ssize(values) / kPixels}) {
-    test_targets(scenario({{kFloat32, {1, channels, kPixels}, values},
-                           {},
-                           {},
-                           {},
-                           {.num_groups = channels, .return_stats = true}}));
+    test_instruction_sets(scenario({{kFloat32, {1, channels, kPixels}, values},
+                                    {},
+                                    {},
+                                    {},
+                                    {.num_groups = channels, .return_stats = true}}));
   }
 }
 
@@ -171,11 +173,11 @@ TEST(GroupNorm, NaNAndInfinityStayInTheirGroup) {
   Values values = Random(4).normal(kFloat32, {2, 12, 50}).values();
   values[170] = NAN;
   values[1199] = INFINITY;
-  test_targets(scenario({{kFloat32, {2, 12, 50}, values},
-                         {},
-                         {},
-                         {},
-                         {.num_groups = 4, .activation = Activation::kRelu}}));
+  test_instruction_sets(scenario({{kFloat32, {2, 12, 50}, values},
+                                  {},
+                                  {},
+                                  {},
+                                  {.num_groups = 4, .activation = Activation::kRelu}}));
 }
 
 TEST(GroupNorm, OneSampleUsesEveryThreadAndLittleScratch) {

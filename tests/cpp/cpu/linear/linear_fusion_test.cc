@@ -40,7 +40,7 @@ Arrays portable(const QuantizedLinear& linear) {
   return arrays;
 }
 
-/// The codes and scales of rows as a layer quantizes them.
+/// The quantized values and scales of rows as a layer quantizes them.
 Arrays quantized(const Layer& layer, const Array& x) {
   const auto types = infer_dynamic_quant({x.view()});
   Arrays rows{Array(types.y), Array(types.scale)};
@@ -188,8 +188,8 @@ TEST(LinearFusion, EveryTailLength) {
   for (const std::int64_t length : tail_lengths()) {
     SCOPED_TRACE(length);
     Random random(length);
-    test_targets(one_layer(random, {1 + length % 5, length}, 132 - length));
-    test_targets(mlp(random, {2, 132 - length}, length, static_cast<int>(length % 3)));
+    test_instruction_sets(one_layer(random, {1 + length % 5, length}, 132 - length));
+    test_instruction_sets(mlp(random, {2, 132 - length}, length, static_cast<int>(length % 3)));
   }
 }
 
@@ -220,15 +220,15 @@ TEST(LinearFusion, TheErrorAgainstTheFloatLayerIsThatOfTwoRoundings) {
   const Values weights = layer.weight.values();
   const Arrays row = quantized(layer, x);
   const Arrays stored = portable(layer.linear);
-  const Values row_codes = row[0].values();
-  const Values codes = stored[0].values();
+  const Values row_quantized = row[0].values();
+  const Values weights = stored[0].values();
   Values exact = layer.bias.broadcast({33}, 0);
   Values slack = stored[2].values();
   for (std::size_t n = 0; n < exact.size(); ++n) {
     double steps = 0;
     for (std::size_t k = 0; k < kDepth; ++k) {
       exact[n] += inputs[k] * weights[n * kDepth + k];
-      steps += std::abs(row_codes[k]) + std::abs(codes[n * kDepth + k]) + 0.5;
+      steps += std::abs(row_quantized[k]) + std::abs(weights[n * kDepth + k]) + 0.5;
     }
     slack[n] *= 0.51 * steps * row[1].values()[0];
   }
@@ -245,8 +245,8 @@ TEST(LinearFusion, TheWeightsComeBackAndBuildTheSameLayer) {
   std::ranges::transform(smoothed, inverse, smoothed.begin(), std::multiplies());
   Values sizes = smoothed;
   for (double& size : sizes) size = std::abs(size);
-  check_codes(stored[0], stored[2], QuantType::kInt8, rotated(smoothed, 203),
-              rotated(sizes, 203, true));
+  check_quantized(stored[0], stored[2], QuantType::kInt8, rotated(smoothed, 203),
+                  rotated(sizes, 203, true));
   EXPECT_TRUE(stored[1] == layer.bias && stored[3] == layer.smooth);
 
   const Array x = random.normal(kFloat32, {3, 203});

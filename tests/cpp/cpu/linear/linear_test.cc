@@ -8,24 +8,25 @@ namespace {
 
 using DType::kFloat32;
 
-/// Any codes, -128 too. A third of the rows are all extremes, where 16-bit sums would saturate.
-Values any_codes(Random& random, std::int64_t rows, std::int64_t depth, std::int64_t least) {
-  Values codes;
+/// Any quantized values, -128 too. A third of the rows are all extremes, where 16-bit sums would
+/// saturate.
+Values any_quantized(Random& random, std::int64_t rows, std::int64_t depth, std::int64_t least) {
+  Values quantized;
   for (std::int64_t row = 0; row < rows; ++row) {
     const bool extreme = random.below(3) == 0;
-    codes.push_back(127);
+    quantized.push_back(127);
     for (std::int64_t k = 1; k < depth; ++k) {
-      codes.push_back(static_cast<double>(extreme ? (random.below(3) == 0 ? least : 127)
-                                                  : least + random.below(128 - least)));
+      quantized.push_back(static_cast<double>(extreme ? (random.below(3) == 0 ? least : 127)
+                                                      : least + random.below(128 - least)));
     }
   }
-  return codes;
+  return quantized;
 }
 
-/// The weights are codes times a power of two, so packing loses nothing.
+/// The weights are integers times a power of two, so packing loses nothing.
 Scenario scenario(Random& random, Shape rows, std::int64_t depth, std::int64_t columns) {
-  const Values codes = any_codes(random, rows.elements(), depth, -128);
-  Values weights = any_codes(random, columns, depth, -127);
+  const Values quantized = any_quantized(random, rows.elements(), depth, -128);
+  Values weights = any_quantized(random, columns, depth, -127);
   for (std::size_t i = 0; i < weights.size(); ++i) {
     weights[i] = std::ldexp(weights[i], -static_cast<int>(i / static_cast<std::size_t>(depth) % 5));
   }
@@ -34,7 +35,7 @@ Scenario scenario(Random& random, Shape rows, std::int64_t depth, std::int64_t c
   const Values biases = bias.broadcast({columns}, 0);
   Values exact;
   Values slack;
-  auto row = codes.begin();
+  auto row = quantized.begin();
   for (const double factor : scale.values()) {
     for (std::int64_t column = 0; column < columns; ++column) {
       const double product =
@@ -48,7 +49,7 @@ Scenario scenario(Random& random, Shape rows, std::int64_t depth, std::int64_t c
   rows.push_back(depth);
   return {.inputs = {{random.pick(kFloatTypes), {columns, depth}, weights},
                      bias,
-                     {DType::kInt8, rows, codes},
+                     {DType::kInt8, rows, quantized},
                      scale},
           .outputs = {{dtype, rows.with(-1, columns)}},
           .run =
@@ -62,7 +63,7 @@ TEST(QuantizedLinear, EveryTailLength) {
   for (const std::int64_t length : tail_lengths()) {
     SCOPED_TRACE(length);
     Random random(length);
-    test_targets(scenario(random, {1 + length % 14}, length, 132 - length));
+    test_instruction_sets(scenario(random, {1 + length % 14}, length, 132 - length));
   }
 }
 
@@ -78,11 +79,11 @@ TEST(QuantizedLinear, TheLongestRowsDoNotOverflow) {
   constexpr std::int64_t kDepth = 1 << 17;
   const Array weight(kFloat32, {1, kDepth}, Values(kDepth, 127));
   const Array scale(kFloat32, {}, {1});
-  for_each_target([&] {
+  for_each_instruction_set([&] {
     for (const double code : {-128, 127}) {
       Array result({kFloat32, {1}});
-      const Array codes(DType::kInt8, {kDepth}, Values(kDepth, code));
-      QuantizedLinear({weight.view()})({codes.view(), scale.view()}, result.view());
+      const Array quantized(DType::kInt8, {kDepth}, Values(kDepth, code));
+      QuantizedLinear({weight.view()})({quantized.view(), scale.view()}, result.view());
       EXPECT_EQ(result.values()[0], code * 127 * kDepth);
     }
   });

@@ -97,8 +97,8 @@ INSTANTIATE_TEST_SUITE_P(Norm, EachNorm,
 TEST_P(EachNorm, EveryTailLength) {
   for (const std::int64_t width : tail_lengths()) {
     SCOPED_TRACE(width);
-    test_targets(scenario(usual(random_, kind_, dtype_, dtype_, {2, width})));
-    test_targets(scenario(usual(random_, kind_, dtype_, kFloat32, {2, width})));
+    test_instruction_sets(scenario(usual(random_, kind_, dtype_, dtype_, {2, width})));
+    test_instruction_sets(scenario(usual(random_, kind_, dtype_, kFloat32, {2, width})));
   }
 }
 
@@ -151,7 +151,7 @@ TEST(Norm, AnyMeanAndAnyMagnitude) {
           Norm norm{.centered = centered,
                     .x1 = random.normal(kFloat32, {2, width}, mean * scale, scale)};
           norm.epsilon = mean < 1e7 ? 0 : 1e-5;
-          test_targets(scenario(norm));
+          test_instruction_sets(scenario(norm));
         }
       }
     }
@@ -163,7 +163,8 @@ TEST(Norm, RowsThatDefeatAPivot) {
     const Values values = awkward_rows(width);
     const Array x(kFloat32, {std::ssize(values) / width, width}, values);
     for (const bool centered : {true, false}) {
-      (width == 5000 ? test_everywhere : test_targets)(scenario({.centered = centered, .x1 = x}));
+      (width == 5000 ? test_everywhere
+                     : test_instruction_sets)(scenario({.centered = centered, .x1 = x}));
     }
   }
 }
@@ -176,7 +177,7 @@ TEST(Norm, NarrowRowsDoNotDependOnTheirNeighbours) {
       const Values values = mixed_rows(random, kRows, width);
       const Scenario batch =
           scenario({.centered = centered, .x1 = {kFloat32, {kRows, width}, values}});
-      test_targets(batch);
+      test_instruction_sets(batch);
       expect_rows_as_if_alone(batch);
     }
   }
@@ -188,7 +189,7 @@ TEST(Norm, NarrowRowsWithAMeanAroundTheirDeviation) {
   for (const std::int64_t width : {35, 128, 257, 512}) {
     for (const double mean : {0.9, -1.1, 30.0, 1e6}) {
       SCOPED_TRACE(::testing::Message() << "width " << width << " mean " << mean);
-      test_targets(
+      test_instruction_sets(
           scenario({.centered = true, .x1 = random.normal(kFloat32, {9, width}, mean, 1)}));
     }
   }
@@ -208,7 +209,7 @@ TEST(Norm, NaNAndInfinityStayInTheirRow) {
     values[150] = NAN;
     values[399] = INFINITY;
     for (const bool centered : {true, false}) {
-      test_targets(
+      test_instruction_sets(
           scenario({.centered = centered, .x1 = {dtype, {5, 100}, values}, .extras = false}));
     }
   }
@@ -240,7 +241,7 @@ TEST(Norm, TheMeanOfALongRowWhoseRoundingErrorsAddUp) {
     for (std::int64_t i = 0; i < kWidth - 2; ++i) values.push_back(i < 64 ? head : -head / 255);
     values.insert(values.end(), {outlier, -outlier});
   }
-  test_targets(scenario({.centered = true, .x1 = {kFloat32, {kRows, kWidth}, values}}));
+  test_instruction_sets(scenario({.centered = true, .x1 = {kFloat32, {kRows, kWidth}, values}}));
 }
 
 }  // namespace

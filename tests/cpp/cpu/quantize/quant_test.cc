@@ -49,9 +49,9 @@ Scenario scenario(const Fused& call) {
                 const Shape& sizes = call.x1.shape();
                 for (std::size_t k = 0; k < 2; ++k) {
                   if (out[k]) {
-                    check_codes(out[k], out[5 + k], call.options.dst_type, y.exact,
-                                call.beta.broadcast(sizes, 0),
-                                (k == 0 ? call.smooth1 : call.smooth2).broadcast(sizes, 1));
+                    check_quantized(out[k], out[5 + k], call.options.dst_type, y.exact,
+                                    call.beta.broadcast(sizes, 0),
+                                    (k == 0 ? call.smooth1 : call.smooth2).broadcast(sizes, 1));
                   }
                   if (out[2 + k]) expect_within(out[2 + k], y.exact, y.slack, "y");
                 }
@@ -70,23 +70,23 @@ Scenario quantizing(const Array& x, const Array& smooth, QuantType type) {
               },
           .check =
               [=](const Arrays& out) {
-                check_codes(out[0], out[1], type, x.values(), Array().broadcast(x.shape(), 0),
-                            smooth.broadcast(x.shape(), 1));
+                check_quantized(out[0], out[1], type, x.values(), Array().broadcast(x.shape(), 0),
+                                smooth.broadcast(x.shape(), 1));
               }};
 }
 
-/// Random bytes as codes, so the infinities and NaNs too.
+/// Random bytes as quantized values, so the infinities and NaNs too.
 Scenario dequantizing(Random& random, const Shape& shape, QuantType type) {
   const auto types = infer_dynamic_quant({TensorType{kFloat32, shape}}, {type});
-  Array codes(types.y);
-  for (std::byte& code : codes.bytes()) code = static_cast<std::byte>(random.below(256));
+  Array quantized(types.y);
+  for (std::byte& code : quantized.bytes()) code = static_cast<std::byte>(random.below(256));
   const Array scale = random.normal(kFloat32, types.scale.shape);
-  Values exact = decode_codes(codes, type);
+  Values exact = decode_quantized(quantized, type);
   const Values scales = scale.values();
   for (std::size_t i = 0; i < exact.size(); ++i)
     exact[i] *= scales[i / static_cast<std::size_t>(shape[-1])];
   return {
-      .inputs = {codes, scale},
+      .inputs = {quantized, scale},
       .outputs = {{kFloat32, shape}},
       .run = [=](const Inputs& in, const Outputs& out,
                  const Context& context) { dequantize({in[0], in[1]}, out[0], {type}, context); },
@@ -106,29 +106,29 @@ Fused usual(Random& random, DType dtype, const Shape& shape, QuantType type, boo
   return call;
 }
 
-class EachCode : public ::testing::TestWithParam<QuantType> {
+class EachQuantized : public ::testing::TestWithParam<QuantType> {
  protected:
   const QuantType type_ = GetParam();
   Random random_{1};
 };
 
-INSTANTIATE_TEST_SUITE_P(Quant, EachCode, ::testing::ValuesIn(kQuantTypes),
+INSTANTIATE_TEST_SUITE_P(Quant, EachQuantized, ::testing::ValuesIn(kQuantTypes),
                          [](const auto& test) { return std::string(name_of(test.param)); });
 
-TEST_P(EachCode, EveryTailLength) {
+TEST_P(EachQuantized, EveryTailLength) {
   for (const std::int64_t width : tail_lengths()) {
     if (type_ == kInt4 && width % 2 != 0) continue;
     SCOPED_TRACE(width);
     for (const DType dtype : kFloatTypes) {
-      test_targets(scenario(usual(random_, dtype, {2, width}, type_, false)));
-      test_targets(scenario(usual(random_, dtype, {2, width}, type_, true)));
-      test_targets(quantizing(random_.normal(dtype, {2, width}), {}, type_));
+      test_instruction_sets(scenario(usual(random_, dtype, {2, width}, type_, false)));
+      test_instruction_sets(scenario(usual(random_, dtype, {2, width}, type_, true)));
+      test_instruction_sets(quantizing(random_.normal(dtype, {2, width}), {}, type_));
     }
-    test_targets(dequantizing(random_, {2, width}, type_));
+    test_instruction_sets(dequantizing(random_, {2, width}, type_));
   }
 }
 
-TEST_P(EachCode, EveryPlanAndLayout) {
+TEST_P(EachQuantized, EveryPlanAndLayout) {
   for (const Shape& shape : kRowShapes) {
     SCOPED_TRACE(to_string(shape));
     test_everywhere(scenario(usual(random_, random_.pick(kFloatTypes), shape, type_, false)));
@@ -139,7 +139,7 @@ TEST_P(EachCode, EveryPlanAndLayout) {
   }
 }
 
-TEST_P(EachCode, ZeroExtremeAndNonFiniteRows) {
+TEST_P(EachQuantized, ZeroExtremeAndNonFiniteRows) {
   for (const std::int64_t width : {70, 20000}) {
     Values values;
     for (const double scale : {0.0, 1e-33, 1e-22, 1.0, 1e22, 1e37, 1.0, 1.0}) {
@@ -149,24 +149,25 @@ TEST_P(EachCode, ZeroExtremeAndNonFiniteRows) {
     values[static_cast<std::size_t>(6 * width + 3)] = NAN;
     values.back() = -HUGE_VAL;
     const Array x(kFloat32, {8, width}, values);
-    test_targets(quantizing(x, {}, type_));
+    test_instruction_sets(quantizing(x, {}, type_));
     for (const double gamma : {1e-20, 1.0, 1e20}) {
       for (const double epsilon : {1e-6, 1e-70}) {
         SCOPED_TRACE(::testing::Message() << "gamma " << gamma << " epsilon " << epsilon);
-        test_targets(scenario({.x1 = x,
-                               .x2 = {},
-                               .gamma = random_.normal(kFloat32, {width}, 0, gamma),
-                               .options = {.epsilon = epsilon, .dst_type = type_}}));
+        test_instruction_sets(scenario({.x1 = x,
+                                        .x2 = {},
+                                        .gamma = random_.normal(kFloat32, {width}, 0, gamma),
+                                        .options = {.epsilon = epsilon, .dst_type = type_}}));
       }
     }
   }
 }
 
-/// With Q itself in the row the multiplier is 1, so every code must be the exactly rounded one.
-TEST_P(EachCode, EveryBoundaryRoundsAsSpecified) {
+/// With Q itself in the row the multiplier is 1, so every quantized value must be the exactly
+/// rounded one.
+TEST_P(EachQuantized, EveryBoundaryRoundsAsSpecified) {
   Array all(TensorType{infer_dynamic_quant({TensorType{kFloat32, {2}}}, {type_}).y.dtype, {256}});
   for (std::size_t code = 0; code < 256; ++code) all.bytes()[code] = static_cast<std::byte>(code);
-  Values grid = decode_codes(all, type_);
+  Values grid = decode_quantized(all, type_);
   std::erase_if(grid, [](double value) { return !std::isfinite(value) || std::signbit(value); });
   std::ranges::sort(grid);
   grid.erase(std::unique(grid.begin(), grid.end()), grid.end());
@@ -183,9 +184,9 @@ TEST_P(EachCode, EveryBoundaryRoundsAsSpecified) {
         expected.push_back(sign * code);
     }
   }
-  for_each_target([&] {
+  for_each_instruction_set([&] {
     const Arrays out = run_plainly(quantizing({kFloat32, {std::ssize(x)}, x}, {}, type_));
-    EXPECT_EQ(decode_codes(out[0], type_), expected);
+    EXPECT_EQ(decode_quantized(out[0], type_), expected);
     EXPECT_EQ(out[1].values(), Values{1});
   });
 }
@@ -200,7 +201,7 @@ TEST(Quant, NarrowRowsDoNotDependOnTheirNeighbours) {
     plain.x1 = full.x1 = x;
     for (const Scenario& batch :
          {scenario(plain), scenario(full), quantizing(x, {}, QuantType::kInt8)}) {
-      test_targets(batch);
+      test_instruction_sets(batch);
       expect_rows_as_if_alone(batch);
     }
   }
@@ -233,7 +234,7 @@ TEST(Quant, RandomOptions) {
 TEST(Quant, OutputsDoNotDependOnTheMask) {
   Random random(5);
   Fused call = usual(random, kBFloat16, {4, 300}, QuantType::kInt8, false);
-  for_each_target([&] {
+  for_each_instruction_set([&] {
     call.options.output_mask = {true, false, false, false};
     const Arrays alone = run_plainly(scenario(call));
     call.options.output_mask = {true, true, true, true};

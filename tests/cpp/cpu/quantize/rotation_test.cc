@@ -13,7 +13,7 @@ using DType::kFloat32;
 using QuantType::kInt8;
 
 /// `values` holds what is smoothed, and in its slack the sizes that the bounds grow with.
-void check_staged(const Array& codes, const Array& scales, QuantType type, Expected values,
+void check_staged(const Array& quantized, const Array& scales, QuantType type, Expected values,
                   const Shape& shape, const Array& smooth, bool rotate) {
   const Values factors = smooth.broadcast(shape, 1);
   for (std::size_t i = 0; i < factors.size(); ++i) {
@@ -21,7 +21,7 @@ void check_staged(const Array& codes, const Array& scales, QuantType type, Expec
     values.slack[i] *= std::abs(factors[i]);
   }
   if (rotate) values = {rotated(values.exact, shape[-1]), rotated(values.slack, shape[-1], true)};
-  check_codes(codes, scales, type, values.exact, values.slack);
+  check_quantized(quantized, scales, type, values.exact, values.slack);
 }
 
 Expected with_own_sizes(const Values& values) {
@@ -161,10 +161,12 @@ TEST(Rotation, EveryTailLength) {
     Random random(length);
     const DType dtype = random.pick(kFloatTypes);
     const Shape shape{2, length + (random.chance() ? 128 : 0)};
-    test_targets(rotating(random.normal(dtype, shape), maybe(random, kFloat32, {shape[1]})));
-    if (length % 3 == 0) test_targets(after_rms_norm(random, dtype, shape));
-    if (length % 3 == 1) test_targets(after_layer_norm(random, random.normal(dtype, shape), true));
-    if (length % 3 == 2) test_targets(after_activation(random, dtype, shape, length % 4));
+    test_instruction_sets(
+        rotating(random.normal(dtype, shape), maybe(random, kFloat32, {shape[1]})));
+    if (length % 3 == 0) test_instruction_sets(after_rms_norm(random, dtype, shape));
+    if (length % 3 == 1)
+      test_instruction_sets(after_layer_norm(random, random.normal(dtype, shape), true));
+    if (length % 3 == 2) test_instruction_sets(after_activation(random, dtype, shape, length % 4));
   }
 }
 
@@ -190,10 +192,12 @@ TEST(Rotation, EveryCodeFormat) {
 
 TEST(Rotation, RowsLongerThanASliceAndAwkwardOnes) {
   Random random(0);
-  test_targets(after_layer_norm(random, random.normal(kFloat32, {2, 16384 + 200}, 100), true));
-  test_targets(after_rms_norm(random, DType::kBFloat16, {1, 16384 + 3}));
+  test_instruction_sets(
+      after_layer_norm(random, random.normal(kFloat32, {2, 16384 + 200}, 100), true));
+  test_instruction_sets(after_rms_norm(random, DType::kBFloat16, {1, 16384 + 3}));
   const Values rows = awkward_rows(200);
-  test_targets(after_layer_norm(random, {kFloat32, {std::ssize(rows) / 200, 200}, rows}, false));
+  test_instruction_sets(
+      after_layer_norm(random, {kFloat32, {std::ssize(rows) / 200, 200}, rows}, false));
 }
 
 TEST(Rotation, RowsDoNotDependOnTheirBatch) {
@@ -212,7 +216,7 @@ TEST(Rotation, ExtremeRowsStayApart) {
   rows[2 * kWidth + 150] = INFINITY;
   // Its sums would overflow if they came before the normalization.
   std::fill_n(rows.begin() + 3 * kWidth, kWidth, 2.9e37);
-  test_targets(rotating({kFloat32, {5, kWidth}, rows}));
+  test_instruction_sets(rotating({kFloat32, {5, kWidth}, rows}));
   const Arrays empty = run_plainly(rotating(Array({kFloat32, {2, 0}})));
   EXPECT_EQ(empty[1].values(), (Values{0, 0}));
 }
@@ -225,12 +229,12 @@ TEST(Rotation, ALoudChannelIsSpreadOverItsBlock) {
   EXPECT_EQ(run_plainly(rotating({kFloat32, {131}, row}))[0].values(), expected);
 }
 
-TEST(Rotation, EveryTargetGivesTheSameBits) {
+TEST(Rotation, EveryInstructionSetGivesTheSameBits) {
   Random random(0);
   const Scenario scenario =
       rotating(random.normal(kFloat32, {8, 511}), random.normal(kFloat32, {511}));
   const Array scales = run_plainly(scenario)[1];
-  for_each_target([&] { EXPECT_TRUE(run_plainly(scenario)[1] == scales); });
+  for_each_instruction_set([&] { EXPECT_TRUE(run_plainly(scenario)[1] == scales); });
 }
 
 TEST(SmoothingScale, IsFixedSignsTimesSmoothQuantsFactors) {

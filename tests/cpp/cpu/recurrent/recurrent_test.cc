@@ -119,7 +119,7 @@ TEST(Recurrent, EveryTailLength) {
   for (const std::int64_t length : tail_lengths()) {
     SCOPED_TRACE(length);
     Random random(length);
-    test_targets(scenario(any_call(random, {2, 1 + length % 14, 132 - length, length})));
+    test_instruction_sets(scenario(any_call(random, {2, 1 + length % 14, 132 - length, length})));
   }
 }
 
@@ -156,8 +156,8 @@ TEST(Recurrent, SeveralGroupsAndBlocksOfSteps) {
 
 TEST(Recurrent, NoStepsOrNoSequences) {
   Random random(0);
-  test_targets(scenario(plain_call(random, "ifgo", {0, 3, 5, 7}, kBidirectional)));
-  test_targets(scenario(plain_call(random, "rzn", {3, 0, 5, 7})));
+  test_instruction_sets(scenario(plain_call(random, "ifgo", {0, 3, 5, 7}, kBidirectional)));
+  test_instruction_sets(scenario(plain_call(random, "rzn", {3, 0, 5, 7})));
 }
 
 TEST(Recurrent, TheBoundHoldsOverAHundredStepsOfWideInput) {
@@ -165,7 +165,7 @@ TEST(Recurrent, TheBoundHoldsOverAHundredStepsOfWideInput) {
     for (const char* order : {"ifgo", "rzn"}) {
       SCOPED_TRACE(order + std::to_string(units));
       Random random(units);
-      test_targets(scenario(plain_call(random, order, {100, 1, 1024, units})));
+      test_instruction_sets(scenario(plain_call(random, order, {100, 1, 1024, units})));
     }
   }
 }
@@ -175,7 +175,7 @@ TEST(Recurrent, AnInt8StepIsTheProductOfTheRoundedOperands) {
     Random random(7);
     Recurrent call = plain_call(random, order, {1, 7, 37, 21}, kBidirectional);
     call.quantize = true;
-    for_each_target([&] {
+    for_each_instruction_set([&] {
       expect_within(run_plainly(scenario(call))[2], recurrent_reference(call).y, {1e-5}, "y");
     });
   }
@@ -303,10 +303,10 @@ TEST(Recurrent, ALayerBuiltFromItsInt8WeightsGivesTheSameBits) {
     }
     layer.int8_weights({w[0].view(), w[1].view(), w[2].view(), w[3].view(), w[4].view(),
                         w[5].view(), w[6].view(), w[7].view()});
-    Array codes(t.weight_ih);
+    Array quantized(t.weight_ih);
     Array scales(t.weight_ih_scale);
-    dynamic_quant({call.weight_ih.view()}, {codes.view(), scales.view()});
-    EXPECT_TRUE(w[0] == codes && w[3] == scales);
+    dynamic_quant({call.weight_ih.view()}, {quantized.view(), scales.view()});
+    EXPECT_TRUE(w[0] == quantized && w[3] == scales);
 
     Scenario rebuilt = scenario(call);
     const Arrays expected = run_plainly(rebuilt);

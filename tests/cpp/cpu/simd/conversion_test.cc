@@ -20,7 +20,7 @@ Values convert(const Array& x, DType dtype) {
 
 void expect_rounded(const Array& x, DType dtype) {
   const Values exact = x.values();
-  for_each_target([&] {
+  for_each_instruction_set([&] {
     const Values actual = convert(x, dtype);
     for (std::size_t i = 0; i < exact.size(); ++i) {
       if (std::isnan(exact[i])) {

@@ -1,12 +1,12 @@
-// Forms: how one kernel, written once with all its options, is compiled for the common cases.
+// How one kernel, written once with all its options, is specialized for the common cases.
 // A branch or a conversion that a call does not need costs as much as the arithmetic around it, so
 // a kernel lists the sets of options that deserve their own copy, and ends with a general one.
 
-#if defined(ONEPASS_CPU_FORMS_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef ONEPASS_CPU_FORMS_INL_H_
-#undef ONEPASS_CPU_FORMS_INL_H_
+#if defined(ONEPASS_CPU_SPECIALIZE_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef ONEPASS_CPU_SPECIALIZE_INL_H_
+#undef ONEPASS_CPU_SPECIALIZE_INL_H_
 #else
-#define ONEPASS_CPU_FORMS_INL_H_
+#define ONEPASS_CPU_SPECIALIZE_INL_H_
 #endif
 
 #include <initializer_list>
@@ -36,7 +36,7 @@ using AnyOptions = Variant<0, ~0U>;
 
 /// A variant, with the formats of its data and of its parameters.
 template <class Choice, class DataFormat, class ParameterFormat>
-struct Form {
+struct Specialization {
   using Data = DataFormat;
   using Parameter = ParameterFormat;
 
@@ -68,16 +68,17 @@ HWY_INLINE DType common_type(std::initializer_list<DType> types, DType otherwise
   return common;
 }
 
-/// Calls body(form) with the first of the variants that serves `options`, or else AnyOptions. Data
+/// Calls body(spec) with the first of the variants that serves `options`, or else AnyOptions. Data
 /// of one type, with parameters of that type or all float32, get code for those formats; any other
 /// mix shares one slower copy.
 template <class... Variants, class Body>
-HWY_INLINE void with_form(Options options, std::initializer_list<DType> data,
-                          std::initializer_list<DType> parameters, const Body& body) {
+HWY_INLINE void specialize(Options options, std::initializer_list<DType> data,
+                           std::initializer_list<DType> parameters, const Body& body) {
   const auto choose = [&]<class Data, class Parameter>(Data, Parameter) ONEPASS_LAMBDA {
-    if (!((Variants::serves(options) && (body(Form<Variants, Data, Parameter>{options}), true)) ||
+    if (!((Variants::serves(options) &&
+           (body(Specialization<Variants, Data, Parameter>{options}), true)) ||
           ...)) {
-      body(Form<AnyOptions, Data, Parameter>{options});
+      body(Specialization<AnyOptions, Data, Parameter>{options});
     }
   };
   constexpr DType kDiffer = DType::kBool;
@@ -85,7 +86,7 @@ HWY_INLINE void with_form(Options options, std::initializer_list<DType> data,
   const DType parameter = common_type(parameters, kDiffer);
   const bool alike = parameter == type || parameter == DType::kNone;
   if (type == kDiffer || !(alike || parameter == DType::kFloat32)) {
-    body(Form<AnyOptions, Mixed, Mixed>{options});
+    body(Specialization<AnyOptions, Mixed, Mixed>{options});
   } else {
     with_format(type, [&](auto format) ONEPASS_LAMBDA {
       alike ? choose(format, format) : choose(format, Float32());

@@ -1,11 +1,11 @@
-// The quantized formats. An encoder turns one step of v * multiplier, which must not pass the
+// The quantized formats. An encoder turns one chunk of v * multiplier, which must not pass the
 // format's Q by more than rounding, into one vector of bytes.
 
-#if defined(ONEPASS_CPU_CODES_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef ONEPASS_CPU_CODES_INL_H_
-#undef ONEPASS_CPU_CODES_INL_H_
+#if defined(ONEPASS_CPU_ENCODERS_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef ONEPASS_CPU_ENCODERS_INL_H_
+#undef ONEPASS_CPU_ENCODERS_INL_H_
 #else
-#define ONEPASS_CPU_CODES_INL_H_
+#define ONEPASS_CPU_ENCODERS_INL_H_
 #endif
 
 #include <cstdint>
@@ -39,7 +39,7 @@ HWY_INLINE Bytes narrow_to_bytes(U8 /*d*/, Floats all, const Function& function)
 }
 
 #if ONEPASS_AVX512
-/// A Short's codes fill a quarter of a vector, on which arithmetic is that much quicker.
+/// A Short's quantized values fill a quarter of a vector, on which arithmetic is that much quicker.
 using ShortBytes = hn::Rebind<std::uint8_t, F32>;
 
 template <class Function>
@@ -50,9 +50,9 @@ HWY_INLINE hn::Vec<ShortBytes> narrow_to_bytes(ShortBytes d, Floats all, const F
 using ShortBytes = U8;
 #endif
 
-/// The vector that holds a position's codes.
-HWY_INLINE U8 code_tag(Whole /*at*/) { return {}; }
-HWY_INLINE ShortBytes code_tag(Short /*at*/) { return {}; }
+/// The vector that holds a position's quantized values.
+HWY_INLINE U8 quantized_tag(Whole /*at*/) { return {}; }
+HWY_INLINE ShortBytes quantized_tag(Short /*at*/) { return {}; }
 
 /// 0x80 where the value is negative. Saturation keeps the sign of a float's bits.
 template <class D>
@@ -65,7 +65,7 @@ template <class D>
 HWY_INLINE hn::Vec<D> encode_integer(D d, Floats v, float multiplier) {
   const Floats rounded = mul_add(v, multiplier, kRounder);
 #if ONEPASS_AVX512
-  // The lower half of each lane holds its code already.
+  // The lower half of each lane holds its quantized value already.
   if constexpr (!std::is_same_v<D, U8>) {
     return hn::TruncateTo(d, hn::BitCast(U32(), part<0>(rounded)));
   } else {
@@ -82,7 +82,7 @@ HWY_INLINE hn::Vec<D> encode_integer(D d, Floats v, float multiplier) {
 #endif
 }
 
-/// Two codes a byte, in the lower half of the result.
+/// Two quantized values a byte, in the lower half of the result.
 template <class D>
 HWY_INLINE hn::Vec<D> encode_int4(D d, Floats v, float multiplier) {
   const auto pairs = hn::BitCast(hn::Repartition<std::uint16_t, D>(),
@@ -95,7 +95,7 @@ template <int kMantissaBits, int kBias, class D>
 HWY_INLINE hn::Vec<D> encode_float8(D d, Floats v, float multiplier) {
   const Floats scaled = mul(v, multiplier);
   return hn::Or(sign_bits(d, scaled), narrow_to_bytes(d, scaled, [](Vector vector) ONEPASS_LAMBDA {
-                  return small_float_code<kMantissaBits, kBias>(hn::Abs(vector));
+                  return small_float_bits<kMantissaBits, kBias>(hn::Abs(vector));
                 }));
 }
 
@@ -128,7 +128,7 @@ HWY_INLINE hn::Vec<D> encode_hifloat8(D d, Floats v, float multiplier) {
   exponent = hn::Sub(exponent, hn::VecFromMask(i8, carries));
   top = hn::IfThenZeroElse(hn::RebindMask(d, carries), top);
 
-  // By |exponent|: the code of the power of two itself, and the bit of the exponent's sign.
+  // By |exponent|: the encoding of the power of two itself, and the bit of the exponent's sign.
   const auto powers = hn::Dup128VecFromValues(d, 0x08, 0x10, 0x20, 0x28, 0x40, 0x44, 0x48, 0x4C,
                                               0x60, 0x62, 0x64, 0x66, 0x68, 0x6A, 0x6C, 0x6E);
   const auto signs = hn::Dup128VecFromValues(d, 0, 8, 16, 16, 16, 16, 16, 16,  //
@@ -140,8 +140,8 @@ HWY_INLINE hn::Vec<D> encode_hifloat8(D d, Floats v, float multiplier) {
   const auto normal = hn::Or3(hn::TableLookupBytes(powers, index), mantissa,
                               hn::IfThenElseZero(below(0), hn::TableLookupBytes(signs, index)));
   const auto denormal = hn::Max(hn::Add(hn::BitCast(d, exponent), hn::Set(d, 23)), hn::Set(d, 1));
-  const auto code = hn::Or(hn::IfThenElse(below(-15), denormal, normal), sign_bits(d, scaled));
-  return hn::IfThenZeroElse(is_zero, code);
+  const auto encoding = hn::Or(hn::IfThenElse(below(-15), denormal, normal), sign_bits(d, scaled));
+  return hn::IfThenZeroElse(is_zero, encoding);
 }
 
 template <class D>
@@ -160,13 +160,14 @@ HWY_INLINE hn::Vec<D> encode(D d, QuantType type, Floats v, float multiplier) {
   }
 }
 
-/// Stores the codes of one position.
-HWY_INLINE void store_codes(Whole at, std::byte* row, QuantType type, Bytes codes, bool stream) {
+/// Stores the quantized values of one position.
+HWY_INLINE void store_quantized(Whole at, std::byte* row, QuantType type, Bytes quantized,
+                                bool stream) {
   if (type == QuantType::kInt4) {
     const hn::Half<U8> half;
-    hn::StoreU(hn::LowerHalf(half, codes), half, as<std::uint8_t>(row + at.index / 2));
+    hn::StoreU(hn::LowerHalf(half, quantized), half, as<std::uint8_t>(row + at.index / 2));
   } else {
-    put(codes, row + at.index, stream);
+    put(quantized, row + at.index, stream);
   }
 }
 #if ONEPASS_AVX512
@@ -174,11 +175,11 @@ HWY_INLINE
 #else
 inline HWY_NOINLINE
 #endif
-void store_codes(Short at, std::byte* row, QuantType type, hn::Vec<ShortBytes> codes,
-                 bool /*stream*/) {
+void store_quantized(Short at, std::byte* row, QuantType type, hn::Vec<ShortBytes> quantized,
+                     bool /*stream*/) {
   const int shift = type == QuantType::kInt4 ? 1 : 0;
   const hn::Rebind<std::uint8_t, F32> quarter;
-  hn::StoreN(hn::ResizeBitCast(quarter, codes), quarter,
+  hn::StoreN(hn::ResizeBitCast(quarter, quantized), quarter,
              as<std::uint8_t>(row + (at.index >> shift)),
              static_cast<std::size_t>(at.count >> shift));
 }

@@ -1,4 +1,4 @@
-// The benchmark's floor. Private to onepass.bench.
+// The benchmark's roofline. Private to onepass.bench.
 
 #include <memory>
 #include <vector>
@@ -15,15 +15,15 @@ namespace onepass::python {
 namespace {
 
 /// Buffers of so many bytes for each of `elements`, and the loop that moves them.
-class Floor {
+class Roofline {
  public:
-  Floor(std::int64_t elements, const nb::list& input_bytes, const nb::list& output_bytes)
-      : steps_(ceil_div(elements, kElementsPerStep)),
+  Roofline(std::int64_t elements, const nb::list& input_bytes, const nb::list& output_bytes)
+      : steps_(ceil_div(elements, kElementsPerIteration)),
         inputs_(buffers(input_bytes)),
         outputs_(buffers(output_bytes)) {}
 
-  Floor(const Floor&) = delete;
-  Floor& operator=(const Floor&) = delete;
+  Roofline(const Roofline&) = delete;
+  Roofline& operator=(const Roofline&) = delete;
 
   void run(int threads, bool stream, std::int64_t repeats) const {
     const OpenMpExecutor executor(threads);
@@ -36,14 +36,14 @@ class Floor {
   }
 
  private:
-  static constexpr std::int64_t kElementsPerStep = 2 * kCacheLine;
+  static constexpr std::int64_t kElementsPerIteration = 2 * kCacheLine;
 
   std::vector<cpu::Traffic> buffers(const nb::list& sizes) {
     std::vector<cpu::Traffic> traffic;
     for (const nb::handle size : sizes) {
-      const auto lines = nb::cast<std::int64_t>(size) * kElementsPerStep / kCacheLine;
+      const auto lines = nb::cast<std::int64_t>(size) * kElementsPerIteration / kCacheLine;
       const std::int64_t bytes = steps_ * lines * kCacheLine;
-      std::byte* data = owned_.emplace_back(allocate("floor", bytes)).get();
+      std::byte* data = owned_.emplace_back(allocate("roofline", bytes)).get();
       std::fill_n(data, bytes, std::byte{1});
       traffic.push_back({data, lines});
     }
@@ -65,10 +65,10 @@ void spend_multiply_adds(int threads, std::int64_t count, bool int8) {
 
 }  // namespace
 
-void bind_floor(nb::module_& module) {
-  nb::class_<Floor>(module, "Floor")
+void bind_roofline(nb::module_& module) {
+  nb::class_<Roofline>(module, "Roofline")
       .def(nb::init<std::int64_t, nb::list, nb::list>())
-      .def("run", &Floor::run);
+      .def("run", &Roofline::run);
   module.def("spend_multiply_adds", spend_multiply_adds);
 }
 
