@@ -9,7 +9,9 @@ import torch
 from torch import fx
 
 from onepass._patterns import Fusion, Term, find
+from onepass._table import OPERATORS
 from onepass.torch._backend.graph import example, terms_of, write_out_of_place
+from onepass.torch._ops.operators import variants
 
 _log = logging.getLogger("onepass.torch")
 
@@ -22,11 +24,6 @@ FEWEST_ELEMENTS = {
 }
 """Below these, calling an operator costs more than its kernel saves on inductor's."""
 
-_RESULTS = {
-    "add_layer_norm": ("y", "x"),
-    "add_rms_norm": ("y", "x"),
-    "add_rms_norm_dynamic_quant": ("y1", "y2", "y3", "y4", "x", "scale1", "scale2"),
-}
 _IN_PLACE = {
     operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ipow,
     operator.ifloordiv, operator.imod, operator.imatmul, operator.iand, operator.ior, operator.ixor,
@@ -110,23 +107,25 @@ def _rewrite(graph: fx.Graph, fusion: Fusion, current: dict[fx.Node, fx.Node]) -
     given: dict[str, Any] = dict(fusion.options)
     given |= {k: t and current.get(t.source, t.source) for k, t in fusion.inputs.items()}
     names = {name.split()[0] for name in fusion.results.values()}
-    operator_name, order = fusion.operator, _RESULTS.get(fusion.operator)
+    # The variant with the fewest outputs that has all those in use.
+    table_entry = OPERATORS[fusion.operator]
+    enough = [v for v in variants(table_entry) if names <= {output.name for output in v.outputs}]
+    variant = min(enough, key=lambda each: len(each.outputs))
+    order = [output.name for output in variant.outputs]
     if "dtype" in given:
         given["dtype"] = getattr(torch, given["dtype"])
     with graph.inserting_before(_place(fusion)):
-        if operator_name == "add_rms_norm_dynamic_quant":
-            given["output_mask"] = [name in names for name in ("y1", "y2", "y3", "y4")]
+        if fusion.operator == "add_rms_norm_dynamic_quant":
+            given["output_mask"] = [name in names for name in order[:4]]
             if given["gamma"] is None:
                 width = fusion.operands[0].width
                 given["gamma"] = graph.call_function(torch.ones, (width,), {"device": "cpu"})
-        elif order and "x" not in names:
-            operator_name, order = f"{operator_name}_without_sum", None
-        registered = getattr(torch.ops._onepass_lean, operator_name).default
+        registered = getattr(torch.ops._onepass_lean, variant.name).default
         arguments = [given.get(a.name, a.default_value) for a in registered._schema.arguments]
         call = graph.call_function(registered, tuple(arguments))
         for term, name in fusion.results.items():
             new = call
-            if order:
+            if len(order) > 1:
                 new = graph.call_function(operator.getitem, (call, order.index(name.split()[0])))
             if name.endswith("keepdims"):
                 new = graph.call_method("unsqueeze", (new, -1))

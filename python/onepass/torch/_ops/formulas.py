@@ -1,6 +1,6 @@
 """The operators in PyTorch's own terms, in float32. Only backward passes run them.
 
-Each takes the arguments of its namesake in `_operators`.
+Each has the name of its operator, and takes the arguments that `torch.ops.onepass` gives that.
 """
 
 from collections.abc import Callable

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onepass import _core
 from onepass._linear import QuantizedLinear
 from onepass.torch._ops import rnn_stack
-from onepass.torch._ops.library import Function, inferred, no_gradient, operator
+from onepass.torch._ops.library import no_gradient, operator
 from onepass.torch._ops.packing import packed
 
 
@@ -51,7 +50,7 @@ def _formula(kind: str, *arguments: Any) -> Any:
     )
 
 
-@operator(partial(_formula, "lstm"), fake=lambda _: partial(_fake, "lstm"))
+@operator(partial(_formula, "lstm"), fake=partial(_fake, "lstm"))
 def lstm(
     x: Tensor, weights: Sequence[Tensor], num_layers: int = 1, has_biases: bool = True,
     bidirectional: bool = False, batch_first: bool = False, quantize: str | None = None,
@@ -61,7 +60,7 @@ def lstm(
     return _run("lstm", x, weights, *options, lengths, h0, c0)
 
 
-@operator(partial(_formula, "gru"), fake=lambda _: partial(_fake, "gru"))
+@operator(partial(_formula, "gru"), fake=partial(_fake, "gru"))
 def gru(
     x: Tensor, weights: Sequence[Tensor], num_layers: int = 1, has_biases: bool = True,
     bidirectional: bool = False, batch_first: bool = False, quantize: str | None = None,
@@ -69,26 +68,6 @@ def gru(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     options = num_layers, has_biases, bidirectional, batch_first, quantize
     return _run("gru", x, weights, *options, lengths, h0)
-
-
-def _fake_dynamic_rnn(kernel: Function) -> Function:
-    def fake(x: Tensor, weight_input: Tensor, weight_hidden: Tensor, *rest: Any) -> Any:
-        results = inferred(kernel)(x, weight_input, weight_hidden, *rest)
-        units = len(weight_hidden)
-        return tuple(y.new_empty(*y.shape[:2], units) if y.dim() == 3 else y for y in results)
-
-    return fake
-
-
-@operator(fake=_fake_dynamic_rnn)
-def dynamic_rnn_v2(
-    x: Tensor, weight_input: Tensor, weight_hidden: Tensor, b: Tensor | None = None,
-    seq_length: Tensor | None = None, init_h: Tensor | None = None, init_c: Tensor | None = None,
-    gate_order: str = "ijfo", forget_bias: float = 0.0, direction: str = "forward",
-    quantize: str | None = None, return_gates: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    arrays = x, weight_input, weight_hidden, b, seq_length, init_h, init_c
-    return _core.dynamic_rnn_v2(*arrays, gate_order, forget_bias, direction, quantize, return_gates)
 
 
 def _pack_linear(weights: Sequence[Any]) -> QuantizedLinear:
@@ -99,7 +78,7 @@ def _fake_linear(y: Tensor, _scale: Tensor, weight: Tensor, _bias: Any, dtype: A
     return y.new_empty(*y.shape[:-1], weight.shape[0], dtype=dtype or torch.float32)
 
 
-@operator(fake=lambda _: _fake_linear)
+@operator(fake=_fake_linear)
 def quantized_linear(
     y: Tensor, scale: Tensor, weight: Tensor, bias: Tensor | None = None,
     dtype: torch.dtype | None = None,
@@ -116,7 +95,7 @@ def _fake_int8(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0], dtype=rest[-1])
 
 
-@operator(fake=lambda _: _fake_int8)
+@operator(fake=_fake_int8)
 def int8_linear(
     x: Tensor, weight: Tensor, weight_scale: Tensor, smooth_scale: Tensor,
     bias: Tensor | None = None, dtype: torch.dtype | None = None,

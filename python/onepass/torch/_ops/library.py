@@ -1,7 +1,6 @@
 """Makes a function a `torch.ops.onepass` operator, with a fake implementation and a gradient."""
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -89,36 +88,39 @@ def no_gradient(name: str, *_: Any) -> Any:
     raise RuntimeError(f"onepass: {name} has no gradient; detach its inputs or use torch.no_grad()")
 
 
-def operator(
-    formula: Function | None = None, *, fake: Callable[[Function], Function] = inferred
-) -> Callable[[Function], Any]:
-    """Registers a function under its name and annotations, and returns the operator.
+def register(
+    name: str, schema: str, kernel: Function, formula: Function | None, fake: Function
+) -> Any:
+    """Defines an operator, and returns it. The three functions get all its arguments by position.
 
-    Its None results become empty tensors. `formula` computes the same with PyTorch; without one,
-    a backward pass raises an error. `fake` makes the fake implementation from the function.
+    The kernel's None results become empty tensors. `formula` computes the same with PyTorch;
+    without one, a backward pass raises an error.
     """
+    defaults = [each.default_value for each in torch._C.parse_schema(name + schema).arguments]
 
-    def register(kernel: Function) -> Any:
-        name = kernel.__name__
-        defaults = [p.default for p in inspect.signature(kernel).parameters.values()]
-        shapes = fake(kernel)
+    def run(x: Tensor, *rest: Any) -> Any:
+        results = kernel(x, *rest, *defaults[len(rest) + 1 :])
+        return _each(results, lambda y: x.new_empty(0) if y is None else y)
 
-        def run(x: Tensor, *rest: Any) -> Any:
-            return _each(kernel(x, *rest), lambda y: x.new_empty(0) if y is None else y)
+    # The kernels take any strides, so a compiler need not copy to keep those of eager mode.
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
+    for library, function in ((LIBRARY, torch.compiler.disable(run)), (_LEAN, run)):
+        library.define(name + schema, tags=tags)
+        library.impl(name, function, "CPU")
+        torch.library.register_fake(
+            f"{library.ns}::{name}", lambda *args: fake(*args, *defaults[len(args) :]), lib=library
+        )
+    registered = getattr(torch.ops.onepass, name).default
+    backward = functools.partial(_backward, formula or functools.partial(no_gradient, name))
+    torch.library.register_autograd(registered, backward, setup_context=_save, lib=LIBRARY)
+    return registered
 
-        # The kernels take any strides, so a compiler need not copy to keep those of eager mode.
-        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
-        for library, function in ((LIBRARY, torch.compiler.disable(run)), (_LEAN, run)):
-            library.define(name + torch.library.infer_schema(kernel, mutates_args=()), tags=tags)
-            library.impl(name, function, "CPU")
-            torch.library.register_fake(
-                f"{library.ns}::{name}",
-                lambda *args: shapes(*args, *defaults[len(args) :]),
-                lib=library,
-            )
-        registered = getattr(torch.ops.onepass, name).default
-        backward = functools.partial(_backward, formula or functools.partial(no_gradient, name))
-        torch.library.register_autograd(registered, backward, setup_context=_save, lib=LIBRARY)
-        return registered
 
-    return register
+def operator(formula: Function | None = None, *, fake: Function) -> Callable[[Function], Any]:
+    """Registers a function under its name and annotations."""
+
+    def decorate(kernel: Function) -> Any:
+        schema = torch.library.infer_schema(kernel, mutates_args=())
+        return register(kernel.__name__, schema, kernel, formula, fake)
+
+    return decorate

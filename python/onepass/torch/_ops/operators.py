@@ -1,183 +1,105 @@
-"""The registered operators without weights. A schema has fixed results, hence the variants."""
+"""The operators of the table, as `torch.ops.onepass` has them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from onepass import _core
+from onepass._table import OPERATORS, Operator, Output, Parameter
 from onepass.torch._ops import formulas
-from onepass.torch._ops.library import Function, inferred, operator
+from onepass.torch._ops.library import Function, inferred, register
 
-Three = tuple[Tensor, Tensor, Tensor]
-_fixed_width = partial(inferred, fixed=[-1])
-_fixed_shape = partial(inferred, fixed=range(-8, 0))
-
-
-@operator(formulas.layer_norm)
-def layer_norm(
-    x: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None, epsilon: float = 1e-5,
-    axis: int = -1, gamma_offset: float = 0.0, dtype: torch.dtype | None = None,
-) -> Tensor:  # fmt: skip
-    return _core.layer_norm(x, gamma, beta, epsilon, axis, False, gamma_offset, dtype, None)
+_SCHEMA_TYPES = {
+    "tensor": "Tensor", "bool": "bool", "int": "SymInt", "float": "float", "str": "str",
+    "shape": "SymInt[]", "mask": "bool[]", "dtype": "ScalarType", "activation": "str",
+    "quant_type": "str",
+}  # fmt: skip
 
 
-@operator(formulas.layer_norm)
-def layer_norm_with_stats(
-    x: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None, epsilon: float = 1e-5,
-    axis: int = -1, gamma_offset: float = 0.0, dtype: torch.dtype | None = None,
-) -> Three:  # fmt: skip
-    return _core.layer_norm(x, gamma, beta, epsilon, axis, True, gamma_offset, dtype, None)
+class Variant(NamedTuple):
+    """A schema has fixed results, so a flag that leaves outputs out becomes two operators."""
+
+    name: str
+    operator: Operator
+    flag: dict[str, bool]
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [each for each in self.operator.parameters if each.name not in self.flag]
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [each for each in self.operator.outputs if self.flag.get(each.switched_by, True)]
+
+    def schema(self) -> str:
+        parameters, arguments = self.parameters, []
+        for index, each in enumerate(parameters):
+            has_default = not any(later.required for later in parameters[index:])
+            kind = _SCHEMA_TYPES[each.kind] + "?" * each.nullable
+            arguments.append(f"{kind} {each.name}" + f"={each.default!r}" * has_default)
+        return f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * len(self.outputs))})"
+
+    def kernel(self) -> Function:
+        function, last = getattr(_core, self.operator.name), (None,) * self.operator.takes_out
+        for place, each in enumerate(self.operator.parameters):
+            if each.name in self.flag:
+                return lambda *given: function(
+                    *given[:place],
+                    *self.flag.values(),
+                    *given[place:],
+                    *last,
+                )
+        return lambda *given: function(*given, *last)
 
 
-@operator(formulas.rms_norm)
-def rms_norm(
-    x: Tensor, gamma: Tensor | None = None, epsilon: float = 1e-6, axis: int = -1,
-    gamma_offset: float = 0.0, dtype: torch.dtype | None = None,
-) -> Tensor:  # fmt: skip
-    return _core.rms_norm(x, gamma, epsilon, axis, gamma_offset, dtype, None)
+def variants(operator: Operator) -> Iterator[Variant]:
+    """The one with the flag's default comes first, and has the operator's own name."""
+    switches = {output.switched_by for output in operator.outputs if operator.omits_outputs}
+    flag = {each.name: each.default for each in operator.parameters if each.name in switches}
+    yield Variant(operator.name, operator, flag)
+    for name, default in flag.items():
+        suffix = name.replace("return", "without" if default else "with")
+        yield Variant(f"{operator.name}_{suffix}", operator, {name: not default})
 
 
-@operator(formulas.add_layer_norm)
-def add_layer_norm(
-    x1: Tensor, x2: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None,
-    bias: Tensor | None = None, epsilon: float = 1e-5, gamma_offset: float = 0.0,
-    dtype: torch.dtype | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    return _core.add_layer_norm(x1, x2, gamma, beta, bias, epsilon, True, gamma_offset, dtype, None)
+def _fake_group_norm(fake: Function, x: Tensor, *rest: Any) -> Any:
+    """A channels-last x gives a channels-last y."""
+    results = fake(x, *rest)
+    if x.dim() < 3 or x.stride(1) != 1 or x.shape[1] <= 1 or x.shape[2:].numel() <= 1:
+        return results
+    y = torch.empty_permuted(x.shape, (0, *range(2, x.dim()), 1), dtype=x.dtype, device=x.device)
+    return (y, *results[1:]) if isinstance(results, tuple) else y
 
 
-@operator(formulas.add_layer_norm)
-def add_layer_norm_without_sum(
-    x1: Tensor, x2: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None,
-    bias: Tensor | None = None, epsilon: float = 1e-5, gamma_offset: float = 0.0,
-    dtype: torch.dtype | None = None,
-) -> Tensor:  # fmt: skip
-    arrays = x1, x2, gamma, beta, bias
-    return _core.add_layer_norm(*arrays, epsilon, False, gamma_offset, dtype, None)
+def _fake_dynamic_rnn(fake: Function, *arguments: Any) -> Any:
+    """The number of units is not among the sizes of x."""
+    units = arguments[2].shape[0]
+    return tuple(y.new_empty(*y.shape[:2], units) if y.dim() == 3 else y for y in fake(*arguments))
 
 
-@operator(formulas.add_rms_norm)
-def add_rms_norm(
-    x1: Tensor, x2: Tensor, gamma: Tensor | None = None, bias: Tensor | None = None,
-    epsilon: float = 1e-6, gamma_offset: float = 0.0, dtype: torch.dtype | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    return _core.add_rms_norm(x1, x2, gamma, bias, epsilon, True, gamma_offset, dtype, None)
+def _fake_attention(fake: Function, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+    """Nor is the head size of v."""
+    return fake(q, k, v.new_empty(*v.shape[:-1], int(v.shape[-1])), *rest)
 
 
-@operator(formulas.add_rms_norm)
-def add_rms_norm_without_sum(
-    x1: Tensor, x2: Tensor, gamma: Tensor | None = None, bias: Tensor | None = None,
-    epsilon: float = 1e-6, gamma_offset: float = 0.0, dtype: torch.dtype | None = None,
-) -> Tensor:  # fmt: skip
-    return _core.add_rms_norm(x1, x2, gamma, bias, epsilon, False, gamma_offset, dtype, None)
+_OWN_FAKES: dict[str, Function] = {
+    "group_norm": _fake_group_norm,
+    "dynamic_rnn_v2": _fake_dynamic_rnn,
+    "attention": _fake_attention,
+}
 
 
-def _keeping_layout(kernel: Function) -> Function:
-    """group_norm's fake implementation: a channels-last x gives a channels-last y."""
-
-    def fake(x: Tensor, *rest: Any) -> Any:
-        results = inferred(kernel)(x, *rest)
-        if x.dim() < 3 or x.stride(1) != 1 or x.shape[1] <= 1 or x.shape[2:].numel() <= 1:
-            return results
-        y = torch.empty_permuted(
-            x.shape, (0, *range(2, x.dim()), 1), dtype=x.dtype, device=x.device
-        )
-        return (y, *results[1:]) if isinstance(results, tuple) else y
-
-    return fake
+def _register(variant: Variant) -> Any:
+    operator, kernel = variant.operator, variant.kernel()
+    fake = inferred(kernel, fixed=range(-operator.resized_axes, 0))
+    if operator.name in _OWN_FAKES:
+        fake = partial(_OWN_FAKES[operator.name], fake)
+    formula = getattr(formulas, operator.name, None)
+    return register(variant.name, variant.schema(), kernel, formula, fake)
 
 
-@operator(formulas.group_norm, fake=_keeping_layout)
-def group_norm(
-    x: Tensor, num_groups: int, gamma: Tensor | None = None, beta: Tensor | None = None,
-    bias: Tensor | None = None, epsilon: float = 1e-5, gamma_offset: float = 0.0,
-    activation: str | None = None,
-) -> Tensor:  # fmt: skip
-    options = epsilon, gamma_offset, activation
-    return _core.group_norm(x, num_groups, gamma, beta, bias, *options, False, None)
-
-
-@operator(formulas.group_norm, fake=_keeping_layout)
-def group_norm_with_stats(
-    x: Tensor, num_groups: int, gamma: Tensor | None = None, beta: Tensor | None = None,
-    bias: Tensor | None = None, epsilon: float = 1e-5, gamma_offset: float = 0.0,
-    activation: str | None = None,
-) -> Three:  # fmt: skip
-    options = epsilon, gamma_offset, activation
-    return _core.group_norm(x, num_groups, gamma, beta, bias, *options, True, None)
-
-
-@operator(formulas.gated_activation, fake=_fixed_width)
-def gated_activation(
-    x: Tensor, bias: Tensor | None, activation: str, gate: str = "first",
-    up: Tensor | None = None, up_bias: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    return _core.gated_activation(x, bias, activation, gate, up, up_bias, None)
-
-
-@operator(formulas.bias_gate_gelu, fake=_fixed_width)
-def bias_gate_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _core.bias_gate_gelu(x, bias, None)
-
-
-@operator(fake=_fixed_width)
-def add_rms_norm_dynamic_quant(
-    x1: Tensor, x2: Tensor | None, gamma: Tensor, smooth_scale1: Tensor | None = None,
-    smooth_scale2: Tensor | None = None, beta: Tensor | None = None, epsilon: float = 1e-6,
-    gamma_offset: float = 0.0, output_mask: Sequence[bool] | None = None, dst_type: str = "int8",
-    min_scale: float = 0.0, rotate: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    arrays = x1, x2, gamma, smooth_scale1, smooth_scale2, beta
-    options = epsilon, gamma_offset, output_mask, dst_type, min_scale, rotate
-    return _core.add_rms_norm_dynamic_quant(*arrays, *options, None)
-
-
-@operator(fake=_fixed_width)
-def dynamic_quant(
-    x: Tensor, smooth_scale: Tensor | None = None, dst_type: str = "int8", rotate: bool = False
-) -> tuple[Tensor, Tensor]:
-    return _core.dynamic_quant(x, smooth_scale, dst_type, rotate, None)
-
-
-@operator(fake=_fixed_width)
-def add_layer_norm_dynamic_quant(
-    x1: Tensor, x2: Tensor | None = None, gamma: Tensor | None = None, beta: Tensor | None = None,
-    smooth_scale: Tensor | None = None, epsilon: float = 1e-5, return_normalized: bool = False,
-    return_sum: bool = True, dst_type: str = "int8", rotate: bool = False,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    options = epsilon, return_normalized, return_sum, dst_type, rotate
-    return _core.add_layer_norm_dynamic_quant(x1, x2, gamma, beta, smooth_scale, *options, None)
-
-
-@operator(fake=_fixed_width)
-def activation_dynamic_quant(
-    x: Tensor, bias: Tensor | None, activation: str, gate: str | None = None,
-    up: Tensor | None = None, up_bias: Tensor | None = None, smooth_scale: Tensor | None = None,
-    dst_type: str = "int8", rotate: bool = False,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    gating = activation, gate, up, up_bias
-    return _core.activation_dynamic_quant(x, bias, *gating, smooth_scale, dst_type, rotate, None)
-
-
-@operator(fake=_fixed_width)
-def dequantize(y: Tensor, scale: Tensor, src_type: str | None = None) -> Tensor:
-    return _core.dequantize(y, scale, src_type)
-
-
-@operator(fake=_fixed_shape)
-def to_layout(x: Tensor, layout: str) -> Tensor:
-    return _core.to_layout(x, layout)
-
-
-@operator(fake=_fixed_shape)
-def from_layout(x: Tensor, layout: str, shape: Sequence[int]) -> Tensor:
-    return _core.from_layout(x, layout, shape)
-
-
-def quantizer_results_on(mask: list[bool] | None, smooth_scale2: object) -> list[bool]:
-    """Which results of add_rms_norm_dynamic_quant are on, for tracers that cannot ask the core."""
-    on = mask or [True, smooth_scale2 is not None, True, True]
-    return [*on, True, on[0], on[1]]
+VARIANTS = {each.name: each for operator in OPERATORS.values() for each in variants(operator)}
+REGISTERED = {name: _register(variant) for name, variant in VARIANTS.items()}
