@@ -3,6 +3,7 @@
 // The whole public API.
 
 #include "onepass/activation.h"
+#include "onepass/attention.h"
 #include "onepass/context.h"
 #include "onepass/dtype.h"
 #include "onepass/error.h"

@@ -5,6 +5,7 @@ Results are PyTorch tensors when the first argument is one, and NumPy arrays oth
 
 from onepass import _core, _redispatch
 from onepass._activations import bias_gate_gelu, gated_activation
+from onepass._attention import attention
 from onepass._layers import GRU, LSTM, DynamicRnnV2Result, dynamic_rnn_v2
 from onepass._layouts import from_layout, to_layout
 from onepass._linear import QuantizedLinear, QuantizedLinearGroup, QuantizedMLP
@@ -42,6 +43,7 @@ __all__ = [
     "add_layer_norm_dynamic_quant",
     "add_rms_norm",
     "add_rms_norm_dynamic_quant",
+    "attention",
     "bias_gate_gelu",
     "dequantize",
     "dynamic_quant",

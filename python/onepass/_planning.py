@@ -54,6 +54,7 @@ def _simplest(parameter: Parameter, shape: Sequence[int], dtype: DTypeLike) -> A
         return {"activation": "silu", "int": 1}.get(parameter.kind)
     return {
         "same_shape": TensorSpec(shape, dtype),
+        "keys": TensorSpec(shape, dtype),
         "broadcast": TensorSpec(shape[-1:], dtype),
         "per_row": TensorSpec(shape[:-1], "float32"),
     }.get(parameter.role)

@@ -7,7 +7,7 @@ from onepass import _core
 Kind = Literal[
     "tensor", "bool", "int", "float", "str", "shape", "mask", "dtype", "activation", "quant_type"
 ]
-Role = Literal["broadcast", "same_shape", "per_row", "per_channel", "lengths", "weights"]
+Role = Literal["broadcast", "same_shape", "per_row", "per_channel", "lengths", "weights", "keys"]
 
 
 class Parameter(NamedTuple):

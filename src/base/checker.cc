@@ -26,6 +26,13 @@ void Checker::floating(std::string_view name, DType dtype) const {
   }
 }
 
+void Checker::integers(Argument argument) const {
+  const DType dtype = argument.tensor.dtype;
+  if (argument.tensor && (dtype < DType::kInt8 || dtype > DType::kInt64)) {
+    bad_type(argument.name, " must hold integers, got ", dtype);
+  }
+}
+
 void Checker::rows(Argument argument) const {
   required(argument);
   floating(argument);

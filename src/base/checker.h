@@ -46,6 +46,7 @@ class Checker {
   /// float32, float16 or bfloat16.
   void floating(std::string_view name, DType dtype) const;
   void floating(Argument argument) const { floating(argument.name, argument.tensor.dtype); }
+  void integers(Argument argument) const;
   /// A required floating tensor with at least one axis.
   void rows(Argument argument) const;
   /// Optional rows whose shape agrees with `shape`. Returns what the two together tell.

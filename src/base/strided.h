@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "base/scalar.h"
 #include "onepass/tensor.h"
 
 namespace onepass {
@@ -77,6 +78,21 @@ void copy_plane(Plane from, Plane to, std::int64_t rows, std::int64_t columns, i
 /// The first byte of a view. Inputs and outputs share the code that walks them, hence the cast.
 inline std::byte* bytes_of(const ConstTensor& tensor) {
   return static_cast<std::byte*>(const_cast<void*>(tensor.data));
+}
+
+/// One element of a vector of integers.
+inline std::int64_t integer_at(const ConstTensor& vector, std::int64_t index) {
+  return load_integer(bytes_of(vector) + index * vector.stride(0) * size_of(vector.dtype),
+                      vector.dtype);
+}
+
+/// `count` indices of the first axis, from `first` on. An absent tensor stays absent.
+template <class Void>
+TensorView<Void> slice_of(TensorView<Void> view, std::int64_t first, std::int64_t count) {
+  if (!view) return view;
+  view.data = bytes_of(view) + first * view.stride(0) * size_of(view.dtype);
+  view.shape = view.shape.with(0, count);
+  return view;
 }
 
 template <class Void>

@@ -135,10 +135,7 @@ RecurrentResults<TensorType> infer_layer(const LayerShape& layer, const Recurren
   check.rows({"x", in.x});
   const Shape x = check.matches({"x", in.x}, {kUnknown, kUnknown, layer.inputs});
   const int batch_axis = options.batch_first ? 0 : 1;
-  const DType type = in.lengths.dtype;
-  if (in.lengths && (type < DType::kInt8 || type > DType::kInt64)) {
-    check.bad_type(names.lengths, " must hold integers, got ", type);
-  }
+  check.integers({names.lengths, in.lengths});
   if (in.c0 && !layer.is_lstm()) check.bad_value("c0 must be left out: only an LSTM has a cell");
   const int directions = layer.directions();
   const std::int64_t batch = check.matches({names.lengths, in.lengths}, {x[batch_axis]})[0];

@@ -33,8 +33,9 @@ enum class Role : std::uint8_t {
   kSameShape,   ///< element for element, as x2 does
   kPerRow,      ///< one value for each row
   kPerChannel,  ///< [C] or [N, C]
-  kLengths,     ///< one integer for each sequence
+  kLengths,     ///< integers, one for each sequence or token
   kWeights,     ///< every row is multiplied by all of it
+  kKeys,        ///< every row is multiplied by its sequence's rows of it
 };
 
 /// The default values of a structure of inputs or of options. The address identifies its type.

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "arguments.h"
+#include "base/strided.h"
 #include "runtime/cpu_info.h"
 #include "runtime/instruction_set.h"
 
@@ -253,6 +254,37 @@ Call mlp(Arguments& a) {
   };
 }
 
+Call attend(Arguments& a) {
+  const int shared = a.rarely() ? a.byte() - 3 : 1 + a.byte() % 3;
+  const AttentionOptions options{shared * (1 + a.byte() % 3), a.rarely() ? a.byte() : shared,
+                                 a.flag() ? std::optional(a.number(0.5)) : std::nullopt, a.flag()};
+  const bool packed = a.flag();
+  const std::int64_t batch = a.size();
+  const ConstTensor lengths = a.flag() ? a.tensor({DType::kInt32, {batch}}) : Tensor();
+  std::int64_t queries = a.size();
+  if (packed && lengths.data != nullptr && lengths.dtype == DType::kInt32 &&
+      lengths.shape.rank() == 1) {
+    queries = 0;
+    for (std::int64_t i = 0; i < lengths.shape[0]; ++i) queries += integer_at(lengths, i) & 3;
+  }
+  const std::int64_t keys = lengths ? queries : a.size();
+  const std::int64_t depth = a.size();
+  const auto heads = [&](std::int64_t tokens, int count, std::int64_t size) {
+    const std::int64_t columns = times(std::max(count, 1), size);
+    return a.floats(packed     ? Shape{tokens, columns}
+                    : a.flag() ? Shape{batch, tokens, columns}
+                               : Shape{batch, tokens, std::max(count, 0), size});
+  };
+  const AttentionInputs in{heads(queries, options.num_heads, depth),
+                           heads(keys, shared, depth),
+                           heads(keys, shared, a.flag() ? a.size() : depth),
+                           lengths,
+                           a.maybe({a.flag() ? 1 : queries, keys}),
+                           a.byte() > 200 ? a.tensor({DType::kInt32, {queries}}) : Tensor()};
+  const Tensor y = a.output(infer_attention(in, options), in.q);
+  return [=](const Context& context) { attention(in, y, options, context); };
+}
+
 void fuzz(Arguments& a) {
   static const auto sets = supported_instruction_sets();
   cap_instruction_set(sets[static_cast<std::size_t>(a.byte()) % sets.size()]->name);
@@ -263,7 +295,7 @@ void fuzz(Arguments& a) {
   Call call;
   try {
     call = a.pick({norm, add_norm, fused_quant, quant, norm_quant, activation_quant, gate, groups,
-                   layout, recurrent, dynamic_rnn, linear, mlp})(a);
+                   layout, recurrent, dynamic_rnn, linear, mlp, attend})(a);
   } catch (const Error&) {
     return;
   }

@@ -18,6 +18,9 @@ using table::Operator;
 using table::Parameter;
 using table::Role;
 
+/// Multiplications in a product that take as long as a norm takes for one element.
+constexpr std::int64_t kProductsPerElement = 16;
+
 /// Converts one argument to an option of each type.
 struct OptionReader {
   const Call& call;
@@ -80,6 +83,7 @@ class TableCall final : public table::FrontEnd {
                                                 : call_.input(parameter.name, given_[index]);
       });
       if (parameter.role == Role::kWeights) weights_ = input.shape.elements();
+      if (parameter.role == Role::kKeys) weights_ = input.shape.elements() / kProductsPerElement;
     }
     first_ = &op_.parameters[0].input_in(inputs);
     for (std::size_t index = 0; index < given_.size(); ++index) {
@@ -204,8 +208,8 @@ Described describe(const std::optional<T>& /*value*/) {
 
 /// The fields of onepass._table.Operator.
 nb::tuple fields_of(const Operator& op) {
-  constexpr std::array kRoles{"broadcast",   "same_shape", "per_row",
-                              "per_channel", "lengths",    "weights"};
+  constexpr std::array kRoles{"broadcast", "same_shape", "per_row", "per_channel",
+                              "lengths",   "weights",    "keys"};
   constexpr std::array kIndependent{"nothing", "samples", "rows"};
   nb::list parameters;
   for (const Parameter& parameter : op.parameters) {

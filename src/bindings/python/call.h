@@ -120,6 +120,7 @@ void bind_table(nb::module_& module);
 void bind_smoothing(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_recurrent(nb::module_& module);
+void bind_transformer(nb::module_& module);
 void bind_torch(nb::module_& module);
 void bind_roofline(nb::module_& module);
 

@@ -86,6 +86,7 @@ void bind(nb::module_& module) {
   bind_smoothing(module);
   bind_linear(module);
   bind_recurrent(module);
+  bind_transformer(module);
   bind_torch(module);
   bind_roofline(module);
 }

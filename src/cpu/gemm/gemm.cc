@@ -11,6 +11,7 @@
 
 #include "cpu/gemm/amx-inl.h"
 #include "cpu/gemm/dot-inl.h"
+#include "cpu/gemm/tile-inl.h"
 #include "cpu/simd/encoders-inl.h"
 #include "cpu/simd/row_scale.h"
 #include "cpu/simd/specialize-inl.h"
@@ -19,13 +20,9 @@ HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 namespace {
 
-/// A tile's sums fill the registers, but for a row of weights and an element of the left side.
 template <class Format>
 inline constexpr int kTallRows =
-    HWY_TARGET == HWY_SSE2                                          ? 2
-    : HWY_TARGET == HWY_AVX2 && std::is_same_v<Format, Int8<false>> ? 4
-                                                                    : 6;
-inline constexpr int kTallVectors = HWY_TARGET == HWY_AVX2 ? 2 : 4;
+    HWY_TARGET == HWY_AVX2 && std::is_same_v<Format, Int8<false>> ? 4 : kFloatRows;
 /// One row needs several panels in flight to hide the latency of its sums.
 inline constexpr int kRowVectors = !HWY_TARGET_IS_SVE && HWY_MAX_BYTES <= 32 ? 8 : 4;
 /// The narrowest tile, which divides a panel.
@@ -50,21 +47,15 @@ struct Tile {
   std::int64_t ahead_first;   ///< the first k to ask at, or -1
 };
 
-/// Maps the index of a tile's sum to its row and its vector. The longer side changes more slowly,
-/// so that only the shorter side's operands are held in registers.
+/// Where a tile's weights are.
 template <class Format, int kRows, int kVectors>
-struct Grid {
+struct Grid : TileOrder<kRows, kVectors> {
   static constexpr std::int64_t kLine = kPanel * Format::kSize;  ///< bytes of a panel for each k
 
-  static constexpr int row(int index) {
-    return kRows < kVectors ? index % kRows : index / kVectors;
-  }
-  static HWY_INLINE std::int64_t column(int index) {
-    return lanes() * (kRows < kVectors ? index / kRows : index % kVectors);
-  }
-  static HWY_INLINE const std::byte* weights(const Tile& tile, int index, std::int64_t k) {
-    return tile.weights + column(index) / kPanel * tile.panel_stride +
-           column(index) % kPanel * Format::kSize + k * kLine;
+  static HWY_INLINE const std::byte* weights(const Tile& tile, std::int64_t column,
+                                             std::int64_t k) {
+    return tile.weights + column / kPanel * tile.panel_stride + column % kPanel * Format::kSize +
+           k * kLine;
   }
 
   /// Called for each k in turn. With one panel a tile, a prefetch costs less than a branch. With
@@ -87,24 +78,20 @@ struct Grid {
   };
 };
 
-// The sums are a pack of parameters, because SVE vectors cannot form an array.
-
-template <class G, class Format, int... kIndex, class... Sums>
-HWY_INLINE void sum_floats(const Tile& tile, std::integer_sequence<int, kIndex...> /*indices*/,
-                           Sums... sums) {
+template <class G, class Format, int... kIndex>
+HWY_INLINE void sum_float_panels(const Tile& tile, std::integer_sequence<int, kIndex...> indices) {
   typename G::Prefetcher prefetch{tile.ahead_first};
-#pragma GCC unroll 2
-  for (std::int64_t k = 0; k < tile.count; ++k) {
-    prefetch(tile, k);
-    ((sums = hn::MulAdd(hn::Set(F32(), as<float>(tile.left + G::row(kIndex) * tile.left_stride)[k]),
-                        Format::widen(G::weights(tile, kIndex, k)), sums)),
-     ...);
-  }
-  const auto finish = [&](Vector sum, int row, std::int64_t column) ONEPASS_LAMBDA {
-    hn::StoreU(hn::Add(sum, hn::LoadU(F32(), tile.start + row * tile.start_stride + column)), F32(),
-               tile.out + row * tile.out_stride + column);
-  };
-  (finish(sums, G::row(kIndex), G::column(kIndex)), ...);
+  sum_floats<G>(
+      tile.count, [&](std::int64_t k) ONEPASS_LAMBDA { prefetch(tile, k); },
+      [&](int row, std::int64_t k)
+          ONEPASS_LAMBDA { return as<float>(tile.left + row * tile.left_stride)[k]; },
+      [&](std::int64_t column, std::int64_t k)
+          ONEPASS_LAMBDA { return Format::widen(G::weights(tile, column, k)); },
+      [&](Vector sum, int row, std::int64_t column) ONEPASS_LAMBDA {
+        hn::StoreU(hn::Add(sum, hn::LoadU(F32(), tile.start + row * tile.start_stride + column)),
+                   F32(), tile.out + row * tile.out_stride + column);
+      },
+      indices, (static_cast<void>(kIndex), hn::Zero(F32()))...);
 }
 
 template <class G, class Format, int kRows, int... kIndex, class... Sums>
@@ -121,7 +108,8 @@ HWY_INLINE void sum_int8(const Tile& tile, std::integer_sequence<int, kIndex...>
 #pragma GCC unroll 2
   for (std::int64_t k = 0; k < tile.count; ++k) {
     prefetch(tile, k);
-    ((sums = dot<Format>(sums, G::weights(tile, kIndex, k), quantized(G::row(kIndex)) + 4 * k)),
+    ((sums = dot<Format>(sums, G::weights(tile, G::column(kIndex), k),
+                         quantized(G::row(kIndex)) + 4 * k)),
      ...);
   }
   if constexpr (Format::kSpills) {
@@ -130,7 +118,8 @@ HWY_INLINE void sum_int8(const Tile& tile, std::integer_sequence<int, kIndex...>
       const auto* spill = as<Spill>(quantized(row) + padded_depth(4 * tile.count));
       for (const Spill* end = spill + header(row)->spills; spill != end; ++spill) {
         ((sums = G::row(kIndex) == row
-                     ? dot<Format>(sums, G::weights(tile, kIndex, spill->quad), &spill->quantized)
+                     ? dot<Format>(sums, G::weights(tile, G::column(kIndex), spill->quad),
+                                   &spill->quantized)
                      : sums),
          ...);
       }
@@ -152,7 +141,7 @@ HWY_NOINLINE void sum_tile(const Tile& shared, std::integer_sequence<int, kIndex
   if constexpr (kIsInt8<Format>) {
     sum_int8<G, Format, kRows>(tile, indices, (static_cast<void>(kIndex), ints(0))...);
   } else {
-    sum_floats<G, Format>(tile, indices, (static_cast<void>(kIndex), hn::Zero(F32()))...);
+    sum_float_panels<G, Format>(tile, indices);
   }
 }
 

@@ -13,10 +13,7 @@ namespace {
 
 /// Without lengths, or without their data, a sequence has all T steps.
 std::int64_t length_of(const RecurrentInputs& in, std::int64_t index) {
-  const ConstTensor& lengths = in.lengths;
-  if (lengths.data == nullptr) return in.x.shape[0];
-  return load_integer(bytes_of(lengths) + index * lengths.stride(0) * size_of(lengths.dtype),
-                      lengths.dtype);
+  return in.lengths.data == nullptr ? in.x.shape[0] : integer_at(in.lengths, index);
 }
 
 /// Deals the sequences, longest first, to the groups in turn, which evens out their work. Each

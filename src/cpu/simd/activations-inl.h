@@ -23,11 +23,12 @@ HWY_INLINE Vector power_of_two(Vector biased) {
 }
 ONEPASS_LIFT(powers_of_two, power_of_two)
 
-/// 1 + 2^t, where t = x * slope lies in [-126, 128.4]; +Inf from t = 127.5. The relative error of
-/// 2^t is at most 1.1e-4 at degree 3, 2.9e-6 at degree 4 and 2e-7 at degree 5 (minimax on
+/// addend + 2^t, where t = x * slope lies in [-127.4, 128.4]; 2^t is 0 below -126.5, and +Inf from
+/// 127.5. The relative error of 2^t is at most 1.1e-4 at degree 3, 2.9e-6 at degree 4 and 2e-7 at
+/// degree 5 (minimax on
 /// [-0.5, 0.5], exact at 0).
 template <int kDegree, class Slope>
-HWY_INLINE Floats one_plus_exp2(Floats x, Slope slope) {
+HWY_INLINE Floats exp2_plus(Floats x, Slope slope, float addend) {
   const Floats biased = mul_add(x, slope, kRounder + 127);
   const Floats r = mul_add(x, slope, sub(kRounder + 127, biased));
   Floats fraction = r;
@@ -39,7 +40,12 @@ HWY_INLINE Floats one_plus_exp2(Floats x, Slope slope) {
     fraction = polynomial(r, 1.0F, 0.693146978F, 0.240222421F, 0.0555073374F, 0.00967151264F,
                           0.00132647291F);
   }
-  return mul_add(fraction, powers_of_two(biased), 1.0F);
+  return mul_add(fraction, powers_of_two(biased), addend);
+}
+
+template <int kDegree, class Slope>
+HWY_INLINE Floats one_plus_exp2(Floats x, Slope slope) {
+  return exp2_plus<kDegree>(x, slope, 1.0F);
 }
 
 inline constexpr float kLog2E = 1.44269504F;

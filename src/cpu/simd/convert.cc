@@ -40,6 +40,44 @@ void narrow(const float* from, std::int64_t count, std::byte* to, DType dtype) {
                          ONEPASS_LAMBDA { convert<Float32, Format>(from, to, count, dtype); });
 }
 
+template <class From, class To>
+HWY_INLINE void convert_tile(const Operand from, const Operand to, Extent extent) {
+  sweep_tile(extent, [&](std::int64_t row, auto positions) ONEPASS_LAMBDA {
+    sweep(positions, [&](auto at) ONEPASS_LAMBDA {
+      store<To>(at, to.row(row), load<From>(at, from.row(row)), false);
+    });
+  });
+}
+
+void convert_rows(const Operand& from, const Operand& to, Extent extent) {
+  if (from.dtype != DType::kFloat32) return convert_tile<Mixed, Float32>(from, to, extent);
+  if (to.dtype != DType::kFloat32) return convert_tile<Float32, Mixed>(from, to, extent);
+  convert_tile<Float32, Float32>(from, to, extent);
+}
+
+void transpose(const float* from, std::int64_t from_stride, Extent extent, float* to,
+               std::int64_t to_stride) {
+  const hn::FixedTag<float, 4> four;
+  for (std::int64_t row = 0; row < extent.rows; row += 4) {
+    for (std::int64_t column = 0; column < extent.columns; column += 4) {
+      const auto in = [&](std::int64_t index) ONEPASS_LAMBDA {
+        return hn::LoadU(four, from + (row + index) * from_stride + column);
+      };
+      const auto out = [&](std::int64_t index, auto even, auto odd) ONEPASS_LAMBDA {
+        float* const first = to + (column + index) * to_stride + row;
+        hn::StoreU(hn::InterleaveLower(four, even, odd), four, first);
+        hn::StoreU(hn::InterleaveUpper(four, even, odd), four, first + to_stride);
+      };
+      const auto a = in(0);
+      const auto b = in(1);
+      const auto c = in(2);
+      const auto d = in(3);
+      out(0, hn::InterleaveLower(four, a, c), hn::InterleaveLower(four, b, d));
+      out(2, hn::InterleaveUpper(four, a, c), hn::InterleaveUpper(four, b, d));
+    }
+  }
+}
+
 }  // namespace
 }  // namespace onepass::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -53,6 +91,15 @@ void widen(const std::byte* from, DType dtype, std::int64_t count, float* to) {
 
 void narrow(const float* from, std::int64_t count, std::byte* to, DType dtype) {
   ONEPASS_DISPATCH(narrow)(from, count, to, dtype);
+}
+
+void convert_rows(const Operand& from, const Operand& to, Extent extent) {
+  ONEPASS_DISPATCH(convert_rows)(from, to, extent);
+}
+
+void transpose(const float* from, std::int64_t from_stride, Extent extent, float* to,
+               std::int64_t to_stride) {
+  ONEPASS_DISPATCH(transpose)(from, from_stride, extent, to, to_stride);
 }
 
 }  // namespace onepass::cpu

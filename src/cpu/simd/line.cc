@@ -37,6 +37,31 @@ void Line::write(std::int64_t count, const float* from) const {
   }
 }
 
+void Line::read(cpu::Extent extent, std::int64_t distance, float* to, std::int64_t stride) const {
+  if (stride_ == size_of(dtype_)) {
+    return cpu::convert_rows({data_, distance, 0, dtype_, false}, cpu::float_rows(to, stride),
+                             extent);
+  }
+  for (std::int64_t row = 0; row < extent.rows; ++row) {
+    Line line = *this;
+    line.data_ += row * distance;
+    line.read(extent.columns, to + row * stride);
+  }
+}
+
+void Line::write(cpu::Extent extent, std::int64_t distance, const float* from,
+                 std::int64_t stride) const {
+  if (stride_ == size_of(dtype_)) {
+    return cpu::convert_rows(cpu::float_rows(from, stride), {data_, distance, 0, dtype_, false},
+                             extent);
+  }
+  for (std::int64_t row = 0; row < extent.rows; ++row) {
+    Line line = *this;
+    line.data_ += row * distance;
+    line.write(extent.columns, from + row * stride);
+  }
+}
+
 void Line::clear(std::int64_t count) const {
   const int size = size_of(dtype_);
   if (stride_ == size) {

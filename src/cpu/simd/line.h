@@ -1,11 +1,12 @@
 #pragma once
 
-// Moves one row between a tensor, with any stride and float type, and float32 scratch.
+// Moves rows between a tensor, with any stride and float type, and float32 scratch.
 
 #include <cstddef>
 #include <cstdint>
 
 #include "base/strided.h"
+#include "cpu/simd/operand.h"
 
 namespace onepass {
 
@@ -26,6 +27,11 @@ class Line {
   void read(std::int64_t count, float* to) const;
   void write(std::int64_t count, const float* from) const;
   void clear(std::int64_t count) const;
+
+  /// This line and those that follow it, `distance` bytes apart. `stride` is in floats.
+  void read(cpu::Extent extent, std::int64_t distance, float* to, std::int64_t stride) const;
+  void write(cpu::Extent extent, std::int64_t distance, const float* from,
+             std::int64_t stride) const;
 
  private:
   std::byte* data_;

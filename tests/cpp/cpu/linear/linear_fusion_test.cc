@@ -221,14 +221,14 @@ TEST(LinearFusion, TheErrorAgainstTheFloatLayerIsThatOfTwoRoundings) {
   const Arrays row = quantized(layer, x);
   const Arrays stored = portable(layer.linear);
   const Values row_quantized = row[0].values();
-  const Values weights = stored[0].values();
+  const Values int8_weights = stored[0].values();
   Values exact = layer.bias.broadcast({33}, 0);
   Values slack = stored[2].values();
   for (std::size_t n = 0; n < exact.size(); ++n) {
     double steps = 0;
     for (std::size_t k = 0; k < kDepth; ++k) {
       exact[n] += inputs[k] * weights[n * kDepth + k];
-      steps += std::abs(row_quantized[k]) + std::abs(weights[n * kDepth + k]) + 0.5;
+      steps += std::abs(row_quantized[k]) + std::abs(int8_weights[n * kDepth + k]) + 0.5;
     }
     slack[n] *= 0.51 * steps * row[1].values()[0];
   }

@@ -1,0 +1,40 @@
+#pragma once
+
+// The online softmax. Each query is a column, so its sums never cross lanes, and its bits do not
+// depend on the queries beside it.
+
+#include <cstdint>
+
+namespace onepass::cpu {
+
+/// float32 scratch. The columns are rounded up to whole vectors.
+struct Columns {
+  float* data;
+  std::int64_t stride;
+  std::int64_t rows;
+  std::int64_t count;
+};
+
+/// What each query has seen so far.
+struct Softmax {
+  float* maxima;  ///< They start at the lowest finite float, so that -Inf is never subtracted.
+  float* totals;  ///< of exp(score - maximum)
+  float* keep;    ///< out: what rescales earlier sums to the new maximum
+};
+
+/// Takes in a block of keys, and turns each score into exp(score - maximum). The scores have room
+/// for their rows to be rounded up to a multiple of 4.
+void softmax_step(const Columns& scores, const Softmax& softmax);
+
+/// scores += bias, which has the same stride.
+void add_scores(const Columns& scores, const float* bias);
+
+/// Sets the scores to -Inf in the rows past each column's `last`.
+void mask_scores(const Columns& scores, const float* last);
+
+void multiply_columns(const Columns& columns, float factor);
+
+/// Divides each column by its total. A total of 0 gives zeros.
+void divide_columns(const Columns& columns, const float* totals);
+
+}  // namespace onepass::cpu

@@ -1,0 +1,313 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "base/strided.h"
+#include "support/reference.h"
+#include "support/tester.h"
+
+namespace onepass::testing {
+namespace {
+
+using DType::kFloat32;
+using Lengths = std::vector<std::int64_t>;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+struct Attending {
+  Array q, k, v, lengths, bias, positions;
+  AttentionOptions options;
+};
+
+Array integers(const Lengths& values, DType dtype = DType::kInt64) {
+  return {dtype, {std::ssize(values)}, Values(values.begin(), values.end())};
+}
+
+/// The operator in float64, a query at a time.
+class Reference {
+ public:
+  explicit Reference(const Attending& call) : call_(call) {
+    const bool packed = call.q.shape().rank() == 2;
+    const std::int64_t tokens = call.q.shape()[packed ? 0 : 1];
+    const std::int64_t keys = call.k.shape()[packed ? 0 : 1];
+    const std::int64_t sequences = call.lengths ? call.lengths.shape()[0]
+                                   : packed     ? 1
+                                                : call.q.shape()[0];
+    const std::int64_t rows = packed ? tokens : tokens * sequences;
+    const auto columns = [](const Shape& s) { return s.rank() == 4 ? s[2] * s[3] : s[-1]; };
+    depth_ = columns(call.q.shape()) / heads_;
+    value_depth_ = columns(call.v.shape()) / kv_heads_;
+    y.exact.assign(static_cast<std::size_t>(rows * heads_ * value_depth_), 0);
+    y.slack = y.exact;
+    const Values lengths = call.lengths ? call.lengths.values() : Values();
+    for (std::int64_t b = 0, start = 0; b < sequences; ++b) {
+      const auto length = call.lengths ? static_cast<std::int64_t>(at(lengths, b)) : tokens;
+      const Sequence sequence{b, packed ? start : b * tokens, packed ? start : b * keys, length,
+                              call.lengths ? length : keys};
+      for (std::int64_t i = 0; i < length * heads_; ++i) attend(sequence, i / heads_, i % heads_);
+      start += length;
+    }
+  }
+
+  Expected y;
+
+ private:
+  struct Sequence {
+    std::int64_t index, first_query, first_key, queries, keys;
+  };
+
+  static double at(const Values& values, std::int64_t index) {
+    return values[static_cast<std::size_t>(index)];
+  }
+
+  double bias(const Sequence& s, std::int64_t head, std::int64_t query, std::int64_t key) const {
+    if (!call_.bias) return 0;
+    const auto place = [&](std::int64_t token) {
+      return call_.positions ? static_cast<std::int64_t>(at(positions_, s.first_key + token))
+                             : token;
+    };
+    const Lengths indices{s.index, head, place(query), place(key)};
+    const Shape& shape = call_.bias.shape();
+    std::int64_t index = 0;
+    for (int axis = -shape.rank(); axis < 0; ++axis) {
+      index = index * shape[axis] + (shape[axis] == 1 ? 0 : indices.end()[axis]);
+    }
+    return at(bias_, index);
+  }
+
+  void attend(const Sequence& s, std::int64_t query, std::int64_t head) {
+    const double scale = call_.options.scale.value_or(1 / std::sqrt(static_cast<double>(depth_)));
+    const std::int64_t seen = call_.options.causal ? query + 1 + s.keys - s.queries : s.keys;
+    const std::int64_t row = (s.first_query + query) * heads_ + head;
+    const auto key_row = [&](std::int64_t key) {
+      return (s.first_key + key) * kv_heads_ + head / (heads_ / kv_heads_);
+    };
+    Values scores;
+    double top = -kInfinity;
+    double size = 0;
+    for (std::int64_t key = 0; key < seen; ++key) {
+      double score = bias(s, head, query, key);
+      double terms = std::abs(score);
+      for (std::int64_t d = 0; d < depth_; ++d) {
+        const double term = scale * at(q_, row * depth_ + d) * at(k_, key_row(key) * depth_ + d);
+        score += term;
+        terms += std::abs(term);
+      }
+      top = std::max(top, scores.emplace_back(score));
+      if (score > -1e30) size = std::max(size, terms);
+    }
+    if (std::ranges::all_of(scores, [](double score) { return score == -kInfinity; })) return;
+    double total = 0;
+    for (double& score : scores) total += score = std::exp(score - top);
+    for (std::int64_t d = 0; d < value_depth_; ++d) {
+      const auto to = static_cast<std::size_t>(row * value_depth_ + d);
+      for (std::int64_t key = 0; key < seen; ++key) {
+        const double value = at(v_, key_row(key) * value_depth_ + d);
+        y.exact[to] += at(scores, key) / total * value;
+        y.slack[to] = std::max(y.slack[to], 1e-6 * (2 + size) * std::abs(value));
+      }
+    }
+  }
+
+  const Attending& call_;
+  Values q_ = call_.q.values(), k_ = call_.k.values(), v_ = call_.v.values();
+  Values bias_ = call_.bias ? call_.bias.values() : Values();
+  Values positions_ = call_.positions ? call_.positions.values() : Values();
+  std::int64_t heads_ = call_.options.num_heads;
+  std::int64_t kv_heads_ = call_.options.num_kv_heads > 0 ? call_.options.num_kv_heads : heads_;
+  std::int64_t depth_ = 0, value_depth_ = 0;
+};
+
+Scenario scenario(const Attending& call) {
+  return {
+      .inputs = {call.q, call.k, call.v, call.lengths, call.bias, call.positions},
+      .outputs = {infer_attention({call.q.view(), call.k.view(), call.v.view()}, call.options)},
+      .run =
+          [options = call.options](const Inputs& in, const Outputs& out, const Context& context) {
+            attention({in[0], in[1], in[2], in[3], in[4], in[5]}, out[0], options, context);
+          },
+      .check = [y = Reference(call).y](
+                   const Arrays& out) { expect_within(out[0], y.exact, y.slack, "y"); }};
+}
+
+class Attention : public ::testing::Test {
+ protected:
+  Attending packed(const Lengths& lengths, std::int64_t depth, const AttentionOptions& options,
+                   DType dtype = kFloat32) {
+    const std::int64_t tokens = std::reduce(lengths.begin(), lengths.end());
+    const int shared = options.num_kv_heads > 0 ? options.num_kv_heads : options.num_heads;
+    return {random_.normal(dtype, {tokens, options.num_heads * depth}, 0, 2),
+            random_.normal(dtype, {tokens, shared * depth}),
+            random_.normal(dtype, {tokens, shared * depth}, 1),
+            integers(lengths),
+            {},
+            {},
+            options};
+  }
+
+  Random random_{7};
+};
+
+TEST_F(Attention, EveryHeadSize) {
+  for (std::int64_t depth = 1; depth <= 70; ++depth) {
+    SCOPED_TRACE(depth);
+    test_instruction_sets(
+        scenario(packed({3, 9}, depth, {2, 0, {}, random_.chance()}, random_.pick(kFloatTypes))));
+  }
+}
+
+TEST_F(Attention, EveryLength) {
+  for (const std::int64_t length : tail_lengths()) {
+    SCOPED_TRACE(length);
+    test_instruction_sets(scenario(packed({length}, 5, {2, 1, {}, length % 2 == 0})));
+  }
+}
+
+TEST_F(Attention, RaggedInEveryLayout) {
+  for (const bool causal : {false, true}) {
+    test_everywhere(scenario(packed({0, 150, 1, 0, 17, 0}, 12, {4, 2, {}, causal})));
+    test_everywhere(scenario(packed({5, 3, 7}, 32, {7, 1, -0.3, causal}, DType::kBFloat16)));
+  }
+  test_everywhere(scenario(packed({}, 4, {2})));
+  test_everywhere(scenario(packed({0, 0}, 4, {2})));
+}
+
+TEST_F(Attention, BatchedWithOtherKeysAndValues) {
+  for (const auto& [queries, keys] : {std::pair{1, 200}, {20, 80}, {90, 10}, {4, 0}}) {
+    for (const bool causal : {false, true}) {
+      test_everywhere(scenario({random_.normal(kFloat32, {2, queries, 6 * 8}),
+                                random_.normal(DType::kFloat16, {2, keys, 2, 8}),
+                                random_.normal(kFloat32, {2, keys, 2 * 11}),
+                                {},
+                                random_.normal(kFloat32, {2, 1, queries, keys}),
+                                {},
+                                {6, 2, {}, causal}}));
+    }
+  }
+}
+
+TEST_F(Attention, PaddingIsNotReadAndGivesZeros) {
+  Values values = random_.normal(kFloat32, {3, 140, 2, 4}).values();
+  const Lengths lengths{133, 0, 9};
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (static_cast<std::int64_t>(i / 8 % 140) >= lengths[i / 8 / 140]) values[i] = std::nan("");
+  }
+  const Array x(kFloat32, {3, 140, 2, 4}, values);
+  test_everywhere(scenario({x, x, x, integers(lengths, DType::kInt32), {}, {}, {2}}));
+}
+
+TEST_F(Attention, BiasOfEveryShape) {
+  for (const Shape& shape : {Shape{2, 4, 90, 90}, {4, 90, 90}, {2, 1, 1, 90}, {90, 1}, {}}) {
+    SCOPED_TRACE(to_string(shape));
+    Attending call = packed({80, 6}, 4, {4, 2});
+    call.bias = random_.normal(random_.pick(kFloatTypes), shape, 0, 3);
+    test_instruction_sets(scenario(call));
+    Lengths positions(86);
+    std::iota(positions.begin(), positions.end(), 2);
+    positions[75] = 0;
+    positions[82] = 89;
+    call.positions = integers(positions);
+    test_everywhere(scenario(call));
+  }
+}
+
+TEST_F(Attention, HiddenKeys) {
+  for (const double hidden : {-kInfinity, double{std::numeric_limits<float>::lowest()}}) {
+    Attending call = packed({100}, 8, {1});
+    Values bias(10000, 0);
+    // One query sees nothing, one only late keys, and one only early ones.
+    std::fill_n(bias.begin(), 190, hidden);
+    std::fill_n(bias.begin() + 203, 97, hidden);
+    call.bias = {kFloat32, {100, 100}, bias};
+    test_instruction_sets(scenario(call));
+  }
+}
+
+TEST_F(Attention, LargeScoresAndLongSequences) {
+  test_instruction_sets(scenario(packed({200}, 16, {1, 0, 40.0})));
+  test_instruction_sets(scenario({random_.normal(kFloat32, {3, 4}),
+                                  random_.normal(kFloat32, {20000, 4}),
+                                  random_.normal(kFloat32, {20000, 4}, 5),
+                                  {},
+                                  {},
+                                  {},
+                                  {1, 0, 0.01}}));
+}
+
+TEST_F(Attention, ASequenceHasTheSameBitsAloneAndBesideNaN) {
+  for (const bool causal : {false, true}) {
+    Attending call = packed({13, 101, 4}, 24, {6, 2, {}, causal});
+    for (Array* array : {&call.q, &call.k, &call.v}) {
+      std::fill_n(array->bytes().begin(), 13 * array->shape()[1] * 4, std::byte{0xFF});
+    }
+    for_each_instruction_set([&] {
+      const Array together = run_plainly(scenario(call))[0];
+      const auto rows = [](const Array& array, std::int64_t first, std::int64_t count) {
+        return slice_of(array.view(), first, count);
+      };
+      const auto expect_bits = [&](std::int64_t first, std::int64_t count) {
+        Array alone({kFloat32, {count, 144}});
+        const std::int64_t keys = causal ? first + count - 13 : 101;
+        attention({rows(call.q, first, count), rows(call.k, 13, keys), rows(call.v, 13, keys)},
+                  alone.view(), call.options);
+        EXPECT_TRUE(std::ranges::equal(
+            alone.bytes(),
+            std::span(bytes_of(rows(together, first, count)), alone.bytes().size())));
+      };
+      expect_bits(13, 101);
+      expect_bits(100, 1);  // as a step with a cache computes it
+    });
+  }
+}
+
+TEST_F(Attention, ResultMayReplaceTheQueriesOnly) {
+  Attending call = packed({40, 9}, 8, {3});
+  const Array expected = run_plainly(scenario(call))[0];
+  const AttentionInputs in{call.q.view(), call.k.view(), call.v.view(), call.lengths.view()};
+  expect_error([&] { attention(in, call.k.view(), call.options); }, Error::Kind::kValue,
+               "overlaps k");
+  attention(in, call.q.view(), call.options);
+  EXPECT_TRUE(call.q == expected);
+}
+
+TEST_F(Attention, ScratchDoesNotGrowWithTheLength) {
+  const auto scratch = [](std::int64_t length) {
+    const TensorType x{kFloat32, {length, 512}};
+    const SerialExecutor two(2);
+    Plan plan;
+    attention({x, x, x}, x, {8}, {.executor = &two, .plan_only = &plan});
+    return plan.scratch_bytes;
+  };
+  EXPECT_EQ(scratch(1500), scratch(15000));
+}
+
+TEST_F(Attention, BadArgumentsAreNamed) {
+  const auto refused = [&](const std::function<void(Attending&)>& spoil, const std::string& text) {
+    Attending call = packed({4, 2}, 4, {3});
+    Array y(call.q.type());
+    spoil(call);
+    const AttentionInputs in{call.q.view(),       call.k.view(),    call.v.view(),
+                             call.lengths.view(), call.bias.view(), call.positions.view()};
+    expect_error([&] { attention(in, y.view(), call.options); }, Error::Kind::kValue, text);
+  };
+  refused([](auto& c) { c.lengths = integers({7, -1}); }, "lengths[0] must be from 0 to the 6");
+  refused([](auto& c) { c.lengths = integers({-1, 6}); }, "got -1");
+  refused([](auto& c) { c.lengths = integers({4, 1}); }, "must add up to the 6 tokens of q, got 5");
+  refused([](auto& c) { c.lengths = integers({}); }, "must add up to the 6 tokens of q, got 0");
+  refused([](auto& c) { c.options.num_heads = 5; }, "num_heads must divide the 12 columns of q");
+  refused([](auto& c) { c.options.num_heads = 0; }, "num_heads must be at least 1");
+  refused([](auto& c) { c.options.num_kv_heads = 2; }, "num_kv_heads must divide num_heads");
+  refused([](auto& c) { c.options.num_kv_heads = 1; }, "the same head size, got 4 and 12");
+  refused([](auto& c) { c.options.scale = kInfinity; }, "scale must be a finite");
+  refused([](auto& c) { c.bias = Array({kFloat32, {3, 3}}); }, "cover the longest sequence, of 4");
+  refused([](auto& c) { c.positions = integers({0, 1, 2, 3, 0, 1}); }, "positions need a bias");
+  refused(
+      [](auto& c) {
+        c.bias = Array({kFloat32, {4, 4}});
+        c.positions = integers({0, 1, 2, 3, 4, 1});
+      },
+      "positions[4] must index");
+}
+
+}  // namespace
+}  // namespace onepass::testing
