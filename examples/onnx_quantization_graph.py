@@ -59,7 +59,7 @@ def main() -> None:
         )
         for m in (model, fused)
     )
-    # The unfused graph rounds x and y to float16 on the way, so a few quantized values are off by one.
+    # The unfused graph rounds x and y to float16 on the way, so a few results are off by one.
     for output, a, b in zip(model.graph.output, before, after, strict=True):
         print(f"{output.name:7} differs by at most {np.abs(a.astype(float) - b).max():.2g}")
 

@@ -29,6 +29,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Adds the command's arguments."""
     add_shared_arguments(parser)
     parser.add_argument("--quantize", choices=["int8"], help="for LSTM and GRU nodes")
+    parser.add_argument(
+        "--skip-padding", action="store_true", help="run an encoder on its real tokens alone"
+    )
     parser.set_defaults(run=_run)
 
 
@@ -93,4 +96,8 @@ def _run(options: argparse.Namespace) -> int:
     require_onnx("fuse")
     from onepass.onnx._fuse.fuse import fuse_in_place
 
-    return rewrite(options, "fused", lambda stored: fuse_in_place(stored, options.quantize))
+    return rewrite(
+        options,
+        "fused",
+        lambda stored: fuse_in_place(stored, options.quantize, options.skip_padding),
+    )

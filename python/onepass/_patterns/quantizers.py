@@ -52,7 +52,7 @@ def _clamped_below(term: Term) -> tuple[Term, float]:
 
 
 def _scale_of(v: Term, divisor: Term) -> tuple[Term, bool, float] | None:
-    """Matches `max(abs(v), -1) / 127`. Gives its term, if that keeps the axis, and its lower limit."""
+    """Matches `max(abs(v), -1) / 127`. Gives its term, whether it keeps the axis, its minimum."""
     unsqueezed = bare(divisor).op == "unsqueeze"
     scale = bare(bare(divisor).args[0] if unsqueezed else divisor)
     exact, least = _clamped_below(scale)

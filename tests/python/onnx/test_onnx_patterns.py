@@ -18,7 +18,8 @@ NORM = """
 CENTRE = "mean = ReduceMean<keepdims=$keepdims>(s, axes) d = Sub(s, mean)"
 QUANTIZE = """
     v{k} = Mul(scaled, smooth{k}) size{k} = Abs(v{k}) absmax{k} = ReduceMax(size{k}, absmax_axes)
-    exact{k} = Div(absmax{k}, largest) scale{k} = Max(exact{k}, floor) ratio{k} = Div(v{k}, scale{k})
+    exact{k} = Div(absmax{k}, largest) scale{k} = Max(exact{k}, floor)
+    ratio{k} = Div(v{k}, scale{k})
     whole{k} = $round(ratio{k}) kept{k} = Clip(whole{k}, lowest, largest)
     q{k} = Cast<to=3>(kept{k})"""
 GELU = """
@@ -203,7 +204,8 @@ def test_sixteen_bit_data_with_a_float32_gamma(code):
     ],
 )
 def test_other_spellings_of_quantization(quantized):
-    body = f"{RMS} a = Abs(n) absmax = ReduceMax<keepdims=0>(a, last) s = Mul(absmax, step) {quantized}"
+    body = f"""{RMS} a = Abs(n) absmax = ReduceMax<keepdims=0>(a, last)
+    s = Mul(absmax, step) {quantized}"""
     model = model_of(
         "(float[N, 8] x) => (int8[N, 8] y, float[N] s)", body, 21, step=1 / 127, **SMALL
     )

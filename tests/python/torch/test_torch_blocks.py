@@ -165,10 +165,10 @@ class Shifting(Attention):
 class HandsOnAShift(Parts):
     def __init__(self):
         super().__init__()
-        self.attention, self.shift = Shifting(), nn.Softmax(-1)
+        self.attention, self.shift = Shifting(), nn.Softplus(0.1)
 
     def forward(self, x):
-        return self.mlp(self.attention(self.norm(x), self.shift(x))[0] * 30)
+        return self.mlp(self.attention(self.norm(x), self.shift(x))[0])
 
 
 class Doubled(onepass.torch.nn.LayerNorm):

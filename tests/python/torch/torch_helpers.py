@@ -20,6 +20,10 @@ KERNELS = (
     "quantized_linear_group",
     "quantized_mlp",
     "dequantized_weight",
+    "attention",
+    "transformer_layer",
+    "transformer_project",
+    "transformer_finish",
 )
 
 

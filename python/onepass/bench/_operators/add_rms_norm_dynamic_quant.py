@@ -1,4 +1,4 @@
-"""add_rms_norm_dynamic_quant, giving x and the quantized values and scales of one branch or both."""
+"""add_rms_norm_dynamic_quant, giving x and the results of one branch or both."""
 
 from functools import partial
 from typing import Any

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onepass._layers import check_quantize
 from onepass._patterns import Fusion, Term, find
 from onepass._report import Entry, Report
+from onepass.onnx._attention.rewrite import rewrite
 from onepass.onnx._fuse import cell_nodes, pattern_nodes, rivals, single_nodes
 from onepass.onnx._fuse.graph import Reader
 from onepass.onnx._fuse.stored_nodes import repair
@@ -92,9 +93,24 @@ class Pass:
         return self.report
 
 
-def fuse_in_place(stored: Stored, quantize: str | None) -> Report:
-    check_quantize("fuse", quantize)
+def after_attention(stored: Stored, *, masked: bool, plain: bool) -> Pass:
+    """A pass over the model once its attentions are nodes: those with a mask, or those without."""
+    first = Pass(stored)
+    if first.graphs and (masked or plain):
+        rewrite(first.editor, first.constants, first.report, masked=masked, plain=plain)
+    if not first.editor.replacements:
+        return first
+    commit(first.editor)
     work = Pass(stored)
+    work.report = first.report
+    return work
+
+
+def fuse_in_place(stored: Stored, quantize: str | None, skip_padding: bool = False) -> Report:
+    check_quantize("fuse", quantize)
+    work = after_attention(stored, masked=skip_padding, plain=False)
+    if skip_padding and not work.report.fused:
+        work.report.notes.append("skip_padding found no encoder with a padding mask to pack.")
     claimed = rivals.claimed_values(work.constants) if work.graphs else {}
     weights = RecurrentWeights(work.editor, work.constants, quantize)
     for graph in work.graphs:
@@ -115,13 +131,17 @@ def fuse_in_place(stored: Stored, quantize: str | None) -> Report:
 
 
 def fuse(
-    model: onnx.ModelProto | str | os.PathLike[str], quantize: str | None = None
+    model: onnx.ModelProto | str | os.PathLike[str],
+    quantize: str | None = None,
+    *,
+    skip_padding: bool = False,
 ) -> tuple[onnx.ModelProto, Report]:
     """Returns a copy of a model, or of the one in a file, with fused nodes; and a report.
 
-    Run it with `session_options()`. `quantize="int8"` applies to LSTM and GRU nodes.
+    Run it with `session_options()`. `quantize="int8"` applies to LSTM and GRU nodes. With
+    `skip_padding`, an encoder runs on its real tokens alone, and gives zeros at padded positions.
     """
     stored = given("fuse", model)
-    report = fuse_in_place(stored, quantize)
+    report = fuse_in_place(stored, quantize, skip_padding)
     stored.inline()
     return stored.proto, report

@@ -30,7 +30,7 @@ def _parts(node: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Its inputs, the outputs that are on, and its other attributes."""
     options = {name: given.value for name, given in node.attributes.items()}
     names = str(options.pop("inputs", "")) or (_TYPED | _RECURRENT)[node.op_type]
-    outputs = dict(zip(OUTPUTS[node.op_type].split(), node.outputs, strict=False))
+    outputs = dict(zip(OUTPUTS[node.op_type], node.outputs, strict=False))
     wanted = str(options.pop("outputs", "")).split() or outputs
     inputs = dict(zip(names.split(), node.inputs, strict=False))
     return inputs, {name: value for name, value in outputs.items() if name in wanted}, options

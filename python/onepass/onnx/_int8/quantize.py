@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onepass._patterns import Product, Term, activated_products, plain_products
 from onepass._report import Entry, Report
 from onepass.onnx._fuse import cell_nodes, rivals, single_nodes, stored_nodes
-from onepass.onnx._fuse.fuse import Pass
+from onepass.onnx._fuse.fuse import Pass, after_attention
 from onepass.onnx._fuse.weights import RecurrentWeights
 from onepass.onnx._int8 import nodes
 from onepass.onnx._int8.calibration import observe
@@ -124,11 +124,11 @@ def _count_weights(stored: Stored, report: Report) -> None:
 
 
 def quantize_in_place(
-    stored: Stored, calibration: Iterable[Any] | None, skip: Iterable[str]
+    stored: Stored, calibration: Iterable[Any] | None, skip: Iterable[str], skip_padding: bool
 ) -> Report:
     bytes_before = stored.weight_bytes()
     _inline_functions(stored)
-    work = Pass(stored)
+    work = after_attention(stored, masked=skip_padding, plain=True)
     selection = Selection(work.constants, skip)
     plans = {graph: _plan(work, graph, selection) for graph in work.graphs}
     work.report.left_in_float = selection.finish()
@@ -161,14 +161,16 @@ def quantize(
     *,
     calibration: Iterable[Any] | None = None,
     skip: Iterable[str] = (),
+    skip_padding: bool = True,
 ) -> tuple[onnx.ModelProto, Report]:
     """Returns a copy of a model, or of the one in a file, fused and in int8; and a report.
 
     Run it with `session_options()`. `calibration` holds sample inputs, each a dict by name or a
     tuple in the model's order; it is optional, and lowers the error. `skip` holds glob patterns
-    over the names of the nodes, or of the weights, that are to stay in float.
+    over the names of the nodes, or of the weights, that are to stay in float. An encoder gives
+    zeros at padded positions, unless `skip_padding` is false.
     """
     stored = given("quantize", model)
-    report = quantize_in_place(stored, calibration, skip)
+    report = quantize_in_place(stored, calibration, skip, skip_padding)
     stored.inline()
     return stored.copy().proto, report  # Only a copy lets go of the float weights' memory.

@@ -9,24 +9,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onepass import _table
 from onepass.onnx._model.storage import PREFIX
 from onepass.onnx._model.view import DOMAIN, View
 
+MASK = "is_real"
+"""In the name of the first value that packing makes of a padding mask."""
+
 OUTPUTS = {
-    "LayerNorm": "y mean variance",
-    "RmsNorm": "y",
-    "GroupNorm": "y mean variance",
-    "AddLayerNorm": "y x",
-    "AddRmsNorm": "y x",
-    "AddRmsNormDynamicQuant": "y1 y2 y3 y4 x scale1 scale2",
-    "AddLayerNormDynamicQuant": "y scale normalized x",
-    "LSTM": "y h c",
-    "LSTMCell": "h c",
-    "GRU": "y h",
-    "QuantizedLinear": "result",
-    "QuantizedLinearGroup": "result1 result2 result3 result4",
+    "".join(word[0].upper() + word[1:] for word in name.split("_")): outputs
+    for name, outputs in _table.OUTPUTS.items()
 }
-"""Of the nodes that are read, or are written with some outputs off."""
+"""Each node's outputs, in order."""
 
 
 def data_type(name: str) -> ir.DataType:
@@ -77,16 +71,31 @@ class Editor:
         self.nodes.append(node)
         return node
 
-    def standard(self, op_type: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        output = self._value(op_type)
+    def copy(self, node: ir.Node, inputs: Iterable[ir.Value | None]) -> ir.Node:
+        """The same node, with its name and its metadata, on other inputs."""
+        self._anchor, proto = node, self.view.protos[node]
+        outputs = [
+            self._value("packed", v.dtype) if v.name else ir.Value(name="") for v in node.outputs
+        ]
+        copy: ir.Node = self._insert(node.op_type, [*inputs], {}, outputs, node.domain)
+        copy.attributes.update(node.attributes)
+        copy.metadata_props.update((entry.key, entry.value) for entry in proto.metadata_props)
+        copy.name, copy.doc_string = node.name, proto.doc_string
+        return copy
+
+    def standard(
+        self, op_type: str, *inputs: ir.Value, hint: str = "", **attributes: Any
+    ) -> ir.Value:
+        output = self._value(hint or op_type)
         self._insert(op_type, inputs, attributes, [output], "")
         return output
 
-    def along(self, op_type: str, value: ir.Value, axis: int) -> ir.Value:
-        """A Squeeze or an Unsqueeze."""
+    def along(self, op_type: str, value: ir.Value, axis: int, **attributes: Any) -> ir.Value:
+        """A Squeeze, an Unsqueeze or a ReduceSum."""
         if self.view.opset < 13:
-            return self.standard(op_type, value, axes=[axis])
-        return self.standard(op_type, value, self.constant("axes", np.array([axis], np.int64)))
+            return self.standard(op_type, value, axes=[axis], **attributes)
+        axes = self.constant("axes", np.array([axis], np.int64))
+        return self.standard(op_type, value, axes, **attributes)
 
     def cast(self, value: ir.Value, dtype: Any) -> ir.Value:
         """A value of no stated type is taken to be float32."""
@@ -102,7 +111,7 @@ class Editor:
     ) -> dict[str, ir.Value]:
         """`outputs` has the types of those that are on. What is None is left out."""
         present = {name: value for name, value in inputs.items() if value is not None}
-        names = OUTPUTS[op_type].split() if op_type in OUTPUTS else outputs
+        names = OUTPUTS[op_type]
         results = {name: self._value(name, outputs.get(name, ir.DataType.FLOAT)) for name in names}
         given = {name: value for name, value in attributes.items() if value is not None}
         given |= {"inputs": " ".join(present), "outputs": " ".join(outputs)}

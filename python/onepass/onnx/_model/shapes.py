@@ -15,6 +15,7 @@ import onnx_ir as ir
 from onepass.onnx._model import budget
 from onepass.onnx._model.constants import Constants, anonymous, count_of, is_small, signature
 from onepass.onnx._model.view import (
+    DOMAIN,
     View,
     attribute,
     input_of,
@@ -265,6 +266,9 @@ class _Inference:
             return inputs[:1]
         if is_standard(node, *_ONE_TYPE) and not (found and found[0].dtype):
             return [_Type(next((kind.dtype for kind in inputs if kind.dtype), 0))]
+        if (node.domain, node.op_type) == (DOMAIN, "Attention") and len(inputs) > 2:
+            is_alike = inputs[0].shape == inputs[1].shape == inputs[2].shape
+            return inputs[:1] if is_alike else found
         if is_contrib(node, "DynamicQuantizeMatMul") and len(inputs) > 1:
             rows, weight = inputs[0].shape, inputs[1].shape
             is_plain = rows and weight and len(weight) == 2

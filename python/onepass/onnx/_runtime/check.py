@@ -14,6 +14,7 @@ import onnxruntime
 from onepass import _timing
 from onepass._report import Report, printable, size_in_words
 from onepass.onnx._model import storage
+from onepass.onnx._model.editor import MASK
 from onepass.onnx._runtime.sessions import RuntimeRefusal, open_session, quiet_options, refusals
 
 FAILED, UNDECIDED = 1, 3
@@ -147,6 +148,19 @@ class NeedsInputs(ValueError):
         )
 
 
+def _masks(changed: Path) -> list[str]:
+    """The inputs whose padding the model skips."""
+    nodes = storage.load(changed).proto.graph.node
+    return [n.input[0] for n in nodes if any(o.startswith(storage.PREFIX + MASK) for o in n.output)]
+
+
+def _without_padding(result: Any, masks: Sequence[Any]) -> Any:
+    for mask in masks if isinstance(result, np.ndarray) else ():
+        if result.shape[:2] == mask.shape:
+            return result[mask != 0]
+    return result
+
+
 def compare(
     original: Path, changed: Path, given: Mapping[str, Any], threads: int = 0, rounds: int = 9
 ) -> Comparison:
@@ -164,9 +178,12 @@ def compare(
         raise ValueError(f"the original model does not run on these inputs: {error}") from error
     names = [output.name for output in before.get_outputs()]
 
+    masks = [inputs[name] for name in _masks(changed) if name in inputs]
+    expected = [_without_padding(result, masks) for result in expected]
+
     def distances(session: Any) -> dict[str, Difference]:
         with refusals():
-            found = session.run(None, inputs)
+            found = [_without_padding(result, masks) for result in session.run(None, inputs)]
         return dict(zip(names, map(_difference, expected, found), strict=True))
 
     noise = distances(_session(original, threads, optimize=False))

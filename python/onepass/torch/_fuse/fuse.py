@@ -6,14 +6,18 @@ from torch import nn
 
 from onepass._layers import check_quantize
 from onepass._report import Entry, Report
-from onepass.torch._fuse import probe
 from onepass.torch._fuse.recipes import Recipe, recipes
-from onepass.torch._modules import recurrent_mixins
+from onepass.torch._modules import probe, recurrent_mixins
 from onepass.torch._modules.mixin import Fused, UnfitError
 from onepass.torch._modules.swap import has_foreign_forward, is_recurrent, restore_stock, set_class
 from onepass.torch._ops import packing
 from onepass.torch._stored import fused_class
+from onepass.torch._transformer import layer
 
+_NO_ENCODER_NOTE = (
+    "skip_padding changed nothing: no module is an encoder layer of separate Q, K and V "
+    "projections, plain attention, an MLP and two norms."
+)
 _PACKED_NOTE = (
     "Recurrent layers run on a packed copy of their weights. After changing less than a whole row "
     "or column through .data or NumPy, or under inference_mode, call fuse again."
@@ -87,12 +91,27 @@ def _decide(model: nn.Module, report: Report) -> list[tuple[str, Any, Recipe | N
     return chosen
 
 
-def fuse(model: nn.Module, quantize: str | None = None) -> Report:
+def _skip_padding(model: nn.Module, report: Report) -> None:
+    layers = set()
+    for name, module, structure in layer.find_layers(model):
+        is_encoder = not structure.heads.causal and structure.rotary is None
+        if is_encoder and not isinstance(module, Fused):
+            set_class(module, fused_class(layer.SkipsPadding.kind, type(module)))
+            report.fused.append(Entry(name, type(module).__name__, layer.SkipsPadding.does))
+        if is_encoder:
+            layers.add(module)
+    layer.mark(model, layers, skip_padding=True)
+    if not layers:
+        report.notes.append(_NO_ENCODER_NOTE)
+
+
+def fuse(model: nn.Module, quantize: str | None = None, *, skip_padding: bool = False) -> Report:
     """Makes a model's norms, gated blocks and recurrent layers run on onepass, in place.
 
     Each module stays the same object, with its parameters and hooks. `quantize="int8"` applies to
-    LSTM and GRU layers and cells, and fusing again packs their weights again. Returns what was
-    fused, and what was skipped and why.
+    LSTM and GRU layers and cells, and fusing again packs their weights again. With `skip_padding`,
+    an encoder's layers run on the real tokens alone, and give zeros at padded positions. Returns
+    what was fused, and what was skipped and why.
     """
     check_model("fuse", model)
     check_quantize("fuse", quantize)
@@ -114,6 +133,8 @@ def fuse(model: nn.Module, quantize: str | None = None) -> Report:
     if weights := [weight for module in recurrent for weight in module.parameters(recurse=False)]:
         packing.forget(weights)
         report.notes.append(_PACKED_NOTE)
+    if skip_padding:
+        _skip_padding(model, report)
     if quantize and not recurrent:
         report.notes.append(_NO_INT8_NOTE)
     return report

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from onepass._patterns import activations
-from onepass.torch._fuse.probe import Stubs, bare, probing, shell
 from onepass.torch._modules.mixin import UnfitError, stock_type
+from onepass.torch._modules.probe import Stubs, bare, probing, shell
 
 Shape = tuple[int, ...]
 

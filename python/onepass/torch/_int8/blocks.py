@@ -15,8 +15,11 @@ from onepass.torch._int8.operators import without_gradient
 from onepass.torch._int8.program import Program
 from onepass.torch._int8.tracing import trace
 from onepass.torch._modules.mixin import Fused, is_fused, stock_forward, stock_type, usable
+from onepass.torch._transformer import layer
+from onepass.torch._transformer.padding import Padded
 
 _PROGRAMS = "_onepass_programs"
+_CACHES = _PROGRAMS, layer.RUNNERS
 
 
 class _Guarded:
@@ -37,7 +40,9 @@ class _Guarded:
         own = [] if self.program is None else [vars(block)]
         self.fingerprint = _core.fingerprint(own + self.tables)
         # While these live, no new object can take the address of an old one.
-        self.copies = [v for table in own + self.tables for n, v in table.items() if n != _PROGRAMS]
+        self.copies = [
+            v for table in own + self.tables for n, v in table.items() if n not in _CACHES
+        ]
         self.floats = [p for p in block.parameters() if type(p) is nn.Parameter]
         self.matrices = [p for p in self.floats if p.dim() > 1]
 
@@ -70,6 +75,10 @@ class Block(Fused):
         values = (*args, *kwargs.values())
         if not (values and is_fused(self)) or torch.compiler.is_compiling():
             return stock_forward(self)(*args, **kwargs)
+        if (result := self._as_a_layer(values, kwargs)) is not None:
+            return result
+        if type(values[0]) is Padded and args:
+            return Block.forward(self, values[0].unpacked(), *args[1:], **kwargs)
         if torch.is_grad_enabled():
             with torch.no_grad():
                 guarded = self._guarded(values, args, kwargs)
@@ -81,6 +90,16 @@ class Block(Fused):
         elif (guarded := self._guarded(values, args, kwargs)) and guarded.program:
             return guarded.program(values)
         return stock_forward(self)(*args, **kwargs)
+
+    def _as_a_layer(self, values: Any, names: Any) -> Any:
+        """None unless it is a transformer layer that can run this call at once."""
+        choice = layer.choice_for(self, values, names)
+        if choice is None or not torch.is_grad_enabled():
+            return choice and choice.run(self, values, may_hand_on=True)
+        if choice.runner is None or choice.runner.native is None:
+            return None
+        call = partial(choice.run, self, values, may_hand_on=False)
+        return without_gradient(call, (*values, *choice.floats))
 
     def _guarded(self: Any, values: Any, args: Any, kwargs: Any) -> _Guarded | None:
         is_watched = modules._global_forward_hooks or modules._global_forward_pre_hooks
@@ -101,4 +120,4 @@ class Block(Fused):
 
     def __getstate__(self) -> dict[str, Any]:
         state: Any = super().__getstate__()
-        return {name: value for name, value in state.items() if name != _PROGRAMS}
+        return {name: value for name, value in state.items() if name not in _CACHES}

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from onepass.torch._fuse import probe
 from onepass.torch._int8.layers import FLOATS
+from onepass.torch._modules import probe
 from onepass.torch._modules.mixin import Fused, UnfitError, stock_type
 
 _MOST_INPUTS = 1 << 17

@@ -128,6 +128,8 @@ class Int8(Fused):
                 if isinstance(destination.get(key), StandIn):
                     destination[key] = destination[key].floats()
             return
+        if keep_vars:
+            return  # The caller wants the parameters themselves, as torch.export does.
         for name in self._onepass_shown:
             del destination[prefix + name]
         if self._onepass is None:

@@ -12,6 +12,7 @@ from onepass.torch._int8.fusions import Fusions, Product, Quantizer
 from onepass.torch._int8.layers import SHARED
 from onepass.torch._int8.symbols import Node
 from onepass.torch._int8.tracing import Trace
+from onepass.torch._modules.norm_mixins import row_norm_of
 
 Step = Callable[[list[Any]], None]
 _are_plain = _core.are_plain
@@ -40,14 +41,8 @@ class Shared:
 
 def _norm_kernel(norm: Any, quantizer: Quantizer) -> Callable[[Any, Any], Any]:
     """A function of two terms that gives `(y, scale, normalized, sum)`, or None if it cannot."""
-    parameters, kind = norm._parameters, type(norm).kind
-    smooth = quantizer.reader._onepass.smooth_scale.numpy()
-    width = parameters["weight"].shape if kind == "custom_rms_norm" else norm.normalized_shape
-    epsilon, offset = getattr(norm, "eps", None), 0.0
-    if kind == "custom_rms_norm":
-        epsilon, offset = getattr(norm, norm._onepass[0]), norm._onepass[1]
-    elif epsilon is None:
-        epsilon = torch.finfo(torch.float32).eps
+    parameters, smooth = norm._parameters, quantizer.reader._onepass.smooth_scale.numpy()
+    is_rms, epsilon, offset, width = row_norm_of(norm)
     mask = True, False, False, quantizer.keeps_floats
     wanted = quantizer.keeps_floats, quantizer.keeps_sum
 
@@ -56,11 +51,11 @@ def _norm_kernel(norm: Any, quantizer: Quantizer) -> Callable[[Any, Any], Any]:
         if not _are_plain(x1, x2, gamma, beta):
             return None
         shape = x1.shape
-        if not shape or not shape[-1] == width[0] == len(smooth):
+        if not shape or not shape[-1] == width == len(smooth):
             return None
         if x2 is not None and x2.shape != shape:
             return None
-        if kind == "layer_norm":
+        if not is_rms:
             return _core.add_layer_norm_dynamic_quant(
                 x1, x2, gamma, beta, smooth, epsilon, *wanted, "int8", True, None
             )

@@ -9,13 +9,16 @@ from torch import nn
 
 from onepass import _core
 from onepass._report import Entry, Report
-from onepass.torch._fuse import fuse, probe
+from onepass.torch._fuse import fuse
 from onepass.torch._int8 import blocks, calibration, candidates, checkpoints
 from onepass.torch._int8.layers import Int8, Linear, check_finite
+from onepass.torch._modules import probe
 from onepass.torch._modules.mixin import Fused, UnfitError, stock_type
 from onepass.torch._modules.swap import is_recurrent, set_class
 from onepass.torch._ops import packing
 from onepass.torch._stored import fused_class, has_our_class
+from onepass.torch._transformer.layer import find_layers, mark
+from onepass.torch._transformer.structure import Structure
 
 Chosen = list[tuple[str, Any, str]]
 """Modules with their names and mixins."""
@@ -105,7 +108,21 @@ def _holders(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
             yield name, module, next((m for m in layers if isinstance(m, Linear)), layers[0])
 
 
-def _make_blocks(holders: Sequence[tuple[str, Any, Any]], report: Report) -> None:
+def _summary(structure: Structure, skip_padding: bool) -> str:
+    if structure.heads.causal or structure.rotary is not None or not skip_padding:
+        return "a transformer layer"
+    return "a transformer layer, on the real tokens alone"
+
+
+def _make_blocks(
+    model: nn.Module, holders: Sequence[tuple[str, Any, Any]], report: Report, skip_padding: bool
+) -> None:
+    holding = {module for _, module, _ in holders}
+    found = [
+        (module, structure) for _, module, structure in find_layers(model) if module in holding
+    ]
+    whole = {module: _summary(structure, skip_padding) for module, structure in found}
+    mark(model, set(whole), skip_padding=skip_padding)
     entries = {entry.name: entry for entry in report.fused}
     for name, module, layer in holders:
         if isinstance(module, nn.TransformerEncoder):
@@ -115,7 +132,7 @@ def _make_blocks(holders: Sequence[tuple[str, Any, Any]], report: Report) -> Non
             entries.pop(name, None)
         elif is_foreign or "forward" in vars(module):
             continue
-        elif summary := blocks.describe(module, layer._shown_dtype()):
+        elif summary := whole.get(module) or blocks.describe(module, layer._shown_dtype()):
             vars(module).pop("_onepass", None)
             set_class(module, fused_class(blocks.Block.kind, stock_type(module)))
             entries[name] = Entry(name, type(module).__name__, summary)
@@ -124,13 +141,18 @@ def _make_blocks(holders: Sequence[tuple[str, Any, Any]], report: Report) -> Non
 
 
 def quantize(
-    model: nn.Module, *, calibration: Iterable[Any] | None = None, skip: Iterable[str] = ()
+    model: nn.Module,
+    *,
+    calibration: Iterable[Any] | None = None,
+    skip: Iterable[str] = (),
+    skip_padding: bool = True,
 ) -> Report:
     """Puts a model's linear and recurrent layers in int8, in place and for inference.
 
     It frees their float weights, and does all that `fuse` does. `calibration` holds sample inputs,
     each a dict of keywords or a tuple, and lowers the error further. `skip` holds glob patterns
-    over the names of modules to leave in float.
+    over the names of modules to leave in float. An encoder gives zeros at padded positions, unless
+    `skip_padding` is false.
     """
     fuse.check_model("quantize", model)
     report = Report(bytes_before=_size(model))
@@ -148,7 +170,7 @@ def quantize(
     if any(map(is_recurrent, model.modules())):
         report.notes += fused.notes
     holders = list(_holders(model))
-    _make_blocks(holders, report)
+    _make_blocks(model, holders, report, bool(skip_padding))
     if chosen:
         checkpoints.prepare(model, [module for _, module, _ in holders])
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onepass.torch._fuse.probe import probing
 from onepass.torch._int8.layers import Linear
-from onepass.torch._int8.shadows import Shadows, Unfollowable
 from onepass.torch._int8.symbols import Node
+from onepass.torch._modules.probe import probing
+from onepass.torch._modules.shadows import Shadows, Unfollowable
 
 
 def _watch(call: Node, layers: list[Any], given: list[Node]) -> dict[Node, list[Any] | None]:

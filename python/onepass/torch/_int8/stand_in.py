@@ -52,6 +52,7 @@ class StandIn(Tensor):
     A product with a linear layer's weight runs in int8. Any other use dequantizes it.
     """
 
+    is_read_only = True
     handle: Tensor
     part: str
     """The name of the stock parameter."""

@@ -14,9 +14,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from onepass._patterns import activations
-from onepass.torch._fuse.probe import probing
-from onepass.torch._int8.shadows import SCALARS, Sealed, Unfollowable, refuse
 from onepass.torch._int8.stand_in import StandIn
+from onepass.torch._modules.probe import probing
+from onepass.torch._modules.shadows import SCALARS, Sealed, Unfollowable, refuse
 
 _ARITHMETIC = {
     **dict.fromkeys((torch.add, Tensor.add, Tensor.__add__), operator.add),

@@ -14,9 +14,11 @@ from torch.utils import _pytree as pytree
 
 from onepass.torch._fuse.recipes import activation_of
 from onepass.torch._int8.layers import Linear
-from onepass.torch._int8.shadows import Shadows, Unfollowable, contents, is_self_contained
 from onepass.torch._int8.symbols import Graph, Node
-from onepass.torch._modules.mixin import Fused, UnfitError, is_watched
+from onepass.torch._modules.mixin import UnfitError, is_watched
+from onepass.torch._modules.norm_mixins import is_row_norm
+from onepass.torch._modules.shadows import Shadows, Unfollowable, contents, is_self_contained
+from onepass.torch._transformer.layer import is_marked
 
 
 class Trace(NamedTuple):
@@ -26,18 +28,6 @@ class Trace(NamedTuple):
     structure: pytree.TreeSpec
     called: set[nn.Module]
     """The children that stay calls, and all below them. The trace has read none of their state."""
-
-
-def is_row_norm(module: Any) -> bool:
-    """Whether `fuse` has found it to be a LayerNorm or an RMSNorm over the last axis."""
-    kind = type(module).kind if isinstance(module, Fused) else None
-    # A subclass of our class, as a user or parametrize makes it, may compute something else.
-    if kind and "stock_class" not in vars(type(module)):
-        return False
-    if kind in ("layer_norm", "rms_norm"):
-        has_gamma = kind == "layer_norm" or module._parameters.get("weight") is not None
-        return has_gamma and len(module.normalized_shape) == 1
-    return kind == "custom_rms_norm" and "weight" in module._parameters
 
 
 class _Tracer:
@@ -76,7 +66,7 @@ class _Tracer:
     def call(self, module: Any, copy: Any, /, *args: Any, **kwargs: Any) -> Any:
         graph = self.graph
         is_plain = not is_watched(module) and module._compiled_call_impl is None
-        is_plain = is_plain and module not in self.called
+        is_plain = is_plain and module not in self.called and not is_marked(module)
         if is_plain and len(args) == 1 and not kwargs:
             if isinstance(module, Linear) and module._is_intact():
                 return graph.record("linear", module, args)

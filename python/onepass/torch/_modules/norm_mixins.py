@@ -1,6 +1,6 @@
 """`forward` for the norms."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -114,3 +114,31 @@ class CustomRMSNorm(Fused):
             out = torch.empty_like(x) if keeps_order and not x.is_contiguous() else None
             return _core.rms_norm(x, weight, getattr(self, name), -1, offset, None, out)
         return stock_forward(self)(*args, **kwargs)
+
+
+def is_row_norm(module: Any) -> bool:
+    """Whether `fuse` has found it to be a LayerNorm or an RMSNorm over the last axis."""
+    kind = type(module).kind if isinstance(module, Fused) else None
+    # A subclass of our class, as a user or parametrize makes it, may compute something else.
+    if kind and "stock_class" not in vars(type(module)):
+        return False
+    if kind in ("layer_norm", "rms_norm"):
+        has_gamma = kind == "layer_norm" or module._parameters.get("weight") is not None
+        return has_gamma and len(module.normalized_shape) == 1
+    return kind == "custom_rms_norm" and "weight" in module._parameters
+
+
+class RowNorm(NamedTuple):
+    is_rms: bool
+    epsilon: float
+    gamma_offset: float
+    width: int
+
+
+def row_norm_of(norm: Any) -> RowNorm:
+    """For a module that `is_row_norm`."""
+    if type(norm).kind == "custom_rms_norm":
+        name, offset, *_ = norm._onepass
+        return RowNorm(True, getattr(norm, name), offset, norm._parameters["weight"].shape[0])
+    epsilon = torch.finfo(torch.float32).eps if norm.eps is None else norm.eps
+    return RowNorm(type(norm).kind == "rms_norm", epsilon, 0.0, norm.normalized_shape[0])

@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from onepass.torch._int8.stand_in import StandIn
 from onepass.torch._modules.mixin import stock_type
 
 SCALARS = (types.NoneType, bool, int, float, str, torch.dtype)
@@ -35,23 +34,32 @@ class Sealed:
     __str__ = __format__ = refuse
 
 
-def _sealed(value: Any) -> Any:
-    if isinstance(value, (*SCALARS, *_FUNCTIONS, StandIn)):
+def sealed(value: Any, otherwise: Callable[[Any], Any] = lambda _: Sealed()) -> Any:
+    """What cannot change stays as it is, and so does a tensor that says that it is read-only."""
+    if isinstance(value, (*SCALARS, *_FUNCTIONS)) or getattr(type(value), "is_read_only", False):
         return value
-    return tuple(map(_sealed, value)) if type(value) is tuple else Sealed()
+    if type(value) is tuple:
+        return tuple(sealed(each, otherwise) for each in value)
+    return otherwise(value)
 
 
 class Shadows:
     """Makes copies whose tensors and mutable attributes are sealed.
 
     Calling a copy calls `on_call(module, copy, *args, **kwargs)`. The copies of the `hidden`
-    modules show nothing at all.
+    modules show nothing at all. `seal` makes what the others show of an attribute.
     """
 
     def __init__(
-        self, on_call: Callable[..., Any], *, as_in_eval: bool, hidden: Container[nn.Module] = ()
+        self,
+        on_call: Callable[..., Any],
+        *,
+        as_in_eval: bool,
+        hidden: Container[nn.Module] = (),
+        seal: Callable[[Any], Any] = sealed,
     ) -> None:
         self._on_call, self._as_in_eval, self._hidden = on_call, as_in_eval, hidden
+        self._seal = seal
         self.copies: dict[nn.Module, Any] = {}
 
     def of(self, module: Any) -> Any:
@@ -60,15 +68,17 @@ class Shadows:
         copy: Any = object.__new__(stock_type(module))
         self.copies[module] = copy
         own = vars(copy)
-        seal = (lambda _: Sealed()) if module in self._hidden else _sealed
-        own.update({n: v if n in _OWN else seal(v) for n, v in vars(module).items()})
+        seal = (lambda _: Sealed()) if module in self._hidden else self._seal
+        for name, value in vars(module).items():
+            is_ours = name.startswith("_onepass")
+            own[name] = value if name in _OWN else sealed(value) if is_ours else seal(value)
         own.pop("forward", None)
         own.update(
             training=module.training and not self._as_in_eval,
             _compiled_call_impl=partial(self._on_call, module, copy),
             _non_persistent_buffers_set=set(),
-            _parameters={name: _sealed(value) for name, value in module._parameters.items()},
-            _buffers={name: _sealed(value) for name, value in module._buffers.items()},
+            _parameters={name: sealed(value) for name, value in module._parameters.items()},
+            _buffers={name: sealed(value) for name, value in module._buffers.items()},
             _modules={name: self.of(child) for name, child in module._modules.items()},
         )
         return copy

@@ -1,0 +1,1 @@
+"""Runs a whole transformer layer at once, and on the real tokens alone."""

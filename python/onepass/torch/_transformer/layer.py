@@ -1,0 +1,183 @@
+"""The mixin of a transformer layer, and the choice between its runner and its own code."""
+
+import inspect
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+
+from onepass import _core
+from onepass.torch._modules.mixin import Fused, is_fused, stock_forward, stock_type
+from onepass.torch._transformer.padding import Padded, unpacked
+from onepass.torch._transformer.recording import is_int8
+from onepass.torch._transformer.runner import Runner
+from onepass.torch._transformer.structure import Structure, could_be_a_layer, recognize
+
+RUNNERS = "_onepass_runners"
+_FEEDS_A_LAYER = "_onepass_feeds_a_layer"
+"""Set on a recognized layer, to whether another follows it in the same list."""
+_SKIPS_PADDING = "_onepass_skips_padding"
+
+
+class _Hooks:
+    """Transformers leaves hooks behind that act only while a call asks for their output."""
+
+    def __init__(self, members: Sequence[nn.Module]) -> None:
+        self._foreign = False
+        self._keys: set[tuple[Any, str]] = set()
+        for hook in (hook for member in members for hook in member._forward_hooks.values()):
+            is_theirs = inspect.isfunction(hook) and hook.__module__.startswith("transformers.")
+            names = inspect.getclosurevars(hook) if is_theirs else None
+            if names and "key" in names.nonlocals and "_active_collector" in names.globals:
+                self._keys.add((names.globals["_active_collector"], names.nonlocals["key"]))
+            else:
+                self._foreign = True
+
+    def act(self) -> bool:
+        for collector, key in self._keys:
+            if key in (collector.get() or ()):
+                return True
+        return self._foreign
+
+
+def _is_plain(member: Any) -> bool:
+    is_wrapped = "forward" in vars(member) or member._compiled_call_impl is not None
+    has_no_weights = is_int8(member) and member._onepass is None
+    return not (member._forward_pre_hooks or is_wrapped or has_no_weights)
+
+
+class Choice:
+    """The runner for one kind of call, if there is one. It holds while nothing it read is set."""
+
+    def __init__(self, layer: nn.Module, values: Sequence[Any], names: Sequence[str]) -> None:
+        inner = list(layer.modules())[1:]
+        self.inner_hooks, self.own_hooks = _Hooks(inner), _Hooks([layer])
+        self.tables: list[dict[Any, Any]] = [layer._modules, layer._forward_hooks]
+        for m in inner:
+            self.tables += (
+                vars(m),
+                m._modules,
+                m._parameters,
+                m._forward_hooks,
+                m._forward_pre_hooks,
+            )
+        self.runner: Runner | None = None
+        is_eligible = all(_is_plain(m) and not m.training for m in inner) and could_be_a_layer(
+            layer
+        )
+        if is_eligible and (found := recognize(layer, values, names)):
+            runner = Runner(found[0], found[1].update, values, vars(layer)[_SKIPS_PADDING])
+            self.runner = runner if runner.is_able else None
+            self.tables += found[1].read
+        # The layer's own attributes hold this object, so keeping their table would make a cycle.
+        self.fingerprint = _core.fingerprint([vars(layer), *self.tables])
+        # While these live, no new object can take the address of an old one.
+        self.copies = [v for t in (vars(layer), *self.tables) for n, v in t.items() if n != RUNNERS]
+        self.floats = [p for p in layer.parameters() if type(p) is nn.Parameter]
+
+    def run(self, layer: Any, values: Sequence[Any], *, may_hand_on: bool) -> Any:
+        """None if the layer's own code has to run."""
+        if self.runner is None or self.inner_hooks.act():
+            return None
+        hands_on = may_hand_on and layer.__dict__[_FEEDS_A_LAYER] and not self.own_hooks.act()
+        return self.runner(values, hands_on)
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return (value.dtype, value.shape[1] == 1) if value.dim() == 4 else Tensor
+    return value if type(value) is bool else type(value)
+
+
+def choice_for(layer: Any, values: Sequence[Any], names: Any) -> Choice | None:
+    """`values` are a call's arguments, of which the last are the keywords `names`."""
+    own, x = layer.__dict__, values[0]
+    if _FEEDS_A_LAYER not in own or layer.training or torch.is_autocast_enabled("cpu"):
+        return None
+    if modules._global_forward_hooks or modules._global_forward_pre_hooks:
+        return None
+    if type(x) is not Padded and not (type(x) is Tensor and x.dim() == 3 and x.is_cpu):
+        return None
+    choices = own.setdefault(RUNNERS, {})
+    key = x.dtype, x.shape[1] == 1, *names, *map(_kind, values[1:])
+    choice: Choice | None = choices.get(key)
+    if choice is None or _core.fingerprint([own, *choice.tables]) != choice.fingerprint:
+        if choice is not None:
+            choices.clear()  # The others may hold on to weights that were replaced.
+        choice = choices[key] = Choice(layer, values, list(names))
+    return choice
+
+
+def _usual_structure(layer: Any) -> Structure | None:
+    """For a call with hidden states, and with cos and sin if it has Transformers' name for them."""
+    stock: Any = stock_type(layer)
+    parameters = list(inspect.signature(stock.forward).parameters.values())[1:]
+    width = next(m.in_features for m in layer.modules() if isinstance(m, nn.Linear))
+    named: dict[str, Any] = {
+        p.name: None for p in parameters[1:] if p.default is p.empty and p.kind < p.VAR_POSITIONAL
+    }
+    if any(p.name == "position_embeddings" for p in parameters):
+        size = next((m.head_dim for m in layer.modules() if "head_dim" in vars(m)), 2)
+        named["position_embeddings"] = (torch.empty(1, 2, size, device="meta"),) * 2
+    x = torch.empty(1, 2, width, dtype=torch.float32, device="meta")
+    found = recognize(layer, [x, *named.values()], list(named))
+    return None if found is None else found[0]
+
+
+def find_layers(model: nn.Module) -> Iterator[tuple[str, Any, Structure]]:
+    """The outermost modules that are transformer layers. Their norms must be fused."""
+    inside: set[nn.Module] = set()
+    for name, module in model.named_modules():
+        is_list = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+        if module in inside or is_list or not could_be_a_layer(module):
+            continue
+        if "forward" not in vars(module) and (structure := _usual_structure(module)):
+            inside.update(module.modules())
+            yield name, module, structure
+
+
+def mark(model: nn.Module, layers: set[nn.Module], *, skip_padding: bool) -> None:
+    """Lets these layers use runners, and hand packed rows to those that follow them."""
+    for layer in layers:
+        vars(layer).update({_FEEDS_A_LAYER: False, _SKIPS_PADDING: skip_padding})
+    for module in model.modules():
+        is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+        for first, second in itertools.pairwise(module._modules.values() if is_list else ()):
+            if first in layers and second in layers:
+                vars(first)[_FEEDS_A_LAYER] = True
+
+
+def is_marked(module: nn.Module) -> bool:
+    return _FEEDS_A_LAYER in vars(module)
+
+
+class SkipsPadding(Fused):
+    """A transformer layer in float. It runs its own code whenever a gradient is needed."""
+
+    kind = "transformer_layer"
+    does = "attention, on the real tokens alone"
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values())
+        if values and is_fused(self) and not torch.compiler.is_compiling():
+            choice = choice_for(self, values, kwargs)
+            if choice is not None and not _learns(values, choice):
+                result = choice.run(self, values, may_hand_on=True)
+                if result is not None:
+                    return result
+            args = tuple(map(unpacked, args))
+        return stock_forward(self)(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: Any = super().__getstate__()
+        return {name: value for name, value in state.items() if name != RUNNERS}
+
+
+def _learns(values: Sequence[Any], choice: Choice) -> bool:
+    return torch.is_grad_enabled() and any(
+        type(value) is not Padded and isinstance(value, Tensor) and value.requires_grad
+        for value in (*values, *choice.floats)
+    )
