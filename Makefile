@@ -19,12 +19,14 @@ UNBUILT := examples/cpp/example.cc tests/fuzz/api_fuzzer.cc
 TIDIED := $(shell find src tests/cpp -name '*.cc')
 PACKAGE_FILES := CMakeLists.txt $(shell find cmake include src python -type f -not -name '*.pyc')
 
-.PHONY: help demo bench sweep test test-cpp test-python test-sanitize test-sanitize-short \
-  test-threads test-emulated test-emulated-short test-arm test-arm-short test-nehalem \
-  test-nehalem-short test-clang test-install test-package fuzz lint format clean
+PRESETS := sanitize sanitize-short threads arm arm-short clang
+
+.PHONY: help demo bench sweep test test-cpp test-python $(PRESETS:%=test-%) test-nehalem \
+  test-install test-package fuzz lint format clean
 
 help: ## this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-20s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@printf "%-20s %s\n" test-PRESET "the C++ tests in another build: $(PRESETS)"
 
 demo: $(VENV)/.onepass ## build, install and run a short benchmark
 	$(VENV)/bin/onepass bench --quick
@@ -50,64 +52,22 @@ test-cpp: build/release/.tests
 test-python: $(VENV)/.onepass $(VENV)/.group-test
 	$(VENV)/bin/python -m pytest --quiet
 
-# $(call build,name,options) configures and builds build/name.
-build = $(VENV)/bin/cmake -S . -B build/$(1) -G Ninja $(OPTIONS) $(2) && $(VENV)/bin/cmake --build build/$(1)
 CTEST = $(VENV)/bin/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 
-# Sanitized kernels compile slowly, so only the baseline and AVX2 are built, and inlining is not
-# forced (which is what __OPTIMIZE__ controls).
-SANITIZED_TARGETS ?= HWY_AVX2
-SANITIZED := -DCMAKE_BUILD_TYPE=Sanitize -DONEPASS_TARGETS='$(SANITIZED_TARGETS)' \
-  -DCMAKE_CXX_FLAGS_SANITIZE='-O1 -g1 -U__OPTIMIZE__ -fno-sanitize-address-use-after-scope'
-ASAN := -DONEPASS_SANITIZE=address,undefined
+# The other builds are in CMakePresets.json.
+build = $(VENV)/bin/cmake --preset $(1) $(CMAKE_OPTIONS) && $(VENV)/bin/cmake --build --preset $(1)
 
-# $(call quickly,target) gives the options of a build that is made to finish soon.
-quickly = -DCMAKE_BUILD_TYPE=Quick -DCMAKE_CXX_FLAGS_QUICK='-Og -U__OPTIMIZE__ -fno-sanitize-address-use-after-scope' \
-  -DONEPASS_TARGETS=$(1)
+$(PRESETS:%=test-%): test-%: $(VENV)/.group-build
+	$(call build,$*)
+	$(VENV)/bin/ctest --preset $* --parallel $(JOBS)
 
-test-sanitize: $(VENV)/.group-build ## the C++ tests under ASan and UBSan
-	$(call build,sanitize,$(SANITIZED) $(ASAN) -DONEPASS_BUILD_TESTS=ON)
-	$(CTEST) build/sanitize
-
-LONGEST := OutputsTooLarge|SlicesOfEveryKind|MoreThreads|AHundredSteps|/(hi)?float8
-
-test-sanitize-short: $(VENV)/.group-build ## most of those, on the baseline target alone
-	$(call build,sanitize-short,$(call quickly,HWY_SSE2) $(ASAN) -DONEPASS_BUILD_TESTS=ON)
-	ASAN_OPTIONS=quarantine_size_mb=16 $(CTEST) build/sanitize-short -E '$(LONGEST)'
-
-test-threads: $(VENV)/.group-build ## concurrent calls under ThreadSanitizer, on the baseline target
-	$(call build,threads,$(call quickly,HWY_SSE2) -DONEPASS_SANITIZE=thread -DONEPASS_BUILD_TESTS=ON) \
-	  --target onepass_concurrent_tests
-	build/threads/tests/cpp/onepass_concurrent_tests --gtest_brief=1 --gtest_filter='Concurrent.*'
-
-test-emulated: test-arm test-nehalem ## the C++ tests for Arm, and for x86 without AVX, under qemu
-
-test-emulated-short: test-arm-short test-nehalem-short ## some of those, from a quicker build
-
-SHORT := Conversion|RowsThatDefeatAPivot|NonFiniteRows/int8|NarrowRows|GroupNorm.NaN|Float32Sweep/gelu|QuantizedLinear.EveryTail|IsTheLstm
-FILTER := .
-test-arm-short test-nehalem-short: FILTER := $(SHORT)
-test-arm-short: ARM_OPTIONS := $(call quickly,HWY_SVE)
-
-# SVE runs at 512 bits.
-test-arm test-arm-short: $(VENV)/.group-build
-	$(call build,$(@:test-%=%),--toolchain cmake/aarch64.cmake -DONEPASS_BUILD_TESTS=ON \
-	  -Dgtest_ROOT=/usr/src/googletest $(ARM_OPTIONS))
-	QEMU_CPU=max,sve-default-vector-length=64 $(CTEST) build/$(@:test-%=%) -R '$(FILTER)'
-
-test-nehalem test-nehalem-short: build/release/.tests
+FILTER ?= *
+test-nehalem: build/release/.tests ## the C++ tests for x86 without AVX, under qemu
 	$(VENV)/bin/cmake --build build/release --target onepass_tests
-	qemu-x86_64 -cpu Nehalem build/release/tests/cpp/onepass_tests --gtest_brief=1 \
-	  --gtest_filter='*$(subst |,*:*,$(FILTER))*'
-
-test-clang: $(VENV)/.group-build ## everything built by Clang without a warning, and the C++ tests
-	$(call build,clang,-DCMAKE_CXX_COMPILER=$(CLANG) -DONEPASS_WERROR=ON -DONEPASS_BUILD_TESTS=ON \
-	  -DONEPASS_BUILD_PYTHON=ON -DONEPASS_BUILD_ONNXRUNTIME=ON -DONEPASS_BUILD_MINDSPORE=ON \
-	  -DPython_EXECUTABLE=$(abspath $(VENV))/bin/python)
-	$(CTEST) build/clang
+	qemu-x86_64 -cpu Nehalem build/release/tests/cpp/onepass_tests --gtest_brief=1 --gtest_filter='$(FILTER)'
 
 test-install: $(VENV)/.group-build ## the C++ example, with find_package and with add_subdirectory
-	$(call build,shared,-DBUILD_SHARED_LIBS=ON -DONEPASS_TARGETS=HWY_AVX2)
+	$(call build,shared)
 	cmake --install build/shared --prefix build/prefix
 	! nm -DC --defined-only build/shared/libonepass.so | grep -v ' onepass::'
 	! nm -DC --defined-only build/shared/libonepass.so | grep -E 'onepass::(cpu|Checker)'
@@ -123,7 +83,7 @@ test-package: dist/.wheel $(VENV)/.group-test ## the wheel, the sdist and a git 
 
 # A call takes dozens of bytes to describe, so inputs have their full length from the start.
 fuzz: $(VENV)/.group-build ## the C++ API under libFuzzer, ASan and UBSan, for FUZZ_SECONDS
-	$(call build,fuzz,$(SANITIZED) $(ASAN) -DONEPASS_BUILD_FUZZER=ON -DCMAKE_CXX_COMPILER=$(CLANG))
+	$(call build,fuzz)
 	mkdir -p build/fuzz/corpus
 	build/fuzz/tests/fuzz/onepass_fuzzer build/fuzz/corpus -max_total_time=$(FUZZ_SECONDS) \
 	  -max_len=512 -len_control=0 -timeout=60 -artifact_prefix=build/fuzz/
@@ -133,6 +93,8 @@ lint: lint-ascend build/release/.tests $(VENV)/.group-lint $(VENV)/.group-test #
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
+	PYTHONPATH=python $(VENV)/bin/lint-imports --no-cache
+	$(VENV)/bin/python .ci/check_includes.py
 	echo $(TIDIED) | xargs -n 1 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet -p build/release
 	$(VENV)/bin/clang-tidy --quiet $(UNBUILT) -- -std=c++20 -Iinclude -Isrc
 

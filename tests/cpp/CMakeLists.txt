@@ -53,5 +53,10 @@ if(CMAKE_BUILD_TYPE STREQUAL "Quick")
   endif()
 endif()
 
+if(ONEPASS_SANITIZE STREQUAL "thread")
+  add_test(NAME concurrent COMMAND onepass_concurrent_tests --gtest_brief=1 --gtest_filter=Concurrent.*)
+  return()
+endif()
+
 include(GoogleTest)
 gtest_discover_tests(onepass_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 600)
