@@ -49,7 +49,7 @@ def test_it_prints_speed_error_and_size_and_says_why_a_peer_is_missing(folder, t
     _, result = json.loads((tmp_path / "out.json").read_text())
     assert 0 < result["errors"]["onepass"] < 1e-4
     assert result["sizes"]["onepass"] < result["sizes"]["PyTorch"]
-    assert set(result["times"]["ragged"]["1"]) == {"PyTorch", "onepass"}
+    assert set(result["times"]["ragged"]["1"]) == {"PyTorch", "onepass", "onepass, float"}
 
 
 def test_a_wrong_result_is_not_timed(folder, capsys):

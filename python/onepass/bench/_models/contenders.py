@@ -18,6 +18,7 @@ class Runner(NamedTuple):
     forward: Callable[[Inputs], Any]
     """Returns the model's first output, as a NumPy array."""
     generate: Callable[[Inputs], Any] | None = None
+    module: Any = None
 
 
 Build = Callable[[int], Runner]
@@ -39,6 +40,7 @@ def _in_pytorch(model: Any, folder: Path) -> Runner:
         size,
         lambda inputs: model(**_tensors(inputs))[0].numpy(),
         lambda inputs: model.generate(**_tensors(inputs), **lengths, do_sample=False, num_beams=1),
+        model,
     )
 
 
@@ -91,6 +93,17 @@ def _ours(model: Any, workload: Workload | None) -> None:
     onepass.torch.quantize(model, calibration=samples)
 
 
+def _has_padding(workload: Workload) -> bool:
+    return any(case.name == "ragged" for case in workload.cases)
+
+
+def _ours_in_float(workload: Workload, folder: Path) -> Build | None:
+    import onepass.torch
+
+    fuse = _changed(lambda model, _: onepass.torch.fuse(model, skip_padding=True))
+    return fuse(workload, folder) if _has_padding(workload) else None
+
+
 def _in_onnxruntime(file: Path) -> Build:
     import onnxruntime
 
@@ -135,18 +148,30 @@ def _ours_in_onnx(*, calibrates: bool) -> Contender:
     return contender
 
 
-OURS, CALIBRATED = "onepass", "onepass, calibrated"
+def _ours_in_onnx_float(workload: Workload, folder: Path) -> Build:
+    import onnx
+
+    import onepass.onnx
+
+    onnx.save(onepass.onnx.fuse(workload.model, skip_padding=True)[0], folder / "model.onnx")
+    return _in_onnxruntime(folder / "model.onnx")
+
+
+OURS, CALIBRATED, IN_FLOAT = "onepass", "onepass, calibrated", "onepass, float"
+ALL_OURS = OURS, CALIBRATED, IN_FLOAT
 PYTORCH: dict[str, Contender] = {
     "PyTorch": _eager,
     "torch.compile": _compiled,
     "torch.ao": _changed(_torch_ao),
     "torchao": _changed(_torchao),
+    IN_FLOAT: _ours_in_float,
     OURS: _changed(lambda model, _: _ours(model, None)),
     CALIBRATED: _changed(_ours),
 }
 ONNX: dict[str, Contender] = {
     "ONNX Runtime": lambda workload, _: _in_onnxruntime(workload.model),
     "ONNX Runtime int8": _onnxruntime_int8,
+    IN_FLOAT: _ours_in_onnx_float,
     OURS: _ours_in_onnx(calibrates=False),
     CALIBRATED: _ours_in_onnx(calibrates=True),
 }

@@ -13,11 +13,11 @@ import torch
 
 from onepass import _timing
 from onepass._report import printable
-from onepass.bench._models.contenders import CALIBRATED, ONNX, OURS, PYTORCH, Build, Runner
+from onepass.bench._models.contenders import ALL_OURS, CALIBRATED, ONNX, PYTORCH, Build, Runner
 from onepass.bench._models.engines import ENGINES
 from onepass.bench._models.workloads import Case, Workload
 
-PEERS = [name for name in (*PYTORCH, *ONNX, *ENGINES) if name not in (OURS, CALIBRATED)]
+PEERS = [name for name in (*PYTORCH, *ONNX, *ENGINES) if name not in ALL_OURS]
 _HOPELESS = 5
 """A peer that takes this many times as long as the float model is not run any further."""
 
@@ -35,6 +35,10 @@ class Result:
 
 
 def _call(runner: Runner, case: Case) -> Callable[[], Any]:
+    if case.job and runner.module is not None:
+        return case.job.in_pytorch(runner.module)
+    if case.job:
+        return partial(case.job.in_batches, runner.forward)
     return partial(
         runner.generate if case.generates and runner.generate else runner.forward, case.inputs
     )
@@ -54,7 +58,7 @@ class _Contest:
         self.stock, self.rivals = next(iter(own)), [name for name in own if name in PEERS]
         self.builds: dict[str, Build] = {}
         for name, contender in (own | ENGINES).items():
-            if name in (*peers, self.stock, OURS, CALIBRATED):
+            if name in (*peers, self.stock, *ALL_OURS):
                 (folder / name).mkdir()
                 if build := self.attempt(name, partial(contender, workload, folder / name)):
                     self.builds[name] = build
@@ -64,7 +68,7 @@ class _Contest:
         try:
             return step()
         except Exception as error:
-            if name in (self.stock, OURS, CALIBRATED):
+            if name in (self.stock, *ALL_OURS):
                 raise
             is_missing = isinstance(error, ModuleNotFoundError)
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
@@ -81,7 +85,7 @@ class _Contest:
         errors = [metric.errors(y, runner.forward(x), x).ravel() for y, x in pairs]
         error = self.result.errors[name] = float(np.concatenate(errors).mean())
         self.result.sizes[name] = runner.size
-        if name in (OURS, CALIBRATED) and not error <= metric.limit:
+        if name in ALL_OURS and not error <= metric.limit:
             raise AssertionError(f"{name} is wrong on {self.workload.name}: {metric.name} {error}")
 
     def run(self, threads: int, rounds: int, tell: Callable[[str], None]) -> None:
@@ -98,8 +102,9 @@ class _Contest:
             if slowdown > _HOPELESS and name in PEERS:
                 self.leave(name, f"it takes {slowdown:.0f} times as long as the float model")
                 return
-            for case in cases[1:]:
-                _call(runner, case)()
+            for case in cases[1:] if rounds else ():
+                if not case.job:
+                    _call(runner, case)()
             if is_first:
                 self.check(name, runner, exact)
             runners[name] = runner
@@ -113,6 +118,8 @@ class _Contest:
         for case in cases if rounds else ():
             tell(f"timing {case.name} on {threads} threads")
             calls = {name: _call(runner, case) for name, runner in runners.items()}
+            for call in calls.values() if case.job else ():
+                call()
             times = _timing.interleave(calls, rounds, 0.2, [n for n in self.rivals if n in calls])
             self.result.times.setdefault(case.name, {})[threads] = times
 

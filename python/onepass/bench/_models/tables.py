@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Collection, Iterator, Sequence
 
 from onepass._report import printable
-from onepass.bench._models.contenders import OURS
+from onepass.bench._models.contenders import ALL_OURS, OURS
 from onepass.bench._models.contest import Result
 from onepass.bench._models.engines import ENGINES
 from onepass.bench._report import markdown_table
@@ -12,7 +12,7 @@ from onepass.bench._report import markdown_table
 
 def _speed_up(times: dict[str, list[float]], left_out: Collection[str]) -> str:
     """Over the fastest peer: the median of the rounds' ratios, and their range."""
-    peers = [rounds for name, rounds in times.items() if name not in (OURS, *left_out)]
+    peers = [rounds for name, rounds in times.items() if name not in (*ALL_OURS, *left_out)]
     fastest = min(peers, key=statistics.median)
     ratios = [theirs / ours for theirs, ours in zip(fastest, times[OURS], strict=False)]
     low, _, high = statistics.quantiles(ratios, method="inclusive") if ratios[1:] else ratios * 3

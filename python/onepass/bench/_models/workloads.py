@@ -11,6 +11,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from onepass.bench._models import data
+from onepass.bench._models.texts import TextJob, text_job
 
 Inputs = dict[str, Any]
 """NumPy arrays by name."""
@@ -21,6 +22,7 @@ class Case(NamedTuple):
     name: str
     inputs: Inputs
     generates: bool = False
+    job: TextJob | None = None
 
 
 class Metric(NamedTuple):
@@ -85,6 +87,8 @@ def _encoder(name: str, model: Any, tokenizer: Any, metric: Metric, *, pairs: bo
         Case("full", batch(long[:8])),
         Case("ragged", batches[0]),
     ]
+    if metric is not DIVERGENCE and (job := text_job(name, tokenizer, pairs=pairs)):
+        cases.append(Case(job.name, {}, job=job))
     return Workload(name, model, metric, cases, batches[:3], batches[3:])
 
 
