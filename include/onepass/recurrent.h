@@ -111,6 +111,8 @@ class ONEPASS_API RecurrentLayer {
   explicit RecurrentLayer(std::shared_ptr<const PackedLayer> packed);
 
  private:
+  friend class RecurrentTraining;
+
   std::shared_ptr<const PackedLayer> packed_;
 };
 

@@ -11,8 +11,8 @@ import torch
 MODULES = ("onepass", "onepass.torch", "onepass.torch.nn", "onepass.onnx")
 
 
-def _parameters(function):
-    parameters = inspect.signature(function).parameters.values()
+def _parameters(function, **options):
+    parameters = inspect.signature(function, **options).parameters.values()
     return [
         f"{p.kind.name} {p.name}" + f"={p.default!r}" * (p.default is not p.empty)
         for p in parameters
@@ -28,7 +28,10 @@ def _signatures():
             yield path, _parameters(value)
             for method in ("__call__", "forward") if inspect.isclass(value) else ():
                 if inspect.isfunction(getattr(value, method, None)):
-                    yield f"{path}.{method}", _parameters(getattr(value, method))
+                    yield (
+                        f"{path}.{method}",
+                        _parameters(getattr(value, method), follow_wrapped=False),
+                    )
 
 
 def _schemas():

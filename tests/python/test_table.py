@@ -65,3 +65,11 @@ def test_the_table_knows_which_outputs_are_on(options):
     given = {parameter.name: parameter.default for parameter in operator.parameters} | options
     results = onepass.add_rms_norm_dynamic_quant(x, x, x[0], **options)
     assert [output.is_on(given) for output in operator.outputs] == [y is not None for y in results]
+
+
+@pytest.mark.parametrize("return_sum", [False, True])
+def test_the_table_knows_which_flags_turn_outputs_on(return_sum):
+    given, x = {"return_normalized": not return_sum, "return_sum": return_sum}, np.ones((2, 4), "f")
+    outputs = OPERATORS["add_layer_norm_dynamic_quant"].outputs
+    results = onepass.add_layer_norm_dynamic_quant(x, x, **given)
+    assert [output.is_on(given) for output in outputs] == [y is not None for y in results]

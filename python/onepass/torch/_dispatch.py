@@ -11,8 +11,9 @@ import torch
 
 from onepass import _core, _redispatch
 from onepass._table import OPERATORS, Operator, Parameter
+from onepass.torch._ops.autograd import learning
 from onepass.torch._ops.library import Function
-from onepass.torch._ops.operators import REGISTERED, variants
+from onepass.torch._ops.operators import REGISTERED, can_learn, learn, variants
 
 
 def _name(kind: Any) -> str:
@@ -35,8 +36,14 @@ def _converted(parameter: Parameter, value: Any) -> Any:
     return _name(value) if parameter.kind == "quant_type" else value
 
 
+def _learns(name: str, values: Any) -> bool:
+    if torch.compiler.is_compiling() or not can_learn(name):
+        return False
+    return learning(*(value for value in values if isinstance(value, torch.Tensor)))
+
+
 def _handler(operator: Operator) -> Function:
-    choices = [(each.flag, REGISTERED[each.name]) for each in variants(operator)]
+    choices = [(each.flag, each.name) for each in variants(operator)]
 
     def handle(*arguments: Any) -> Any:
         has_out = operator.takes_out and arguments[-1] is not None
@@ -45,11 +52,13 @@ def _handler(operator: Operator) -> Function:
             torch._dynamo.graph_break()
         pairs = zip(operator.parameters, arguments, strict=False)
         given = {parameter.name: _converted(parameter, value) for parameter, value in pairs}
-        flag, registered = choices[0]
+        flag, chosen = choices[0]
         for name, default in flag.items():
             if bool(given.pop(name)) != default:
-                registered = choices[1][1]
-        results = registered(*given.values())
+                chosen = choices[1][1]
+        if _learns(chosen, given.values()):
+            return learn(chosen, *given.values())
+        results = REGISTERED[chosen](*given.values())
         if operator.omits_outputs or len(operator.outputs) == 1:
             return results
         on = [output.is_on(given) for output in operator.outputs]

@@ -32,6 +32,11 @@ class _Public:
         pass_for_stock(module)
         return module
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "__new__" not in vars(cls):  # Tools read a class's arguments from this method.
+            cls.__new__ = with_signature(cls.__new__, cls.__init__)  # type: ignore[method-assign]
+
 
 class LayerNorm(_Public, norms.LayerNorm, nn.LayerNorm):
     stock_class = nn.LayerNorm

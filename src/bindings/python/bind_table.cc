@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <deque>
 #include <string>
 
@@ -221,8 +222,12 @@ nb::tuple fields_of(const Operator& op) {
   }
   nb::list outputs;
   for (const table::Output& output : op.outputs) {
-    outputs.append(
-        nb::make_tuple(output.name, output.switched_by, output.mask_index, output.follows));
+    const bool is_masked = std::ranges::any_of(op.parameters, [&](const Parameter& parameter) {
+      return parameter.name == output.switched_by &&
+             !std::holds_alternative<bool*>(parameter.default_value);
+    });
+    const auto index = is_masked ? std::optional(output.mask_index) : std::nullopt;
+    outputs.append(nb::make_tuple(output.name, output.switched_by, index, output.follows));
   }
   return nb::make_tuple(op.name, parameters, outputs,
                         kIndependent.at(static_cast<std::size_t>(op.independent)), op.resized_axes,

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #ifdef __GLIBC__
 #include <malloc.h>
@@ -17,18 +18,24 @@
 namespace onepass::python {
 namespace {
 
-/// Whether a module can run the kernels on these tensors, or None for some, and give what its
-/// stock code would: they are ordinary, of one float type, and nothing watches or records.
-bool are_plain(const nb::args& objects) {
+/// The first if a module can run the kernels on these tensors, or None for some, and give what its
+/// stock code would: they are ordinary, of one float type, and nothing watches or records. The
+/// second if one of them needs a gradient.
+std::pair<bool, bool> examine(const nb::args& objects) {
   DType common = DType::kNone;
+  bool learns = false;
   for (const nb::handle object : objects) {
     if (object.is_none()) continue;
     const DType dtype = torch::is_tensor(object) ? torch::plain_float_type(object) : DType::kNone;
-    if (dtype == DType::kNone || (common != DType::kNone && dtype != common)) return false;
+    if (dtype == DType::kNone || (common != DType::kNone && dtype != common)) return {};
     common = dtype;
+    learns = learns || torch::needs_gradient(object);
   }
-  return common != DType::kNone && !torch::is_recording();
+  return {common != DType::kNone && !torch::is_recording(), learns};
 }
+
+bool are_plain(const nb::args& objects) { return examine(objects) == std::pair(true, false); }
+bool are_learning(const nb::args& objects) { return examine(objects) == std::pair(true, true); }
 
 class Hash {
  public:
@@ -134,6 +141,7 @@ void trim_heap() {
 
 void bind_torch(nb::module_& module) {
   module.def("are_plain", are_plain);
+  module.def("are_learning", are_learning);
   module.def("calls_so_far", calls_so_far);
   module.def("fingerprint", fingerprint);
   module.def("page_out", page_out);

@@ -78,7 +78,7 @@ class Call {
  private:
   enum class Kind : std::uint8_t { kUndecided, kNumPy, kTorch, kInfer, kPlan };
 
-  static constexpr std::size_t kMaxArrays = 8;
+  static constexpr std::size_t kMaxArrays = 9;
 
   /// Runs `function`, and puts the operator and the argument before the message of any Error.
   template <class Function>
@@ -121,6 +121,7 @@ void bind_smoothing(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_recurrent(nb::module_& module);
 void bind_transformer(nb::module_& module);
+void bind_gradients(nb::module_& module);
 void bind_torch(nb::module_& module);
 void bind_roofline(nb::module_& module);
 

@@ -68,8 +68,9 @@ void mark_written(nb::handle tensor);
 int num_threads();
 /// Whether a tracer or a dispatch mode wants to see every operator.
 bool is_recording();
-/// The type of an ordinary float tensor on the CPU that needs no gradient; else kNone.
+/// The type of an ordinary float tensor on the CPU; else kNone.
 DType plain_float_type(nb::handle tensor);
+bool needs_gradient(nb::handle tensor);
 /// Like view, whatever the tensor's meaning beyond its memory.
 Array memory_of(nb::handle tensor);
 /// How often it has been written, or 0 if it does not count that.

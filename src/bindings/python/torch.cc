@@ -54,11 +54,6 @@ const Api* api = nullptr;
 
 bool is_true(PyObject* new_reference) { return PyObject_IsTrue(checked(new_reference).ptr()) == 1; }
 
-bool needs_gradient(nb::handle tensor) {
-  return is_true(PyObject_GetAttr(tensor.ptr(), api->requires_grad.ptr())) &&
-         is_true(PyObject_CallNoArgs(api->is_grad_enabled.ptr()));
-}
-
 bool has_tangent(nb::handle tensor) {
   return nb::cast<int>(nb::getattr(api->forward_ad, api->current_level)) >= 0 &&
          !nb::object(api->forward_ad.attr("unpack_dual")(tensor).attr("tangent")).is_none();
@@ -146,11 +141,15 @@ Array memory_of(nb::handle tensor) {
   return {nb::borrow(tensor), view};
 }
 
+bool needs_gradient(nb::handle tensor) {
+  return is_true(PyObject_GetAttr(tensor.ptr(), api->requires_grad.ptr())) &&
+         is_true(PyObject_CallNoArgs(api->is_grad_enabled.ptr()));
+}
+
 DType plain_float_type(nb::handle tensor) {
   DLTensor description{};
   if (is_subclass(tensor) || !is_true(PyObject_GetAttr(tensor.ptr(), api->is_cpu.ptr())) ||
-      needs_gradient(tensor) || has_tangent(tensor) || !describe(tensor, description) ||
-      description.ndim > kMaxRank) {
+      has_tangent(tensor) || !describe(tensor, description) || description.ndim > kMaxRank) {
     return DType::kNone;
   }
   const DLDataType type = description.dtype;

@@ -23,4 +23,20 @@ void gate(const GateOperands& operands, Extent extent);
 /// The same plus the residual, for rows in the cache. Any term but `gate` may be absent.
 void epilogue(const GateOperands& operands, Extent extent);
 
+/// The tables are float32 rows, padded to whole chunks, or null.
+struct GateGradientOperands {
+  Operand dy;
+  Operand gate;
+  Operand up;
+  Operand dgate;
+  Operand dup;
+  const float* gate_bias;
+  const float* up_bias;
+  float* dgate_bias;  ///< These two are added to.
+  float* dup_bias;
+  Activation activation;
+};
+
+void gate_gradient(const GateGradientOperands& operands, Extent extent);
+
 }  // namespace onepass::cpu

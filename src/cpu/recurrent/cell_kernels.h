@@ -8,7 +8,7 @@
 
 namespace onepass::cpu {
 
-/// Rows of a kernel's own floats. They are read and written in whole steps, so each row has room
+/// Rows of a kernel's own floats. They are read and written in whole chunks, so each row has room
 /// for kUnitBlock more than it holds.
 struct Table {
   float* data;
@@ -25,6 +25,7 @@ enum class Update : std::uint8_t {
   kLstm,          ///< updates `cell`, and gives h
   kLstmAndGates,  ///< and keeps i, f, g, o and tanh(c) in `gates`, kUnitBlock apart
   kGru,           ///< gives h, with the reset gate applied to h's product
+  kGruAndGates,   ///< and keeps r, z, n and h's product for n in `gates`
   kGruReset,      ///< gives r * previous, and keeps z in `cell`
   kGruCandidate,  ///< then gives h, from the product of that
 };
@@ -42,5 +43,22 @@ struct CellTile {
 };
 
 void update_cells(Update update, const CellTile& tile);
+
+/// One step backwards, for one sequence. Gates lie `units` apart, with no padding.
+struct CellGradient {
+  std::int64_t units;
+  const float*
+      tape;         ///< i, f, g, o and the c before; or r, z, n, h's product for n and the h before
+  const float* dh;  ///< of this step's h, before any projection. It is padded to whole chunks.
+  /// An LSTM's dc, which becomes that of the step before. A GRU gets what reaches its h before
+  /// directly. It is padded too.
+  float* carry;
+  float* from_x;  ///< the gradients of the two products
+  float*
+      from_h;  ///< In an LSTM they are equal, and this gets the h before a projection, or is null.
+};
+
+void lstm_gradient(const CellGradient& cell);
+void gru_gradient(const CellGradient& cell);
 
 }  // namespace onepass::cpu

@@ -18,7 +18,19 @@ struct RecurrentCall {
   RecurrentInputs in;
   RecurrentResults<Tensor> out;
   std::array<Tensor, 5> gates{};  ///< i, f, g, o and tanh(c): all or none
+  /// For packed rows: where each step starts. x, y and the tape then have one stride for their
+  /// first two axes, and no padding.
+  const std::int64_t* starts = nullptr;
+  /// For training, one for each direction. A row has four gates, then an LSTM's c before the step,
+  /// and then the h before it.
+  std::array<Tensor, 2> tapes{};
+
+  bool keeps_gates() const { return gates[0] || tapes[0]; }
 };
+
+inline std::int64_t taped_h_column(const LayerShape& layer) {
+  return (layer.is_lstm() ? 5 : 4) * layer.order.units;
+}
 
 struct Sequence {
   std::int64_t index;

@@ -71,7 +71,8 @@ class Chain {
   Line line(const ConstTensor& tensor, std::int64_t step, std::int64_t row,
             std::int64_t column) const {
     const auto [index, length] = sequence(row);
-    return {tensor, backwards_ ? length - 1 - step : step, index, column};
+    const std::int64_t time = backwards_ ? length - 1 - step : step;
+    return {tensor, call_.starts == nullptr ? time : call_.starts[time], index, column};
   }
 
   /// A slice's share of `count`, in multiples of `grain`.
@@ -160,12 +161,16 @@ class Chain {
       cpu::multiply(left, matrices_.hidden.panels(),
                     {column + gates.first * width, column + gates.last * width,
                      own.from_h.data + gates.first * width, own.from_h.stride});
+      if (tape_ && layer_.is_lstm()) {
+        write_tape(step, space_.cell.from(0, unit), 4 * layer_.order.units + unit,
+                   units_from(unit));
+      }
       // An LSTM does not read `previous`, which a projection makes narrower than the units.
       cpu::update_cells(kind,
                         {step.rows, width, space_.from_x.from(step.block_row, column), own.from_h,
                          h_before(step.index).from(0, layer_.is_lstm() ? 0 : unit),
                          space_.cell.from(0, unit), result.from(0, unit), own.gates});
-      if (kind == Update::kLstmAndGates) write_gates(step, own.gates, unit);
+      if (call_.keeps_gates()) write_gates(step, own.gates, unit);
     }
   }
 
@@ -173,10 +178,10 @@ class Chain {
     const Table& h = h_before(step.index);
     const Table& result = layer_.has_two_products() ? space_.middle : h_before(step.index + 1);
     if (layer_.is_lstm()) {
-      update(slice, step, h, {0, 4}, call_.gates[0] ? Update::kLstmAndGates : Update::kLstm,
+      update(slice, step, h, {0, 4}, call_.keeps_gates() ? Update::kLstmAndGates : Update::kLstm,
              result);
     } else if (layer_.cell == Cell::kGru) {
-      update(slice, step, h, {0, 3}, Update::kGru, result);
+      update(slice, step, h, {0, 3}, tape_ ? Update::kGruAndGates : Update::kGru, result);
     } else {
       update(slice, step, h, {0, 2}, Update::kGruReset, result);
     }
@@ -204,11 +209,29 @@ class Chain {
       line(call_.out.y, step.index, row, direction_ * layer_.outputs + first)
           .write(last - first, h_before(step.index + 1).row(row) + first);
     }
+    if (tape_) {
+      write_tape(step, h_before(step.index).from(0, first), taped_h_column(layer_) + first,
+                 last - first);
+    }
+  }
+
+  std::int64_t units_from(std::int64_t unit) const {
+    return std::min(kUnitBlock, layer_.order.units - unit);
+  }
+
+  void write_tape(const Step& step, const Table& from, std::int64_t column,
+                  std::int64_t count) const {
+    for (std::int64_t row = 0; row < step.rows; ++row) {
+      line(tape_, step.index, row, column).write(count, from.row(row));
+    }
   }
 
   void write_gates(const Step& step, const Table& gates, std::int64_t unit) const {
-    const std::int64_t count = std::min(kUnitBlock, layer_.order.units - unit);
-    for (std::int64_t row = 0; row < step.rows; ++row) {
+    const std::int64_t count = units_from(unit);
+    for (std::int64_t gate = 0; tape_ && gate < 4; ++gate) {
+      write_tape(step, gates.from(0, gate * kUnitBlock), gate * layer_.order.units + unit, count);
+    }
+    for (std::int64_t row = 0; call_.gates[0] && row < step.rows; ++row) {
       const float* values = gates.row(row);
       for (const Tensor& gate : call_.gates) {
         line(gate, step.index, row, unit).write(count, values);
@@ -225,7 +248,8 @@ class Chain {
       const auto [index, length] = sequence(row);
       Line(call_.out.h, direction_, index, 0).write(layer_.outputs, h_before(length).row(row));
       if (call_.out.c) Line(call_.out.c, direction_, index, 0).write(units, space_.cell.row(row));
-      for (std::int64_t time = length; time < call_.in.x.shape[0]; ++time) {
+      for (std::int64_t time = length; call_.starts == nullptr && time < call_.in.x.shape[0];
+           ++time) {
         Line(call_.out.y, time, index, direction_ * layer_.outputs).clear(layer_.outputs);
         for (const Tensor& gate : call_.gates) {
           if (gate) Line(gate, time, index, 0).clear(units);
@@ -242,6 +266,7 @@ class Chain {
   int direction_;
   std::span<const Sequence> sequences_;
   bool backwards_;
+  const Tensor& tape_ = call_.tapes[static_cast<std::size_t>(direction_)];
 };
 
 }  // namespace

@@ -56,7 +56,7 @@ void launch_recurrent(const LayerShape& shape, const RecurrentCall& call,
   }
 
   const RecurrentPlan plan = plan_recurrent(shape, call.in.x.shape, total, longest, context);
-  const bool keeps_gates = static_cast<bool>(call.gates[0]);
+  const bool keeps_gates = call.keeps_gates();
   Arena counter;
   static_cast<void>(ChainSpace(shape, plan, keeps_gates, counter));
   const std::int64_t team_bytes = counter.used();

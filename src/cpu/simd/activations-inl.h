@@ -89,6 +89,32 @@ HWY_INLINE Floats activate(Floats x) {
   }
 }
 
+HWY_INLINE Vector one_if_positive(Vector x) {
+  return hn::IfThenElseZero(hn::Gt(x, hn::Zero(F32())), hn::Set(F32(), 1));
+}
+ONEPASS_LIFT(steps_up, one_if_positive)
+
+/// Returns the activation's derivative, and sets `value` to the activation.
+template <Activation kActivation>
+HWY_INLINE Floats differentiate(Floats x, Floats& value) {
+  constexpr int kDegree = 5;
+  if constexpr (kActivation == Activation::kNone || kActivation == Activation::kRelu) {
+    value = activate<kActivation, kDegree>(x);
+    return kActivation == Activation::kNone ? splat(1) : steps_up(x);
+  } else {
+    const Floats factor = div(1.0F, inverse_factor<kActivation, kDegree>(x));
+    const Floats bell = mul(factor, sub(1.0F, factor));
+    value = kActivation == Activation::kSigmoid ? factor : mul(x, factor);
+    if constexpr (kActivation == Activation::kSigmoid) return bell;
+    if constexpr (kActivation == Activation::kSilu) return mul_add(x, bell, factor);
+    const Floats square = at_most(176.0F, mul(x, x));
+    if constexpr (kActivation == Activation::kGelu) {
+      return mul_add(mul(x, 0.39894228F), exp2_plus<kDegree>(square, -0.5F * kLog2E, 0.0F), factor);
+    }
+    return mul_add(mul(x, bell), polynomial(square, 1.59576912F, 0.214064449F), factor);
+  }
+}
+
 template <Activation kActivation>
 using ActivationTag = std::integral_constant<Activation, kActivation>;
 

@@ -55,6 +55,12 @@ void convert_rows(const Operand& from, const Operand& to, Extent extent) {
   convert_tile<Float32, Float32>(from, to, extent);
 }
 
+void add_floats(const float* from, std::int64_t count, float* to) {
+  for (std::int64_t i = 0; i < count; i += lanes()) {
+    hn::StoreU(hn::Add(hn::LoadU(F32(), to + i), hn::LoadU(F32(), from + i)), F32(), to + i);
+  }
+}
+
 void transpose(const float* from, std::int64_t from_stride, Extent extent, float* to,
                std::int64_t to_stride) {
   const hn::FixedTag<float, 4> four;
@@ -95,6 +101,10 @@ void narrow(const float* from, std::int64_t count, std::byte* to, DType dtype) {
 
 void convert_rows(const Operand& from, const Operand& to, Extent extent) {
   ONEPASS_DISPATCH(convert_rows)(from, to, extent);
+}
+
+void add_floats(const float* from, std::int64_t count, float* to) {
+  ONEPASS_DISPATCH(add_floats)(from, count, to);
 }
 
 void transpose(const float* from, std::int64_t from_stride, Extent extent, float* to,

@@ -68,6 +68,12 @@ HWY_INLINE DType common_type(std::initializer_list<DType> types, DType otherwise
   return common;
 }
 
+/// Calls body(format): Float32 if all present operands have that type, and else Mixed.
+template <class Body>
+HWY_INLINE void with_float32_or_mixed(std::initializer_list<DType> types, const Body& body) {
+  common_type(types, DType::kNone) == DType::kFloat32 ? body(Float32()) : body(Mixed());
+}
+
 /// Calls body(spec) with the first of the variants that serves `options`, or else AnyOptions. Data
 /// of one type, with parameters of that type or all float32, get code for those formats; any other
 /// mix shares one slower copy.

@@ -104,6 +104,8 @@ HWY_INLINE void store_table(Floats all, float* to) {
   Float32::write(all, reinterpret_cast<std::byte*>(to), false);
 }
 
+HWY_INLINE void add_to_table(Floats all, float* to) { store_table(add(load_table(to), all), to); }
+
 /// `stream` needs an operand that can_stream.
 template <class Format>
 HWY_INLINE void store(Whole at, const Operand& operand, Floats all, bool stream) {

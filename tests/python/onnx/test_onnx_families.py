@@ -63,7 +63,7 @@ FAMILIES = {
 }
 # Layers in int8; and norms that quantize, groups, single layers and MLPs.
 EXPECTED = {
-    "bert": (6, 2, 1, 1, 1),
+    "bert": (6, 1, 1, 1, 1),
     "vit": (6, 2, 1, 1, 1),
     "llama": (8, 3, 1, 2, 1),
     "gpt2": (5, 2, 0, 3, 1),
@@ -185,4 +185,4 @@ def test_onnx_runtime_still_simplifies_what_is_around_our_nodes(family, tmp_path
         return collections.Counter(node.op_type for node in nodes if node.domain != "ai.onepass")
 
     model, _ = exported(family)
-    assert leftovers(onepass.onnx.quantize(model)[0]) - leftovers(model) == {}
+    assert leftovers(onepass.onnx.quantize(model, skip_padding=False)[0]) - leftovers(model) == {}

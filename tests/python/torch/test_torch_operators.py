@@ -57,6 +57,16 @@ SAMPLES = {
         *(1, True, True, False, "int8", torch.tensor([5, 0, 2])),
     ),
     "dynamic_rnn_v2": lambda: (plain(5, 3, 4), plain(4, 24), plain(6, 24)),
+    "attention": lambda: (
+        plain(5, 8),
+        plain(5, 4),
+        plain(5, 6),
+        torch.tensor([2, 3]),
+        None,
+        None,
+        2,
+        1,
+    ),
     "int8_linear": lambda: (plain(3, 8), quantized(5, 8), plain(5), plain(8), plain(5)),
     "quantized_linear": lambda: (quantized(3, 8), plain(3), plain(5, 8), plain(5)),
 }

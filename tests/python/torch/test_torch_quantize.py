@@ -18,23 +18,29 @@ def error(found, exact):
     return float((found.detach().float() - exact.detach()).norm() / exact.detach().float().norm())
 
 
-# Norms that quantize, joined projections, MLPs, and single layers.
+# Norms that quantize, joined projections, MLPs, single layers, and whole transformer layers.
 CALLS = {
-    "bert": (4, 2, 2, 4),
-    "distilbert": (3, 2, 2, 2),
-    "mpnet": (0, 2, 2, 3),
-    "vit": (4, 2, 2, 3),
-    "dinov2": (4, 2, 2, 2),
-    "llama": (4, 2, 2, 3),
-    "qwen3": (4, 2, 2, 3),
-    "gemma2": (4, 2, 2, 3),
-    "phi3": (4, 2, 2, 3),
-    "gpt2": (4, 2, 2, 3),
-    "t5": (10, 8, 4, 7),
-    "flan-t5": (10, 8, 4, 7),
-    "bart": (5, 7, 3, 6),
-    "whisper": (8, 7, 3, 6),
+    "bert": (1, 0, 0, 2, 2),
+    "distilbert": (0, 0, 0, 0, 2),
+    "mpnet": (0, 0, 0, 1, 2),
+    "vit": (0, 0, 0, 1, 2),
+    "dinov2": (4, 2, 2, 2, 0),
+    "llama": (0, 0, 0, 1, 2),
+    "qwen3": (4, 2, 2, 3, 0),
+    "gemma2": (4, 2, 2, 3, 0),
+    "phi3": (4, 2, 2, 3, 0),
+    "gpt2": (4, 2, 2, 3, 0),
+    "t5": (10, 8, 4, 7, 0),
+    "flan-t5": (10, 8, 4, 7, 0),
+    "bart": (4, 6, 2, 5, 1),
+    "whisper": (6, 6, 2, 5, 1),
 }
+
+
+def real(y, model):
+    """The results at the real tokens of `inputs_for`."""
+    mask = inputs_for(model).get("attention_mask")
+    return y[mask == 1] if mask is not None and y.shape[:2] == mask.shape else y
 
 
 @pytest.mark.usefixtures("no_grad")
@@ -48,16 +54,17 @@ def test_each_family_runs_its_blocks_in_few_calls(family):
     report = quantize(model)
     with kernel_calls() as calls:
         found = model(**inputs)[0]
-    assert error(found, exact) < 0.04
+    assert error(real(found, model), real(exact, model)) < 0.04
     assert not report.left_in_float
     counts = Counter(calls)
     norms = counts["add_layer_norm_dynamic_quant"] + counts["add_rms_norm_dynamic_quant"]
     products = [counts[f"quantized_{kind}"] for kind in ("linear_group", "mlp", "linear")]
-    assert (norms, *products) == CALLS[family]
+    whole = counts["transformer_layer"] + counts["transformer_finish"]
+    assert (norms, *products, whole) == CALLS[family]
     assert not counts["dequantized_weight"]
     # The stock code around single int8 layers differs only where a value rounds the other way.
     unfuse(model)
-    assert error(model(**inputs)[0], found) < 0.02
+    assert error(real(model(**inputs)[0], model), real(found, model)) < 0.02
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -69,7 +76,7 @@ def test_half_precision(family, dtype):
         quantize(model)
         found = model(**inputs_for(model))[0]
     assert found.dtype == dtype == model.dtype
-    assert error(found, exact) < 0.04
+    assert error(real(found, model), real(exact, model)) < 0.04
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "whisper"])
@@ -111,7 +118,7 @@ def test_without_no_grad_it_runs_and_only_backward_is_refused(family):
     inputs = inputs_for(model)
     with kernel_calls() as calls:
         loss = model(**inputs, labels=inputs["input_ids"]).loss
-    assert "quantized_mlp" in calls
+    assert {"transformer_layer", "transformer_finish"} & set(calls)
     with pytest.raises(RuntimeError, match="an int8 layer has no gradient"):
         loss.backward()
     with pytest.raises(RuntimeError, match="an int8 layer has no gradient"):

@@ -7,6 +7,7 @@ import copy
 import io
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -19,7 +20,7 @@ from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
-from transformers.models.bert.modeling_bert import BertSelfOutput
+from transformers.models.bert.modeling_bert import BertLayer, BertSelfOutput
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
@@ -81,6 +82,11 @@ SUBJECTS = {
     "conv_group_norm": Subject(lambda: Wav2Vec2GroupNormConvLayer(WAV2VEC2), [(2, 1, 60)]),
     "resnet_block": Subject(
         lambda: ResnetBlock2D(in_channels=8, groups=2, temb_channels=4), [*IMAGES, (2, 4)]
+    ),
+    "transformer_layer": Subject(
+        lambda: BertLayer(transformers.BertConfig(**SIZES, attn_implementation="eager")),
+        ROWS,
+        partial(fuse, skip_padding=True),
     ),
     "lstm": Subject(lambda: nn.LSTM(8, 6, 2, batch_first=True), ROWS),
     "gru": Subject(lambda: nn.GRU(8, 6, bidirectional=True), ROWS),

@@ -11,7 +11,7 @@ from torch import fx
 from onepass._patterns import Fusion, Term, find
 from onepass._table import OPERATORS
 from onepass.torch._backend.graph import example, terms_of, write_out_of_place
-from onepass.torch._ops.operators import variants
+from onepass.torch._ops.operators import can_learn, variants
 
 _log = logging.getLogger("onepass.torch")
 
@@ -71,8 +71,8 @@ def _veto(fusion: Fusion) -> str:
         return "it is not on the CPU"
     if any(type(t).__name__ != "FakeTensor" for t in inputs.values()):
         return "it has a tensor subclass"
-    if any(t.requires_grad for t in results):
-        return "inductor's backward pass is faster"
+    if any(t.requires_grad for t in results) and not can_learn(fusion.operator):
+        return "it has no gradient"
     fewest = FEWEST_ELEMENTS[fusion.operator]
     if fusion.operator == "gated_activation" and "gelu" not in fusion.options["activation"]:
         fewest *= 16  # Inductor's loop for the cheaper activations is nearly as fast.
@@ -110,7 +110,10 @@ def _rewrite(graph: fx.Graph, fusion: Fusion, current: dict[fx.Node, fx.Node]) -
     # The variant with the fewest outputs that has all those in use.
     table_entry = OPERATORS[fusion.operator]
     enough = [v for v in variants(table_entry) if names <= {output.name for output in v.outputs}]
-    variant = min(enough, key=lambda each: len(each.outputs))
+    learns = any(example(term.source).requires_grad for term in fusion.results)
+    # The backward pass of group_norm takes the statistics.
+    choose = max if learns and fusion.operator == "group_norm" else min
+    variant = choose(enough, key=lambda each: len(each.outputs))
     order = [output.name for output in variant.outputs]
     if "dtype" in given:
         given["dtype"] = getattr(torch, given["dtype"])
@@ -120,7 +123,9 @@ def _rewrite(graph: fx.Graph, fusion: Fusion, current: dict[fx.Node, fx.Node]) -
             if given["gamma"] is None:
                 width = fusion.operands[0].width
                 given["gamma"] = graph.call_function(torch.ones, (width,), {"device": "cpu"})
-        registered = getattr(torch.ops._onepass_lean, variant.name).default
+        registered = getattr(
+            torch.ops.onepass if learns else torch.ops._onepass_lean, variant.name
+        ).default
         arguments = [given.get(a.name, a.default_value) for a in registered._schema.arguments]
         call = graph.call_function(registered, tuple(arguments))
         for term, name in fusion.results.items():

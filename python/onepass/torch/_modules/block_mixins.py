@@ -3,6 +3,8 @@
 The settings, `_onepass`, are `(activation, {name: class} of the children that are not called)`.
 """
 
+import functools
+import inspect
 from typing import Any, ClassVar
 
 import torch
@@ -11,15 +13,27 @@ from torch import Tensor
 from onepass import _core
 from onepass.torch._modules.mixin import (
     Fused,
+    able,
     is_fused,
     is_watched,
     own_result,
     stock_forward,
     stock_type,
-    usable,
     weight_of,
 )
 from onepass.torch._modules.norm_mixins import normalize_groups, takes_groups
+from onepass.torch._ops.autograd import learning
+from onepass.torch._ops.operators import learn
+
+
+@functools.cache
+def _asks_for_its_mode(kind: type) -> bool:
+    """Whether its code could act otherwise in training than in the mode that was probed."""
+    members = (
+        m for base in kind.__mro__ if base is not torch.nn.Module for m in vars(base).values()
+    )
+    functions = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+    return any("training" in function.__code__.co_names for function in functions)
 
 
 class Block(Fused):
@@ -33,7 +47,7 @@ class Block(Fused):
         if kwargs:
             rest = names[len(args) :]
             tensors = (*args, *map(kwargs.get, rest)) if kwargs.keys() == {*rest} else ()
-        if len(tensors) == len(names) and usable(tensors[0]) and self._runs_alone():
+        if len(tensors) == len(names) and able(tensors[0]) and self._runs_alone():
             # Children are taken from `_modules`: an attribute costs as much as a short kernel.
             return self._fused(self._modules, *tensors)
         return stock_forward(self)(*args, **kwargs)
@@ -43,15 +57,20 @@ class Block(Fused):
         children = self._modules
         for name, kind in self._onepass[1].items():
             child = children.get(name)
-            if stock_type(child) is not kind or child.training or is_watched(child):
+            if stock_type(child) is not kind or is_watched(child):
                 return False
-        return not self.training
+            is_idle = kind is torch.nn.Dropout and child.p == 0
+            if child.training and not is_idle and _asks_for_its_mode(kind):
+                return False
+        return not (self.training and _asks_for_its_mode(self.stock_class))
 
 
 def _gated(block: Any, activation: str, gate: Tensor, up: Tensor, out: Any) -> Any:
     """`activation` names the block's child."""
     if _core.are_plain(gate, up) and gate.shape == up.shape:
         return _core.gated_activation(gate, None, block._onepass[0], "first", up, None, out)
+    if learning(gate, up) and gate.shape == up.shape:
+        return learn("gated_activation", gate, None, block._onepass[0], "first", up, None)
     return getattr(block, activation)(gate) * up
 
 
@@ -71,7 +90,11 @@ class JoinedGatedMLP(Block):
     does = "gated_activation"
 
     def _fused(self: Any, children: Any, x: Tensor) -> Any:
-        gate, up = children["gate_up_proj"](x).chunk(2, -1)
+        both = children["gate_up_proj"](x)
+        if learning(both):
+            gated = learn("gated_activation", both, None, self._onepass[0], "first", None, None)
+            return children["down_proj"](gated)
+        gate, up = both.chunk(2, -1)
         return children["down_proj"](_gated(self, "activation_fn", gate, up, None))
 
 
@@ -98,6 +121,8 @@ class GEGLU(Block):
         both = children["proj"](x)
         if _core.are_plain(both):
             return _core.gated_activation(both, None, "gelu", "second", None, None, None)
+        if learning(both):
+            return learn("gated_activation", both, None, "gelu", "second", None, None)
         up, gate = both.chunk(2, -1)
         return up * self.gelu(gate)
 
@@ -112,13 +137,12 @@ class ResidualLayerNorm(Block):
         x = dense(x)
         arrays = x, residual, weight_of(norm, "weight"), weight_of(norm, "bias")
         shape = x.shape
-        if (
-            _core.are_plain(*arrays)
-            and shape == residual.shape
-            and shape[-1:] == norm.normalized_shape
-        ):
-            out = own_result(dense, x)
-            return _core.add_layer_norm(*arrays, None, norm.eps, False, 0.0, None, out)
+        if shape == residual.shape and shape[-1:] == norm.normalized_shape:
+            if _core.are_plain(*arrays):
+                out = own_result(dense, x)
+                return _core.add_layer_norm(*arrays, None, norm.eps, False, 0.0, None, out)
+            if learning(*arrays):
+                return learn("add_layer_norm_without_sum", *arrays, None, norm.eps, 0.0, None)
         return norm(x + residual)
 
 
@@ -161,7 +185,7 @@ class ResnetBlock(Block):
         if time is None:
             raise ValueError("temb must not be None when time_embedding_norm is scale_shift")
         width = x.shape[1] * (1 if mode == "default" else 2)
-        if takes_groups(norm, x) and usable(x, time) and time.shape == (len(x), width, 1, 1):
+        if takes_groups(norm, x) and able(x, time) and time.shape == (len(x), width, 1, 1):
             vectors = {"bias": time[:, :, 0, 0]}
             if mode == "scale_shift":
                 scale, shift = vectors.pop("bias").float().chunk(2, 1)

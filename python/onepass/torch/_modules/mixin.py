@@ -10,6 +10,7 @@ from torch.nn.modules import module as modules
 from onepass._core import are_plain
 from onepass.torch import _stored
 from onepass.torch._modules.swap import yield_to_torch_ao
+from onepass.torch._ops.autograd import learning
 
 _PRODUCERS = {torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d}
 IN_PROBE = "_onepass_probe"
@@ -71,6 +72,11 @@ def stock_forward(module: Any) -> Any:
 def usable(*tensors: Any) -> bool:
     """Whether the kernels can take these tensors. A compiler gets the stock code to fuse."""
     return not is_compiling() and are_plain(*tensors)
+
+
+def able(*tensors: Any) -> bool:
+    """Whether the kernels can take these tensors, with or without a gradient."""
+    return usable(*tensors) or learning(*tensors)
 
 
 def weight_of(module: Any, name: str) -> Any:

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from onepass import _core
-from onepass.torch._modules.mixin import Fused, is_fused, stock_forward, usable, weight_of
+from onepass.torch._modules.mixin import Fused, able, is_fused, stock_forward, usable, weight_of
+from onepass.torch._ops.autograd import learning
+from onepass.torch._ops.operators import learn
 
 
 def _covers(module: Any, x: Tensor) -> bool:
@@ -28,7 +30,17 @@ class LayerNorm(Fused):
         if is_fused(self) and usable(input, weight, bias) and _covers(self, input):
             axis = -len(self.normalized_shape)
             return _core.layer_norm(input, weight, bias, self.eps, axis, False, 0.0, None, None)
+        if is_fused(self) and learning(input, weight, bias) and _covers(self, input):
+            axis = -len(self.normalized_shape)
+            return learn("layer_norm", input, weight, bias, self.eps, axis, 0.0, None)
         return stock_forward(self)(input)
+
+
+def _rms_norm(x: Tensor, weight: Any, epsilon: float, axis: int, offset: float, out: Any) -> Any:
+    """None for a result that needs both a gradient and a layout of its own."""
+    if not (torch.is_grad_enabled() and learning(x, weight)):
+        return _core.rms_norm(x, weight, epsilon, axis, offset, None, out)
+    return learn("rms_norm", x, weight, epsilon, axis, offset, None) if out is None else None
 
 
 class RMSNorm(Fused):
@@ -37,19 +49,20 @@ class RMSNorm(Fused):
     def forward(self: Any, x: Any = None, *, input: Any = None) -> Any:
         x = input if x is None else x  # PyTorch says x here, and input in its other norms.
         weight = weight_of(self, "weight")
-        if is_fused(self) and usable(x, weight) and _covers(self, x):
+        if is_fused(self) and able(x, weight) and _covers(self, x):
             # PyTorch's default is that of the type it computes in.
             epsilon = torch.finfo(torch.float32).eps if self.eps is None else self.eps
             axis = -len(self.normalized_shape)
             out = torch.empty_like(x) if not x.is_contiguous() and _is_channels_last(x) else None
-            return _core.rms_norm(x, weight, epsilon, axis, 0.0, None, out)
+            if (y := _rms_norm(x, weight, epsilon, axis, 0.0, out)) is not None:
+                return y
         return stock_forward(self)(x)
 
 
 def takes_groups(norm: Any, x: Tensor) -> bool:
     """Whether the kernel can stand in for a GroupNorm, with the same layout."""
     return (
-        usable(x, norm.weight, norm.bias)
+        able(x, norm.weight, norm.bias)
         and 2 <= x.dim() <= 5
         and x.shape[1] == norm.num_channels
         and x.numel() > len(x) * norm.num_groups
@@ -62,6 +75,8 @@ def normalize_groups(
     """A GroupNorm's result. `changes` replace its gamma and beta, or add a bias."""
     dense = x if x.is_contiguous() or _is_channels_last(x) else x.contiguous()
     arrays = changes.get("gamma", norm.weight), changes.get("beta", norm.bias), changes.get("bias")
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *arrays)):
+        return learn("group_norm", dense, norm.num_groups, *arrays, norm.eps, 0.0, activation)
     out = out if dense is x else dense
     return _core.group_norm(dense, norm.num_groups, *arrays, norm.eps, 0.0, activation, False, out)
 
@@ -85,12 +100,15 @@ class InstanceNorm(Fused):
             weight_of(self, "bias"),
             self.num_features,
         )
-        if is_fused(self) and usable(input, weight, bias) and not self.track_running_stats:
+        if is_fused(self) and able(input, weight, bias) and not self.track_running_stats:
             rank = self._get_no_batch_dim()
             x = input[None] if input.dim() == rank else input
             if x.dim() == rank + 1 and x.shape[1] == channels and x.numel() > len(x) * channels:
-                options = self.eps, 0.0, None, False, None
-                y = _core.group_norm(x.contiguous(), channels, weight, bias, None, *options)
+                arguments = x.contiguous(), channels, weight, bias, None, self.eps, 0.0, None
+                if learning(input, weight, bias):
+                    y = learn("group_norm", *arguments)
+                else:
+                    y = _core.group_norm(*arguments, False, None)
                 return y if x is input else y[0]
         return stock_forward(self)(input)
 
@@ -109,10 +127,11 @@ class CustomRMSNorm(Fused):
         weight = weight_of(self, "weight")
         x: Any = args[0] if len(args) == 1 and not kwargs else None
         is_called = is_fused(self) and x is not None
-        if is_called and usable(x, weight) and x.shape[-1:] == weight.shape:
+        if is_called and able(x, weight) and x.shape[-1:] == weight.shape:
             name, offset, *keeps_order = self._onepass
             out = torch.empty_like(x) if keeps_order and not x.is_contiguous() else None
-            return _core.rms_norm(x, weight, getattr(self, name), -1, offset, None, out)
+            if (y := _rms_norm(x, weight, getattr(self, name), -1, offset, out)) is not None:
+                return y
         return stock_forward(self)(*args, **kwargs)
 
 

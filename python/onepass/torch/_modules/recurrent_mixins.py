@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from onepass._core import are_plain
 from onepass.torch._modules.mixin import Fused, is_fused, stock_forward, weight_of
-from onepass.torch._ops import layer_operators, rnn_stack
+from onepass.torch._ops import layer_operators, rnn_stack, rnn_training
+from onepass.torch._ops.autograd import learning
 from onepass.torch._ops.packing import packed
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -59,7 +60,19 @@ class _Recurrent(Fused):
             return False
         if is_compiling():
             return len(weights) > 0 and _can_trace([x, *states, *weights])
-        return are_plain(x, *states, *weights) and (len(weights) > 0 or x.dtype == torch.float32)
+        if are_plain(x, *states, *weights):
+            return len(weights) > 0 or x.dtype == torch.float32
+        return self._learns(x, states, weights)
+
+    def _learns(self, x: Any, states: Any, weights: Sequence[Tensor]) -> bool:
+        if self.quantize or not torch.is_grad_enabled():
+            return False
+        return learning(x, *states, *weights) and x.numel() > 0
+
+    def _train(self: Any, rows: Tensor, sizes: Tensor, states: Any, weights: Any) -> Any:
+        dropout = self.__dict__.get("dropout", 0.0) * self.training
+        results = rnn_training.run(rows, sizes, weights, self._layout(), states, dropout)
+        return [result.to(rows.dtype) for result in results]
 
     def _has_shapes(self: Any, x: Tensor, states: Any, *leading: int) -> bool:
         """Whether a call is well formed. One that is not gets the stock code's own error."""
@@ -81,6 +94,10 @@ class _Recurrent(Fused):
             registered = layer_operators.lstm if self.cell == "lstm" else layer_operators.gru
             options = layers, has_biases, bidirectional, False, quantize
             results = registered(x, weights, *options, lengths, *states)
+        elif self._learns(x, states, weights):
+            sizes = torch.full(x.shape[:1], x.shape[1], device="cpu")
+            y, *final = self._train(x.flatten(0, 1), sizes, states, weights)
+            return y.unflatten(0, x.shape[:2]), *final
         else:
             results = rnn_stack.run(self._layers(weights), x, lengths, states, False)
         return results if x.dtype == torch.float32 else [result.to(x.dtype) for result in results]
@@ -120,8 +137,10 @@ class _Layers(_Recurrent):
         )
 
     def _fits(self: Any, x: Any, states: Any, weights: Any, batch_sizes: Any = None) -> bool:
+        if not self._takes(x, states, weights):
+            return False
         drops = self.training and self.dropout > 0 and self.num_layers > 1
-        if drops or not self._takes(x, states, weights):
+        if drops and not self._learns(x, states, weights):
             return False
         count, shape = self.num_layers * (2 if self.bidirectional else 1), x.shape
         if len(shape) == 3 and batch_sizes is None:
@@ -143,18 +162,22 @@ class _Layers(_Recurrent):
 
     def _ragged(self: Any, sequences: PackedSequence, states: Any, weights: Any) -> Any:
         data, sizes, order, inverse = sequences
+        if order is not None:
+            states = [None if state is None else state.index_select(1, order) for state in states]
+        run = self._train if self._learns(data, states, weights) else self._run_packed
+        y, *final = run(data, sizes, states, weights)
+        if inverse is not None:
+            final = [state.index_select(1, inverse) for state in final]
+        return PackedSequence(y, sizes, order, inverse), self._as_hx(final)
+
+    def _run_packed(self: Any, data: Tensor, sizes: Tensor, states: Any, weights: Any) -> Any:
         is_running = torch.arange(int(sizes[0]), device="cpu") < sizes[:, None]
         rows = is_running.flatten().nonzero()[:, 0]
         # The padding is never read, so it is never filled.
         padded = data.new_empty(is_running.numel(), *data.shape[1:]).index_copy_(0, rows, data)
-        if order is not None:
-            states = [None if state is None else state.index_select(1, order) for state in states]
         x = padded.unflatten(0, is_running.shape)
         y, *final = self._run(x, is_running.sum(0), states, weights)
-        if inverse is not None:
-            final = [state.index_select(1, inverse) for state in final]
-        y = y.flatten(0, 1).index_select(0, rows)
-        return PackedSequence(y, sizes, order, inverse), self._as_hx(final)
+        return y.flatten(0, 1).index_select(0, rows), *final
 
 
 class _Cell(_Recurrent):
@@ -182,6 +205,8 @@ class _Cell(_Recurrent):
         _, *final = self._run(x[front], None, initial, weights)
         if is_compiling():
             return self._as_hx([state[(0,) * len(front)] for state in final])
+        if final[0].requires_grad:
+            return self._as_hx([state[(0,) * len(front)].clone() for state in final])
         # The stock states are no views, and `detach_` refuses one.
         for state in final * len(front):
             state.squeeze_(0)

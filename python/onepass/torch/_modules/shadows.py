@@ -1,8 +1,10 @@
 """Copies of modules on which a `forward` can be run without touching anything real."""
 
 import dis
+import functools
 import inspect
 import types
+from collections import deque
 from collections.abc import Callable, Container
 from functools import partial
 from typing import Any, NoReturn
@@ -15,6 +17,7 @@ from onepass.torch._modules.mixin import stock_type
 SCALARS = (types.NoneType, bool, int, float, str, torch.dtype)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 _OWN = set(vars(nn.Module())) - {"training"}
+_CONTAINERS = (list, dict, set, deque, torch.Tensor)
 _PURE_MODULES = {"torch", "math", "operator"}
 
 
@@ -90,20 +93,33 @@ def contents(copy: Any) -> list[int]:
     return [id(value) for table in tables for value in table.values()]
 
 
-def is_self_contained(forward: Any) -> bool:
-    """Whether its own code names nothing outside it but functions, classes and PyTorch."""
+def _named_outside(forward: Any) -> list[Any] | None:
+    """What its own code names outside it. None if it sets a global, or prints."""
     function = inspect.unwrap(forward)
     if not isinstance(function, types.FunctionType):
-        return False
+        return None
     used = [*inspect.getclosurevars(function).nonlocals.values()]
     for instruction in dis.get_instructions(function):
         if instruction.opname == "STORE_GLOBAL" or instruction.argval == "print":
-            return False
+            return None
         if instruction.opname == "LOAD_GLOBAL" and instruction.argval in function.__globals__:
             used.append(function.__globals__[instruction.argval])
-    return all(
+    return used
+
+
+def is_self_contained(forward: Any) -> bool:
+    """Whether its own code names nothing outside it but functions, classes and PyTorch."""
+    used = _named_outside(forward)
+    return used is not None and all(
         value.__name__.partition(".")[0] in _PURE_MODULES
         if isinstance(value, types.ModuleType)
         else isinstance(value, (*_FUNCTIONS, type))
         for value in used
     )
+
+
+@functools.cache
+def keeps_nothing_outside(forward: Any) -> bool:
+    """A looser test, which lets it look things up in a registry, or log a warning."""
+    used = _named_outside(forward)
+    return used is not None and not any(isinstance(value, _CONTAINERS) for value in used)

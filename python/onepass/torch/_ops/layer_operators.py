@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from onepass._linear import QuantizedLinear
-from onepass.torch._ops import rnn_stack
+from onepass.torch._ops import rnn_stack, rnn_training
+from onepass.torch._ops.autograd import learning
 from onepass.torch._ops.library import no_gradient, operator
 from onepass.torch._ops.packing import packed
 
@@ -39,10 +40,15 @@ def _fake(kind: str, *arguments: Any) -> tuple[Tensor, ...]:
 
 def _formula(kind: str, *arguments: Any) -> Any:
     x, weights, layout, batch_first, lengths, given = _split(kind, arguments)
-    if lengths is not None or layout.quantize:
-        no_gradient(f"{kind}, with lengths or in int8,")
+    if layout.quantize:
+        no_gradient(f"{kind} in int8")
     blanks = _fake(kind, *arguments)[1:]
     states = [b.zero_() if s is None else s.float() for s, b in zip(given, blanks, strict=True)]
+    if lengths is not None or learning(x, *weights):
+        x = x.transpose(0, 1) if batch_first else x
+        lengths = torch.full(x.shape[1:2], len(x), device=x.device) if lengths is None else lengths
+        y, *finals = rnn_training.run_padded(x, lengths, weights, layout, states)
+        return y.transpose(0, 1) if batch_first else y, *finals
     options = layout.has_biases, layout.num_layers, 0.0, True, layout.bidirectional, batch_first
     floats = [weight.float() for weight in weights]
     return getattr(torch, kind)(

@@ -6,18 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from onepass import _core
+from onepass.torch._ops import autograd
 
 Function = Callable[..., Any]
 LIBRARY = torch.library.Library("onepass", "DEF")
 _LEAN = torch.library.Library("_onepass_lean", "DEF")
 """The same operators for compiled graphs that need no gradient, at half the cost a call."""
-
-
-def as_tuple(results: Any) -> tuple[Any, ...]:
-    return tuple(results) if isinstance(results, tuple) else (results,)
 
 
 def _each(results: Any, convert: Function) -> Any:
@@ -53,48 +49,22 @@ def inferred(kernel: Function, fixed: Sequence[int] = ()) -> Function:
     return fake
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    leaves, ctx.structure = pytree.tree_flatten(inputs)
-    ctx.save_for_backward(*(leaf if isinstance(leaf, Tensor) else None for leaf in leaves))
-    ctx.others = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-
-
-def _backward(formula: Function, ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
-    """Differentiates the same computation in PyTorch's own operators."""
-    higher_order = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        # An alias for each argument, so that a tensor passed twice gets each share once.
-        leaves = [
-            other if saved is None else saved.view_as(saved)
-            for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)
-        ]
-        results = as_tuple(formula(*pytree.tree_unflatten(leaves, ctx.structure)))
-        pairs = [(y, g) for y, g in zip(results, gradients, strict=False) if y.requires_grad]
-        wanted = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]
-        found = iter(
-            torch.autograd.grad(
-                [y for y, _ in pairs],
-                [leaf for leaf, want in zip(leaves, wanted, strict=True) if want],
-                [g.to(y.dtype) for y, g in pairs],
-                create_graph=higher_order,
-                materialize_grads=True,
-            )
-        )
-    shares = pytree.tree_unflatten([next(found) if w else None for w in wanted], ctx.structure)
-    return tuple(shares)
-
-
 def no_gradient(name: str, *_: Any) -> Any:
     raise RuntimeError(f"onepass: {name} has no gradient; detach its inputs or use torch.no_grad()")
 
 
 def register(
-    name: str, schema: str, kernel: Function, formula: Function | None, fake: Function
+    name: str,
+    schema: str,
+    kernel: Function,
+    formula: Function | None,
+    fake: Function,
+    native: Function | None = None,
 ) -> Any:
     """Defines an operator, and returns it. The three functions get all its arguments by position.
 
     The kernel's None results become empty tensors. `formula` computes the same with PyTorch;
-    without one, a backward pass raises an error.
+    without one, a backward pass raises an error. `native` is as in `autograd.Rule`.
     """
     defaults = [each.default_value for each in torch._C.parse_schema(name + schema).arguments]
 
@@ -111,8 +81,10 @@ def register(
             f"{library.ns}::{name}", lambda *args: fake(*args, *defaults[len(args) :]), lib=library
         )
     registered = getattr(torch.ops.onepass, name).default
-    backward = functools.partial(_backward, formula or functools.partial(no_gradient, name))
-    torch.library.register_autograd(registered, backward, setup_context=_save, lib=LIBRARY)
+    rule = autograd.Rule(formula or functools.partial(no_gradient, name), native)
+    torch.library.register_autograd(
+        registered, rule.backward, setup_context=autograd.save, lib=LIBRARY
+    )
     return registered
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onepass import _core
 from onepass._table import OPERATORS, Operator, Output, Parameter
-from onepass.torch._ops import formulas
+from onepass.torch._ops import autograd, formulas, gradients
 from onepass.torch._ops.library import Function, inferred, register
 
 _SCHEMA_TYPES = {
@@ -98,8 +98,31 @@ def _register(variant: Variant) -> Any:
     if operator.name in _OWN_FAKES:
         fake = partial(_OWN_FAKES[operator.name], fake)
     formula = getattr(formulas, operator.name, None)
-    return register(variant.name, variant.schema(), kernel, formula, fake)
+    return register(
+        variant.name,
+        variant.schema(),
+        kernel,
+        formula,
+        fake,
+        getattr(gradients, operator.name, None),
+    )
 
 
 VARIANTS = {each.name: each for operator in OPERATORS.values() for each in variants(operator)}
 REGISTERED = {name: _register(variant) for name, variant in VARIANTS.items()}
+_EAGER = {
+    name: (each.kernel(), autograd.Rule(getattr(formulas, base), getattr(gradients, base)))
+    for name, each in VARIANTS.items()
+    if hasattr(gradients, base := each.operator.name)
+}
+
+
+def can_learn(name: str) -> bool:
+    return name in _EAGER
+
+
+def learn(name: str, *arguments: Any) -> Any:
+    """A registered operator, given all its arguments, for tensors that are `autograd.learning`."""
+    if name == "group_norm":  # Its backward kernel takes the statistics.
+        return learn("group_norm_with_stats", *arguments)[0]
+    return autograd.Eager.apply(*arguments, _EAGER[name])

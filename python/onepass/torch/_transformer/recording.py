@@ -17,7 +17,15 @@ from torch.utils import _pytree as pytree
 from onepass.torch._modules.mixin import stock_type
 from onepass.torch._modules.norm_mixins import is_row_norm, row_norm_of
 from onepass.torch._modules.probe import Random
-from onepass.torch._modules.shadows import SCALARS, Sealed, Shadows, Unfollowable, contents, sealed
+from onepass.torch._modules.shadows import (
+    SCALARS,
+    Sealed,
+    Shadows,
+    Unfollowable,
+    contents,
+    keeps_nothing_outside,
+    sealed,
+)
 
 _BATCH, _TOKENS, _CACHED = 2, 5, 3
 _UNSEEN_IN_A_SMALL_CALL = ("clamp", "clip", "tril", "triu", "roll", "unfold", "pad")
@@ -170,6 +178,8 @@ class _Recorder:
 
     def call(self, module: Any, copy: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (is_linear(module) or is_row_norm(module)):
+            if not keeps_nothing_outside(type(copy).forward):
+                raise Unfollowable
             before = contents(copy)
             result = copy.forward(*args, **kwargs)
             if contents(copy) != before:
