@@ -6,6 +6,9 @@
 #define HWY_TARGET_INCLUDE "cpu/simd/convert.cc"
 #include <hwy/foreach_target.h>
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "cpu/simd/convert.h"
 #include "cpu/simd/specialize-inl.h"
 
@@ -42,7 +45,14 @@ void narrow(const float* from, std::int64_t count, std::byte* to, DType dtype) {
 
 template <class From, class To>
 HWY_INLINE void convert_tile(const Operand from, const Operand to, Extent extent) {
+  // The hardware does not foresee short rows that lie far apart.
+  constexpr std::int64_t kRowsAhead = 8;
+  const Operand far = std::abs(from.stride) > std::abs(to.stride) ? from : to;
+  const std::int64_t bytes = std::min<std::int64_t>(extent.columns * size_in<Mixed>(far.dtype), 512);
   sweep_tile(extent, [&](std::int64_t row, auto positions) ONEPASS_LAMBDA {
+    for (std::int64_t line = 0; row + kRowsAhead < extent.rows && line < bytes; line += kCacheLine) {
+      __builtin_prefetch(far.row(row + kRowsAhead).data + line);
+    }
     sweep(positions, [&](auto at) ONEPASS_LAMBDA {
       store<To>(at, to.row(row), load<From>(at, from.row(row)), false);
     });
