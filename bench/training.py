@@ -130,6 +130,7 @@ def _kilobytes(field: str) -> int:
 
 def peak_megabytes(call: Callable[[], Any]) -> float:
     """How far the resident memory rises. Scratch that is kept from earlier calls is not seen."""
+    onepass.release_memory()
     _core.trim_heap()
     Path("/proc/self/clear_refs").write_text("5")
     before = _kilobytes("VmRSS")

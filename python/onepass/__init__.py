@@ -9,6 +9,7 @@ from onepass._attention import attention
 from onepass._layers import GRU, LSTM, DynamicRnnV2Result, dynamic_rnn_v2
 from onepass._layouts import from_layout, to_layout
 from onepass._linear import QuantizedLinear, QuantizedLinearGroup, QuantizedMLP
+from onepass._memory import release_memory
 from onepass._norms import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
 from onepass._planning import Plan, TensorSpec, infer, plan
 from onepass._quantizers import (
@@ -55,6 +56,7 @@ __all__ = [
     "infer",
     "layer_norm",
     "plan",
+    "release_memory",
     "rms_norm",
     "set_num_threads",
     "smoothing_scale",

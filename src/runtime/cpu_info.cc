@@ -59,7 +59,8 @@ Features detect_features() {
   // A vector must divide a panel of packed weights.
   const int bytes = (hardware & HWCAP_SVE) != 0 ? prctl(PR_SVE_GET_VL) & PR_SVE_VL_LEN_MASK : 0;
   return feature::kNeon | feature_if((hardware & HWCAP_ASIMDDP) != 0, feature::kNeonDot) |
-         feature_if(bytes == 16 || bytes == 32 || bytes == 64, feature::kSve);
+         feature_if(bytes == 16 || bytes == 32 || bytes == 64, feature::kSve) |
+         feature_if((getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0, feature::kI8mm);
 }
 
 #else

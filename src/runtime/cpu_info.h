@@ -20,6 +20,7 @@ inline constexpr Features kAmxInt8 = 1U << 6U;
 inline constexpr Features kNeon = 1U << 7U;
 inline constexpr Features kNeonDot = 1U << 8U;
 inline constexpr Features kSve = 1U << 9U;  ///< of 128, 256 or 512 bits
+inline constexpr Features kI8mm = 1U << 10U;
 }  // namespace feature
 
 Features cpu_features();

@@ -18,7 +18,7 @@ using namespace feature;  // NOLINT(google-build-using-namespace)
 using enum Int8Unit;
 
 /// Within an architecture, later is better. A processor need not have all that come before.
-constexpr std::array<InstructionSet, 9> kSets{{
+constexpr std::array<InstructionSet, 11> kSets{{
     {"sse2", kSse2, Vectors::kSse2, kPlain},
     {"avx2", kSse2 | kAvx2, Vectors::kAvx2, kPlain},
     {"avx_vnni", kSse2 | kAvx2 | kAvxVnni, Vectors::kAvx2, kDotProduct},
@@ -27,7 +27,9 @@ constexpr std::array<InstructionSet, 9> kSets{{
     {"amx", kSse2 | kAvx2 | kAvx512 | kAvx512Vnni | kAmxInt8, Vectors::kAvx512, kAmx},
     {"neon", kNeon, Vectors::kNeon, kPlain},
     {"neon_dot", kNeon | kNeonDot, Vectors::kNeon, kDotProduct},
+    {"neon_i8mm", kNeon | kNeonDot | feature::kI8mm, Vectors::kNeon, Int8Unit::kI8mm},
     {"sve", kNeon | kSve, Vectors::kSve, kPlain},
+    {"sve_i8mm", kNeon | kSve | feature::kI8mm, Vectors::kSve, Int8Unit::kI8mm},
 }};
 
 /// In the order of Vectors.

@@ -15,7 +15,7 @@ namespace onepass {
 enum class Vectors : std::uint8_t { kSse2, kAvx2, kAvx512, kNeon, kSve };
 
 /// What the int8 product multiplies with.
-enum class Int8Unit : std::uint8_t { kPlain, kDotProduct, kAmx };
+enum class Int8Unit : std::uint8_t { kPlain, kDotProduct, kAmx, kI8mm };
 
 struct InstructionSet {
   std::string_view name;  ///< as in ONEPASS_TARGET

@@ -101,3 +101,17 @@ def test_a_masked_array_is_refused():
     for arguments, options in (([masked], {}), ([x, masked[0]], {}), ([x], {"out": masked})):
         with pytest.raises(TypeError, match="must not be a masked array"):
             onepass.rms_norm(*arguments, **options)
+
+
+def test_the_memory_of_large_results_is_reused_bounded_and_released():
+    x = np.broadcast_to(np.ones(1024, np.float32), (2048, 1024))
+    onepass.release_memory()
+    first = onepass.rms_norm(x)
+    address, other = first.ctypes.data, onepass.rms_norm(-x)
+    del first
+    assert onepass.rms_norm(x).ctypes.data == address
+    assert (other < 0).all()
+    many = [onepass.rms_norm(x) for _ in range(9)]
+    del many
+    assert 4 * other.nbytes <= onepass.release_memory() < 5 * other.nbytes
+    assert onepass.release_memory() == 0

@@ -9,7 +9,7 @@
 #include "base/arithmetic.h"
 #include "base/message.h"
 #include "bindings/python/frameworks.h"
-#include "runtime/buffer.h"
+#include "bindings/python/result_memory.h"
 
 namespace onepass::python {
 
@@ -110,16 +110,15 @@ Array view(nb::handle producer, Access access) {
 DLManagedTensorVersioned* allocate(const TensorType& type, const Strides& strides) {
   const std::int64_t bytes = type.shape.elements() * size_of(type.dtype);
   auto room = static_cast<std::size_t>(bytes + kCacheLine);
-  void* memory = std::malloc(sizeof(Block) + room);
+  void* memory = allocate_result(static_cast<std::int64_t>(sizeof(Block) + room));
   if (memory == nullptr) fail(Error::Kind::kMemory, "cannot be allocated: ", type);
   auto* block = new (memory) Block{.managed = {}, .sizes = {}, .strides = strides};
   std::ranges::copy(type.shape, block->sizes.begin());
   void* data = block + 1;
   std::align(kCacheLine, static_cast<std::size_t>(bytes), data, room);
-  prefer_huge_pages(data, bytes);
   const auto code = std::ranges::find(kTypeCodes, type.dtype, &TypeCode::dtype)->code;
   block->managed.version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
-  block->managed.deleter = [](DLManagedTensorVersioned* self) { std::free(self); };
+  block->managed.deleter = [](DLManagedTensorVersioned* self) { free_result(self); };
   block->managed.dl_tensor = {.data = data,
                               .device = {kDLCPU, 0},
                               .ndim = type.shape.rank(),

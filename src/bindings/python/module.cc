@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "bindings/python/call.h"
+#include "bindings/python/result_memory.h"
 #include "runtime/cpu_info.h"
 #include "runtime/instruction_set.h"
 
@@ -59,6 +60,7 @@ nb::object call_set_num_threads(nb::handle threads) {
 
 void bind_machine(nb::module_& module) {
   define(module, "set_num_threads", call_set_num_threads);
+  module.def("release_memory", release_kept_results);
   module.def("get_num_threads", get_num_threads);
   module.def("active_instruction_set", [] { return active_instruction_set().name; });
   module.def("cap_instruction_set", cap_instruction_set);

@@ -1,6 +1,7 @@
 // NumPy arrays, through NumPy's C API: its DLPack export is slower and has no bfloat16 or float8.
 
 #include "bindings/python/frameworks.h"
+#include "bindings/python/result_memory.h"
 
 #define NPY_NO_DEPRECATED_API NPY_1_23_API_VERSION
 #include <numpy/arrayobject.h>
@@ -126,8 +127,16 @@ Array empty(const TensorType& type, const Strides& strides) {
   if (bytes < kAlignedFrom) {
     array = new_array(type.dtype, type.shape, byte_strides.data(), nullptr);
   } else {
-    nb::object base = new_array(DType::kUInt8, {bytes + kCacheLine}, nullptr, nullptr);
-    void* data = PyArray_DATA(as_array(base));
+    nb::object base;
+    void* data = nullptr;
+    if (bytes < kLeastKeptBytes) {
+      base = new_array(DType::kUInt8, {bytes + kCacheLine}, nullptr, nullptr);
+      data = PyArray_DATA(as_array(base));
+    } else {
+      data = allocate_result(bytes + kCacheLine);
+      if (data == nullptr) fail(Error::Kind::kMemory, "cannot be allocated: ", type);
+      base = nb::capsule(data, free_result);
+    }
     auto room = static_cast<std::size_t>(bytes + kCacheLine);
     array = new_array(type.dtype, type.shape, byte_strides.data(),
                       std::align(kCacheLine, 1, data, room));

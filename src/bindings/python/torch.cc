@@ -2,6 +2,9 @@
 
 #include <string>
 
+#include <array>
+#include <tuple>
+
 #include "base/message.h"
 #include "bindings/python/frameworks.h"
 
@@ -92,11 +95,19 @@ std::int64_t ask(nb::handle object, nb::handle method) {
 /// Offloading frees or shrinks a storage, and leaves its tensors their shapes.
 void check_storage(nb::handle tensor, const Tensor& view) {
   if (view.shape.elements() == 0) return;
-  std::int64_t last = ask(tensor, api->storage_offset);
+  std::int64_t last = 0;
   for (int axis = 0; axis < view.shape.rank(); ++axis) {
     last += (view.shape[axis] - 1) * view.stride(axis);
   }
-  const std::int64_t needed = (last + 1) * size_of(view.dtype);
+  // Asking costs a third of a short call. A storage that is resized moves, so a small tensor that
+  // passed is not asked again while it shows the same memory. The GIL guards the table.
+  constexpr std::int64_t kLargestRemembered = 1 << 15;
+  using Passed = std::tuple<PyObject*, void*, std::int64_t>;
+  static std::array<Passed, 251> table;
+  const Passed seen{tensor.ptr(), view.data, last * size_of(view.dtype)};
+  Passed& entry = table[reinterpret_cast<std::uintptr_t>(tensor.ptr()) % table.size()];
+  if (entry == seen) return;
+  const std::int64_t needed = (ask(tensor, api->storage_offset) + last + 1) * size_of(view.dtype);
   const nb::object storage =
       checked(PyObject_CallMethodNoArgs(tensor.ptr(), api->untyped_storage.ptr()));
   const std::int64_t held = view.data == nullptr ? 0 : ask(storage, api->nbytes);
@@ -104,6 +115,7 @@ void check_storage(nb::handle tensor, const Tensor& view) {
     fail(Error::Kind::kValue, "must have its memory, got a tensor of shape ", view.shape,
          " whose storage holds ", held, " of ", needed, " bytes");
   }
+  if (last < kLargestRemembered) entry = seen;
 }
 
 }  // namespace

@@ -221,6 +221,10 @@ void multiply(const Rows& rows, const Panels& panels, const Product& product) {
   if (rows.count >= kLeastAmxRows && active_instruction_set().int8 == Int8Unit::kAmx) {
     return multiply_amx<AmxUnit>(rows, panels, product);
   }
+#elif HWY_ARCH_ARM_A64
+  if (rows.count > 1 && active_instruction_set().int8 == Int8Unit::kI8mm) {
+    return multiply_i8mm(rows, panels, product);
+  }
 #endif
   with_int8(run);
 }

@@ -53,6 +53,9 @@ struct Product {
 /// product = rows * panels + bias
 void multiply(const Rows& rows, const Panels& panels, const Product& product);
 
+/// The same for int8 panels, on an Arm processor that has i8mm.
+void multiply_i8mm(const Rows& rows, const Panels& panels, const Product& product);
+
 /// The start of a quantized row. Its quantized values follow, padded to cache lines, and then its
 /// spills.
 struct alignas(kCacheLine) QuantizedRow {

@@ -156,8 +156,9 @@ void PackedMatrix::shift_bias(const GateOrder& order, int gate, float amount) {
 }
 
 double product_time(double rows, double weights, DType dtype) {
-  // Multiply-adds and bytes in a nanosecond, measured on Zen 3, Zen 4 and Emerald Rapids.
-  constexpr std::array kInt8Rates{80.0, 160.0, 800.0};
+  // Multiply-adds and bytes in a nanosecond, measured on Zen 3, Zen 4 and Emerald Rapids. The
+  // rate of i8mm is a guess.
+  constexpr std::array kInt8Rates{80.0, 160.0, 800.0, 160.0};
   const double rate = dtype != DType::kInt8
                           ? 40
                           : kInt8Rates[static_cast<std::size_t>(active_instruction_set().int8)];

@@ -44,12 +44,23 @@ struct NormOutputs {
   const Tensor& variance = kNoOutput;
 };
 
+/// Whether normalize_plainly serves.
+bool is_plain(const Norm& norm, const NormOutputs& out) {
+  const Shape& shape = norm.x1.shape;
+  const DType beta = norm.centered ? DType::kFloat32 : DType::kNone;
+  return !norm.adds && !out.mean && norm.gamma_offset == 0 && norm.x1.dtype == DType::kFloat32 &&
+         out.y.dtype == DType::kFloat32 && norm.gamma.dtype == DType::kFloat32 &&
+         norm.beta.dtype == beta &&
+         shape.slice(norm.first_axis(shape), shape.rank()).elements() <= cpu::kSliceColumns;
+}
+
 class NormOperator final : public RowOperator {
  public:
-  NormOperator(const Norm& norm, const NormOutputs& out)
+  NormOperator(const Norm& norm, const NormOutputs& out, bool plain)
       : RowOperator(norm.x1.shape, norm.first_axis(norm.x1.shape),
-                    {.per_element = norm.adds ? 0.25 : 0.16, .reduces = true}),
+                    {.per_element = norm.adds ? 0.25 : 0.16, .reduces = true, .overlaps = plain}),
         norm_(norm),
+        plain_(plain),
         x1_(grid().input(norm.x1)),
         x2_(grid().input(norm.x2)),
         bias_(grid().input(norm.bias)),
@@ -61,7 +72,8 @@ class NormOperator final : public RowOperator {
         variance_(grid().scalars(out.variance)) {}
 
   bool finalize(const Tile& tile, cpu::RowStates states) const override {
-    cpu::finalize_norms(source(tile), norm_.centered, norm_.epsilon, tile.extent, states);
+    if (!plain_)
+      cpu::finalize_norms(source(tile), norm_.centered, norm_.epsilon, tile.extent, states);
     return true;
   }
 
@@ -75,10 +87,12 @@ class NormOperator final : public RowOperator {
   }
 
   void apply(const Tile& tile, cpu::RowStates states) const override {
-    cpu::normalize({.x = source(tile),
-                    .affine = {tile[gamma_], tile[beta_], static_cast<float>(norm_.gamma_offset)},
-                    .y = tile[y_]},
-                   tile.extent, states);
+    const cpu::NormOperands operands{
+        source(tile),
+        {tile[gamma_], tile[beta_], static_cast<float>(norm_.gamma_offset)},
+        tile[y_]};
+    if (plain_) return cpu::normalize_plainly(operands, norm_.epsilon, tile.extent);
+    cpu::normalize(operands, tile.extent, states);
     write_scalars(tile, mean_, states, 0);
     write_scalars(tile, variance_, states, 1);
   }
@@ -89,6 +103,7 @@ class NormOperator final : public RowOperator {
   }
 
   const Norm& norm_;
+  bool plain_;
   Slot x1_, x2_, bias_, gamma_, beta_, y_, sum_, mean_, variance_;
 };
 
@@ -103,7 +118,7 @@ void run(const Norm& norm, const NormTypes& types, const NormOutputs& out, const
                      {"mean", out.mean, types.stats, false},
                      {"variance", out.variance, types.stats, false}},
                     context);
-  NormOperator(norm, out).run(norm.check, norm.x1, context);
+  NormOperator(norm, out, is_plain(norm, out)).run(norm.check, norm.x1, context);
 }
 
 Norm describe(const LayerNormInputs& in, const LayerNormOptions& options) {

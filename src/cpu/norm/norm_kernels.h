@@ -1,6 +1,6 @@
 #pragma once
 
-// The kernel of the four row norms. It works on one tile, under FloatMode.
+// The kernels of the four row norms. Each works on one tile, under FloatMode.
 
 #include "cpu/rows/row_kernels.h"
 
@@ -14,6 +14,10 @@ struct NormOperands {
 
 /// y = normalized(x) * (gamma + gamma_offset) + beta
 void normalize(const NormOperands& operands, Extent extent, RowStates states);
+
+/// Measures and writes whole rows. All is float32, there is a gamma, a beta exactly if the norm is
+/// centered, and nothing else.
+void normalize_plainly(const NormOperands& operands, double epsilon, Extent extent);
 
 /// The tables are float32 rows, padded to whole chunks, or null.
 struct NormGradientOperands {

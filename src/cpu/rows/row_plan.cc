@@ -77,8 +77,10 @@ RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context) {
   const auto moved = static_cast<double>(grid.input_bytes() + grid.output_bytes());
   const bool waits =
       cost.reduces && plan.streams && !grid.copies() && cost.per_element < kPerByte * moved;
-  const std::int64_t most = std::max<std::int64_t>(
-      std::min({waits ? ceil_div(fitting, 4) : fitting, kMaxTileRows, grid.run()}), 1);
+  const std::int64_t best = cost.overlaps && !grid.copies() ? kMaxTileRows
+                            : waits                         ? ceil_div(fitting, 4)
+                                                            : fitting;
+  const std::int64_t most = std::max<std::int64_t>(std::min({best, kMaxTileRows, grid.run()}), 1);
   const std::int64_t tiles_per_task = ceil_div(share, most);
   plan.tile.rows = ceil_div(share, tiles_per_task);
   const auto wanted =

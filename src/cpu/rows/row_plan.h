@@ -9,8 +9,9 @@ namespace onepass {
 
 /// What planning needs to know of an operator.
 struct RowCost {
-  double per_element;  ///< rough nanoseconds on one core
-  bool reduces;        ///< a row is measured before it is written
+  double per_element;     ///< rough nanoseconds on one core
+  bool reduces;           ///< a row is measured before it is written
+  bool overlaps = false;  ///< whether it writes some rows of a tile while it measures others
 };
 
 struct RowPlan {

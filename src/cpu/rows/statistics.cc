@@ -20,9 +20,6 @@ namespace {
 
 constexpr Options kCentered = kFirstFreeOption;
 
-/// Choosing a pivot costs a row of up to so many chunks a good part of what summing it does.
-constexpr std::int64_t kChunksWithoutPivot = 8;
-
 /// A row's pivot is the mean of its first chunk.
 template <class Specialization>
 HWY_INLINE void choose_pivots(Specialization spec, const SumOperands& x, Extent extent,

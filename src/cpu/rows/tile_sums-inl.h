@@ -14,6 +14,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 
+/// Choosing a pivot costs a row of up to so many chunks a good part of what summing it does.
+inline constexpr std::int64_t kChunksWithoutPivot = 8;
+
 /// Of each row: the sums of d and d^2, where d = x - pivot. Uncentered rows have only `squares`.
 struct TileSums {
   RowTotals<Sum> pivots;

@@ -81,8 +81,9 @@ class RowTotals {
  private:
   HWY_INLINE float* of(std::int64_t row) { return data_.data() + row * lanes(); }
 
-  HWY_ALIGN std::array<float, kMaxTileRows * std::min<std::size_t>(kMaxChunk, kLongestChunk) / 4>
-      data_;
+  // With one vector to spare, so that neighbouring tables do not lie a multiple of 4 KiB apart.
+  HWY_ALIGN
+  std::array<float, (kMaxTileRows + 1) * std::min<std::size_t>(kMaxChunk, kLongestChunk) / 4> data_;
 };
 
 /// The four parts as one vector. A Short has only the first.

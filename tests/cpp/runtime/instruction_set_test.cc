@@ -31,6 +31,8 @@ TEST(InstructionSet, FollowsTheFeatures) {
   EXPECT_EQ(best(kNeon), "neon");
   EXPECT_EQ(best(kGraviton2), "neon_dot");
   EXPECT_EQ(best(kGraviton2 | kSve), "sve");
+  EXPECT_EQ(best(kGraviton2 | kSve | kI8mm), "sve_i8mm");  // Graviton 3 and 4
+  EXPECT_EQ(best(kGraviton2 | kI8mm), "neon_i8mm");
 }
 
 TEST(InstructionSet, NeedsAllThatItUses) {
@@ -44,8 +46,9 @@ TEST(InstructionSet, ACapGivesTheBestThatRunsUpToIt) {
   EXPECT_EQ(best(kSapphireRapids, "avx2"), "avx2");
   EXPECT_EQ(best(kCascadeLake, "avx_vnni"), "avx2");
   EXPECT_EQ(best(kAlderLake, "amx"), "avx_vnni");
-  expect_error([] { best(kGraviton2, "avx2"); }, Error::Kind::kValue,
-               "ONEPASS_TARGET must be one of neon, neon_dot, sve, got 'avx2'");
+  expect_error(
+      [] { best(kGraviton2, "avx2"); }, Error::Kind::kValue,
+      "ONEPASS_TARGET must be one of neon, neon_dot, neon_i8mm, sve, sve_i8mm, got 'avx2'");
 }
 
 }  // namespace

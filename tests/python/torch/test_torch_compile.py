@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import onepass.torch
 from onepass.torch import _backend
 from onepass.torch._backend import rewrite
+from torch_helpers import kernel_calls
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -207,10 +208,24 @@ def test_a_broadcast_is_not_taken_for_gamma():
     assert fused(lambda a, b, g: rms(a + b) * g, (1, 1), (1, 1), (2,)) == ["add_rms_norm"]
 
 
-def test_small_calls_and_training_are_declined(monkeypatch):
-    gamma = torch.ones(8, requires_grad=True)
-    with torch.enable_grad():
-        assert fused(lambda a, b: functional.layer_norm(a + b, (8,), gamma), ROWS, ROWS) == []
+@pytest.mark.parametrize("operator", ["add_layer_norm", "group_norm"])
+def test_training_uses_the_backward_kernels(operator):
+    def block(x, gamma):
+        if operator == "group_norm":
+            return functional.silu(functional.group_norm(x, 2, gamma))
+        return functional.layer_norm(x + x.flip(0), (8,), gamma)
+
+    arguments = [torch.randn(shape, requires_grad=True) for shape in ((3, 8, 8), (8,))]
+    with torch.enable_grad(), kernel_calls() as calls:
+        found, expected = (
+            torch.autograd.grad(function(*arguments).sin().sum(), arguments)
+            for function in (torch.compile(block, backend="onepass"), block)
+        )
+    assert any(name.endswith("norm_backward") for name in calls)
+    assert_close(found, expected)
+
+
+def test_small_calls_are_declined(monkeypatch):
     monkeypatch.undo()
     assert fused(lambda a, b: rms(a + b), ROWS, ROWS) == []
     assert fused(lambda a, b: rms(a + b), (2048, 1024), (2048, 1024)) == ["add_rms_norm"]

@@ -52,7 +52,7 @@ def test_the_callers_modes_do_not_reach_the_probe(mode):
 
 
 def test_a_probe_in_which_no_kernel_runs_proves_nothing(monkeypatch):
-    monkeypatch.setattr(norm_mixins, "usable", lambda *_: False)
+    monkeypatch.setattr(norm_mixins, "able", lambda *_: False)
     assert [entry.detail for entry in fuse(GemmaRMSNorm(8)).skipped] == [
         "no kernel ran in its probe"
     ]

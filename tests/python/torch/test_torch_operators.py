@@ -230,12 +230,13 @@ def test_out_works_in_a_compiled_function():
     assert torch.equal(out, onepass.rms_norm(x * 2))
 
 
-def test_plain_calls_without_gradients_skip_the_dispatcher():
+def test_plain_calls_and_those_with_a_backward_kernel_skip_the_dispatcher():
     with torch.profiler.profile() as profile:
         onepass.rms_norm(plain(3, 8))
         onepass.layer_norm(r(3, 8))
+        onepass.dynamic_quant(r(3, 8))
     names = {event.name for event in profile.events()}
-    assert {name for name in names if name.startswith("onepass")} == {"onepass::layer_norm"}
+    assert {name for name in names if name.startswith("onepass")} == {"onepass::dynamic_quant"}
 
 
 def test_a_numpy_parameter_beside_a_tensor_that_needs_a_gradient():

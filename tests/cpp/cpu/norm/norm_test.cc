@@ -244,5 +244,25 @@ TEST(Norm, TheMeanOfALongRowWhoseRoundingErrorsAddUp) {
   test_instruction_sets(scenario({.centered = true, .x1 = {kFloat32, {kRows, kWidth}, values}}));
 }
 
+/// Without statistics, and with an offset of 0, float32 has a kernel of its own.
+TEST(PlainNorm, HasTheBitsOfTheGeneralKernel) {
+  Random random(5);
+  std::vector<std::int64_t> widths = tail_lengths();
+  widths.insert(widths.end(), {256, 300, 768, 1100, 4099});
+  for (const std::int64_t width : widths) {
+    SCOPED_TRACE(width);
+    const std::int64_t rows = width % 17 == 1 ? 300 : 21;
+    Norm norm =
+        usual(random, static_cast<int>(random.below(3) / 2), kFloat32, kFloat32, {rows, width});
+    if (random.chance()) norm.x1 = {kFloat32, {rows, width}, mixed_rows(random, rows, width)};
+    norm.extras = false;
+    Norm general = norm;
+    general.offset = 1e-30;  // It changes no gamma.
+    if (width > 126) test_everywhere(scenario(norm));
+    for_each_instruction_set(
+        [&] { EXPECT_TRUE(run_plainly(scenario(norm)) == run_plainly(scenario(general))); });
+  }
+}
+
 }  // namespace
 }  // namespace onepass::testing
