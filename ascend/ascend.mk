@@ -2,16 +2,24 @@
 
 ASCEND_BUILD ?= build/release
 ASCEND_SOURCES := $(shell find ascend tests/ascend -name '*.cc')
+TORCH_DIR = $(shell $(VENV)/bin/python -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')
 TORCH_NPU := torch-npu==2.14.0
 
-.PHONY: test-ascend test-ascend-acl test-ascend-headers lint-ascend
+.PHONY: test-ascend test-ascend-torch test-ascend-acl test-ascend-headers lint-ascend
 
 test-ascend: $(ASCEND_BUILD)/.tests ## the Ascend kernels, on a host model of the device
 	$(VENV)/bin/cmake --build $(ASCEND_BUILD) --target onepass_ascend_tests onepass_ascend_compare_on_model
 	$(ASCEND_BUILD)/tests/ascend/onepass_ascend_tests --gtest_brief=1
 	$(ASCEND_BUILD)/tests/ascend/onepass_ascend_compare_on_model
 
-test-ascend-acl: build/acl/include ## compile the program for a device against the real ACL headers
+test-ascend-torch: $(ASCEND_BUILD)/.torch ## the PyTorch extension, on the same model
+	$(VENV)/bin/cmake --build $(ASCEND_BUILD) --target onepass_ascend_torch_on_model
+	ONEPASS_NPU_MODEL=$(abspath $(ASCEND_BUILD))/tests/ascend/libonepass_ascend_torch_on_model.so \
+	  $(VENV)/bin/python -m pytest --quiet tests/ascend/torch
+
+test-ascend-acl: build/acl/include $(VENV)/.group-test ## compile the code for a device against torch_npu's headers
+	$(CXX) -std=c++20 -Wall -Wextra -Wshadow -Werror -Iinclude -Isrc -Iascend -isystem $< \
+	  -isystem $(TORCH_DIR)/include -c ascend/torch/operators.cc -o build/acl/operators.o
 	for name in calls compare; do \
 	  $(CXX) -std=c++20 -Wall -Wextra -Wshadow -Werror -Iinclude -Iascend -Itests/cpp -isystem $< \
 	    -c tests/ascend/$$name.cc -o build/acl/$$name.o || exit 1; \
@@ -20,9 +28,13 @@ test-ascend-acl: build/acl/include ## compile the program for a device against t
 test-ascend-headers: ## type-check the kernels against Huawei's headers, in ASC_DEVKIT and ASC_TOOLS
 	$(PYTHON) tests/ascend/real_headers.py $(CLANG) $(ASC_DEVKIT) $(ASC_TOOLS)
 
-lint-ascend: $(ASCEND_BUILD)/.tests $(VENV)/.group-lint
+lint-ascend: $(ASCEND_BUILD)/.torch $(VENV)/.group-lint
 	echo $(ASCEND_SOURCES) | xargs -n 1 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet \
 	  --header-filter='/ascend/' -p $(ASCEND_BUILD)
+
+$(ASCEND_BUILD)/.torch: $(ASCEND_BUILD)/.tests $(VENV)/.group-test
+	$(VENV)/bin/cmake -S . -B $(ASCEND_BUILD) -DONEPASS_TORCH_DIR=$(TORCH_DIR)
+	touch $@
 
 # torch-npu's wheel carries the headers. It is unpacked, never installed.
 build/acl/include: | $(VENV)/.created

@@ -4,13 +4,12 @@
 #include "host/operators.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "base/checker.h"
-#include "base/overlap.h"
+#include "host/call.h"
+#include "host/local_group_norm.h"
 #include "host/planner.h"
 #include "host/storage.h"
-#include "kernels/launch.h"
 #include "schema/quantize.h"
 
 namespace onepass::ascend {
@@ -34,16 +33,6 @@ Footprint with_vectors(Footprint footprint, std::initializer_list<DType> vectors
   return footprint;
 }
 
-/// A positive epsilon stays positive, however small.
-kernel::Epsilon epsilon_of(double epsilon) {
-  const auto narrowed = [](double value) {
-    using Limits = std::numeric_limits<float>;
-    return value > 0 ? static_cast<float>(std::clamp<double>(value, Limits::min(), Limits::max()))
-                     : 0.0F;
-  };
-  return {narrowed(epsilon), narrowed(epsilon * kernel::kRescale * kernel::kRescale)};
-}
-
 kernel::Nonlinearity nonlinearity_of(Activation activation) {
   switch (activation) {
     case Activation::kNone:
@@ -59,72 +48,6 @@ kernel::Nonlinearity nonlinearity_of(Activation activation) {
                            name_of(activation));
   }
 }
-
-/// A call whose tensors have passed the core's checks and the kernels' own.
-class Call {
- public:
-  /// The first `streams` inputs are read before the same elements of an output are written, so
-  /// only they may be outputs too.
-  Call(const Checker& check, const Device& device, std::size_t streams,
-       std::initializer_list<Argument> inputs, std::initializer_list<Result> outputs)
-      : check_(check), device_(device) {
-    check.memory(inputs, outputs, {.plan_only = device.plan_only});
-    for (const Argument& input : inputs) add(input);
-    for (const Result& output : outputs) {
-      add({output.name, output.tensor});
-      if (!output.tensor || output.tensor.data == nullptr) continue;
-      for (const Argument& input : std::span(inputs).subspan(streams)) {
-        if (input.tensor && input.tensor.data == output.tensor.data) {
-          check.bad_value("output ", output.name, " must be apart from ", input.name);
-        }
-      }
-    }
-  }
-
-  Planner planner(const Footprint& footprint) const { return {check_, device_, footprint}; }
-
-  template <class Tiling>
-  void launch(const Tiling& tiling, int cores, std::size_t workspace_bytes = 0) {
-    const std::int32_t key = tiling.grid.key;
-    if (device_.plan_only != nullptr) {
-      const Strategy whole = key == kernel::kSingleRow ? Strategy::kSingleRow : Strategy::kNormal;
-      *device_.plan_only = {key == kernel::kSliceD ? Strategy::kSliceD : whole, cores,
-                            workspace_bytes, "atlas_a2"};
-      return;
-    }
-    if (device_.workspace.size() < workspace_bytes) {
-      check_.bad_value("the workspace must have at least ", workspace_bytes, " bytes, got ",
-                       device_.workspace.size());
-    }
-    if (key == kernel::kNothing) return;
-    addresses_.at(count_) = reinterpret_cast<std::uint8_t*>(device_.workspace.data());
-    kernel::launch(tiling, addresses_, static_cast<std::uint32_t>(cores), device_.stream);
-  }
-
- private:
-  void add(const Argument& argument) {
-    const auto& [name, tensor] = argument;
-    addresses_.at(count_++) = static_cast<std::uint8_t*>(const_cast<void*>(tensor.data));
-    if (!tensor || tensor.shape.elements() == 0) return;
-    const ConstTensor workspace(device_.workspace.data(), DType::kUInt8,
-                                {std::ssize(device_.workspace)});
-    if (device_.plan_only == nullptr && overlap(tensor, workspace)) {
-      check_.bad_value("the workspace must be apart from ", name);
-    }
-    const Strides dense = dense_strides(tensor.shape);
-    for (int axis = 0; axis < tensor.shape.rank(); ++axis) {
-      if (tensor.shape[axis] > 1 && tensor.stride(axis) != dense[static_cast<std::size_t>(axis)]) {
-        check_.bad_value(name, " must be dense and row-major, got stride ", tensor.stride(axis),
-                         " along axis ", axis, " of shape ", tensor.shape);
-      }
-    }
-  }
-
-  const Checker& check_;
-  const Device& device_;
-  kernel::Addresses addresses_{};
-  std::size_t count_ = 0;
-};
 
 std::int64_t elements_before(const Shape& shape, int axis) {
   return shape.slice(0, axis).elements();
@@ -152,6 +75,7 @@ void add_rms_norm_dynamic_quant(const AddRmsNormDynamicQuantInputs& in,
     kQuant.bad_value("dst_type must be int8 or int4, as Atlas A2 has no 8-bit floats, got ",
                      name_of(options.dst_type));
   }
+  if (options.rotate) kQuant.bad_value("rotate must be off, as the kernel has no rotation");
   Call call(kQuant, device, 2,
             {{"x1", in.x1},
              {"x2", in.x2},
@@ -169,14 +93,14 @@ void add_rms_norm_dynamic_quant(const AddRmsNormDynamicQuantInputs& in,
   const int output_bytes = types.y3 ? kFloatBytes : size_of(in.x1.dtype);
   // A spilled sum needs a queue of its own, and leaves through the output queue as float32.
   const Footprint footprint =
-      with_vectors({.per_element = queued(in.x1) + queued(in.x2) + kFloatBytes,
-                    .per_column = kFloatBytes,
+      with_vectors({.per_element = queued(in.x1) + queued(in.x2) + 2 * kFloatBytes,
                     .per_spilled = 2 * kFloatBytes + 2 * (kFloatBytes - output_bytes),
-                    .output_bytes = output_bytes},
+                    .output_bytes = output_bytes,
+                    .shared_input_bytes = std::max(size_of(in.x1.dtype), size_of(in.x2.dtype))},
                    {in.gamma.dtype, in.smooth_scale1.dtype, in.smooth_scale2.dtype, in.beta.dtype});
   const Shape& shape = in.x1.shape;
-  auto [grid, cores] =
-      call.planner(footprint).rows(elements_before(shape, shape.rank() - 1), shape[-1]);
+  auto [grid, cores] = call.planner(footprint).rows(
+      elements_before(shape, shape.rank() - in.gamma.shape.rank()), in.gamma.shape.elements());
   const bool spills = grid.key == kernel::kSliceD;
   if (spills) grid.output_bytes = kFloatBytes;
   const double largest = format_of(kQuant, "dst_type", options.dst_type).largest;
@@ -236,11 +160,22 @@ void group_norm(const GroupNormInputs& in, const NormResults<Tensor>& out,
              {"mean", out.mean, types.mean, false},
              {"variance", out.variance, types.variance, false}});
   const Shape& shape = in.x.shape;
-  const Footprint footprint{
-      .per_element = queued(in.x), .per_column = kFloatBytes, .output_bytes = size_of(in.x.dtype)};
+  const Footprint footprint{.per_element = queued(in.x),
+                            .per_column = kFloatBytes,
+                            .per_channel = 2 * kFloatBytes,
+                            .output_bytes = size_of(in.x.dtype)};
   const auto [grid, cores] =
       call.planner(footprint).groups(shape[0] * options.num_groups, shape[1] / options.num_groups,
                                      shape.slice(2, shape.rank()).elements());
+  kernel::LocalGroupNormTiling local{};
+  if (grid.key == kernel::kSingleRow) {
+    local =
+        local_group_norm_tiling({.shape = {1, grid.band_rows, grid.width},
+                                 .reuse_source = true,
+                                 .epsilon = options.epsilon,
+                                 .pitch = grid.padded_width},
+                                std::int64_t{kFloatBytes} * (kernel::kReducerFloats + grid.pitch));
+  }
   call.launch(kernel::GroupNormTiling{.grid = grid,
                                       .epsilon = epsilon_of(options.epsilon),
                                       .gamma_offset = static_cast<float>(options.gamma_offset),
@@ -252,7 +187,8 @@ void group_norm(const GroupNormInputs& in, const NormResults<Tensor>& out,
                                       .gamma = storage_of(in.gamma),
                                       .beta = storage_of(in.beta),
                                       .bias = storage_of(in.bias),
-                                      .stats = storage_of(types.mean)},
+                                      .stats = storage_of(types.mean),
+                                      .local = local},
               cores);
 }
 

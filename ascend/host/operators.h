@@ -13,6 +13,7 @@
 #include "onepass/group_norm.h"
 #include "onepass/norm.h"
 #include "onepass/quant.h"
+#include "onepass/recurrent.h"
 
 namespace onepass::ascend {
 
@@ -21,6 +22,7 @@ struct Device {
   void* stream = nullptr;               ///< an aclrtStream
   int cores = 40;                       ///< how many vector cores to use at most
   std::int64_t ub_bytes = 184 * 1024L;  ///< of each core's unified buffer
+  std::int64_t l1_bytes = 512 * 1024L;  ///< of each Cube core
   /// Device memory of at least Plan::scratch_bytes.
   std::span<std::byte> workspace{};
   /// If set, the call stores its plan here and does not run. Tensors then need no data.
@@ -39,5 +41,11 @@ void group_norm(const GroupNormInputs& in, const NormResults<Tensor>& out,
                 const GroupNormOptions& options, const Device& device);
 
 void bias_gate_gelu(const BiasGateGeluInputs& in, const Tensor& y, const Device& device);
+
+/// Runs on AI cores, each of which counts as two of `device.cores`. Plan::tasks is their number.
+/// The host cannot read seq_length: a length that is not from 0 to T makes its sequence's results
+/// NaN.
+void dynamic_rnn_v2(const DynamicRnnV2Inputs& in, const DynamicRnnV2Results<Tensor>& out,
+                    const DynamicRnnV2Options& options, const Device& device);
 
 }  // namespace onepass::ascend

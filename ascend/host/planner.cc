@@ -9,14 +9,7 @@ namespace onepass::ascend {
 using kernel::Grid;
 
 Planner::Planner(const Checker& check, const Device& device, const Footprint& footprint)
-    : check_(check), device_(device), footprint_(footprint) {
-  if (device.cores < 1 || device.cores > 65535) {
-    check.bad_value("cores must be from 1 to 65535, got ", device.cores);
-  }
-  if (device.ub_bytes > Device{}.ub_bytes) {
-    check.bad_value("ub_bytes must be at most ", Device{}.ub_bytes, ", got ", device.ub_bytes);
-  }
-}
+    : check_(check), device_(device), footprint_(footprint) {}
 
 Schedule Planner::rows(std::int64_t count, std::int64_t width) const {
   if (count == 0) return {};
@@ -31,7 +24,7 @@ Schedule Planner::rows(std::int64_t count, std::int64_t width) const {
   }
   grid.key = kernel::kSingleRow;
   grid.band_rows = 1;
-  if (fit_slices(grid)) return schedule;
+  if (fit_rows(grid, 1) || fit_shared(grid) || fit_slices(grid)) return schedule;
   grid.resident = 0;
   if (fit_slices(grid)) return schedule;
   grid.key = kernel::kSliceD;
@@ -80,8 +73,9 @@ Grid Planner::grid_of(std::int64_t count, std::int64_t width, std::int64_t reduc
   return grid;
 }
 
+/// The fewest that finish as soon as all would, since each reads the parameters.
 int Planner::cores_for(std::int64_t units) const {
-  return static_cast<int>(std::min<std::int64_t>(device_.cores, units));
+  return static_cast<int>(ceil_div(units, ceil_div(units, device_.cores)));
 }
 
 bool Planner::fits(const Grid& grid) const {
@@ -95,7 +89,8 @@ bool Planner::fits(const Grid& grid) const {
       kernel::kFloatBytes * floats + tile * (footprint_.per_element + 2 * grid.output_bytes) +
       pitch *
           (footprint_.per_column + 2 * grid.vector_bytes + (sliced ? footprint_.per_spilled : 0));
-  return bytes + kernel::kSmallBytes <= device_.ub_bytes;
+  const std::int64_t channels = sliced ? 0 : round_up(grid.band_rows, 8) * footprint_.per_channel;
+  return bytes + channels + kernel::kSmallBytes <= device_.ub_bytes;
 }
 
 /// Makes a tile as many whole rows as fit, up to `most`. Returns whether one does.
@@ -108,6 +103,22 @@ bool Planner::fit_rows(Grid& grid, std::int64_t most) const {
     if (fits(grid)) return true;
   }
   return false;
+}
+
+/// Makes a tile one whole row, by giving up resident vectors and the second output buffer. Returns
+/// whether it then fits.
+bool Planner::fit_shared(Grid& grid) const {
+  const int widest = std::max(footprint_.shared_input_bytes, grid.vector_bytes);
+  const std::int64_t per_column = 3 * kernel::kFloatBytes + 2 * widest + grid.output_bytes;
+  if (footprint_.shared_input_bytes == 0 || grid.padded_width > kernel::kMaxWholeRow ||
+      grid.padded_width * per_column + kernel::kSmallBytes > device_.ub_bytes) {
+    return false;
+  }
+  grid.tile_rows = 1;
+  grid.pitch = grid.padded_width;
+  grid.resident = 0;
+  grid.vector_bytes = widest;
+  return true;
 }
 
 /// Makes a tile as many blocks of one row as fit. Returns whether one does.

@@ -16,9 +16,13 @@ struct Footprint {
   int per_element = 0;  ///< of a tile
   int per_column = 0;   ///< of a tile
   int per_spilled = 0;  ///< for each column of a tile, under slice_d only
+  int per_channel = 0;  ///< of a group that stays in UB
   int vectors = 0;      ///< this and the rest are as in kernel::Grid
   int vector_bytes = 0;
   int output_bytes = 0;
+  /// If not 0, the kernel can take a whole row with one queue for all inputs, of which this is the
+  /// widest element but for the vectors'.
+  int shared_input_bytes = 0;
 };
 
 struct Schedule {
@@ -42,6 +46,7 @@ class Planner {
   int cores_for(std::int64_t units) const;
   bool fits(const kernel::Grid& grid) const;
   bool fit_rows(kernel::Grid& grid, std::int64_t most) const;
+  bool fit_shared(kernel::Grid& grid) const;
   bool fit_slices(kernel::Grid& grid) const;
   [[noreturn]] void refuse_ub() const;
 

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <limits>
+
 #include "kernels/tiling.h"
 #include "onepass/tensor.h"
 
@@ -19,9 +22,23 @@ inline kernel::Storage storage_of(const TensorType& type) {
       return kernel::kInt8;
     case DType::kUInt8:
       return kernel::kInt4;
+    case DType::kInt32:
+      return kernel::kInt32;
+    case DType::kInt64:
+      return kernel::kInt64;
     default:
       return kernel::kAbsent;
   }
+}
+
+/// A positive epsilon stays positive, however small.
+inline kernel::Epsilon epsilon_of(double epsilon) {
+  const auto narrowed = [](double value) {
+    using Limits = std::numeric_limits<float>;
+    return value > 0 ? static_cast<float>(std::clamp<double>(value, Limits::min(), Limits::max()))
+                     : 0.0F;
+  };
+  return {narrowed(epsilon), narrowed(epsilon * kernel::kRescale * kernel::kRescale)};
 }
 
 }  // namespace onepass::ascend

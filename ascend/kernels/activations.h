@@ -29,4 +29,25 @@ __aicore__ inline void activate(int32_t activation, const Floats& x, const Float
   AscendC::Div(x, x, spare, count);
 }
 
+/// numerator / (1 + exp(slope * x))
+__aicore__ inline void logistic(const Floats& to, const Floats& x, const Floats& spare,
+                                float numerator, float slope, int32_t count) {
+  AscendC::Muls(spare, x, slope, count);
+  AscendC::Exp(spare, spare, count);
+  AscendC::Adds(spare, spare, 1.0F, count);
+  AscendC::Duplicate(to, numerator, count);
+  AscendC::Div(to, to, spare, count);
+}
+
+__aicore__ inline void sigmoid(const Floats& to, const Floats& x, const Floats& spare,
+                               int32_t count) {
+  logistic(to, x, spare, 1.0F, -1.0F, count);
+}
+
+__aicore__ inline void hyperbolic_tangent(const Floats& to, const Floats& x, const Floats& spare,
+                                          int32_t count) {
+  logistic(to, x, spare, 2.0F, -2.0F, count);
+  AscendC::Adds(to, to, -1.0F, count);
+}
+
 }  // namespace onepass::ascend::kernel

@@ -11,6 +11,7 @@ using Bytes = AscendC::LocalTensor<uint8_t>;
 using Floats = AscendC::LocalTensor<float>;
 
 constexpr float kLargestFloat = 0x1.fffffep127F;
+constexpr float kNotANumber = __builtin_nanf("");
 
 __aicore__ inline bool is_finite(float value) {
   return value >= -kLargestFloat && value <= kLargestFloat;
@@ -42,42 +43,49 @@ class Buffer {
   AscendC::TBuf<AscendC::TPosition::VECCALC> buffer_;
 };
 
-/// Turns vectors into scalars.
+/// Turns vectors into scalars. Many reductions can be started, and then cost one wait.
 class Reducer {
  public:
   __aicore__ inline explicit Reducer(AscendC::TPipe& pipe)
-      : pipe_(pipe), buffer_(pipe, kResult + 2 * kMaxTileColumns / kLanes) {}
+      : Reducer(pipe, Buffer(pipe, kReducerFloats).from(0)) {}
+  /// In the caller's kReducerFloats.
+  __aicore__ inline Reducer(AscendC::TPipe& pipe, const Floats& scratch)
+      : pipe_(pipe), results_(scratch), temporary_(scratch[2 * kReducerResults]) {}
+
+  __aicore__ inline void start_sum(int32_t index, const Floats& x, int32_t count) {
+    AscendC::ReduceSum(results_[2 * index], x, temporary_, count);
+  }
+  /// NaN if any element is.
+  __aicore__ inline void start_largest(int32_t index, const Floats& x, int32_t count) {
+    AscendC::ReduceMax(results_[2 * index], x, temporary_, count, false);
+  }
+
+  /// Results can be read between wait() and release().
+  __aicore__ inline void wait() { order<AscendC::HardEvent::V_S>(pipe_); }
+  __aicore__ inline float result(int32_t index) const { return results_.GetValue(2 * index); }
+  __aicore__ inline void release() { order<AscendC::HardEvent::S_V>(pipe_); }
 
   __aicore__ inline float first(const Floats& x) {
-    order<AscendC::HardEvent::V_S>(pipe_);
+    wait();
     const float value = x.GetValue(0);
-    order<AscendC::HardEvent::S_V>(pipe_);
+    release();
     return value;
   }
 
   __aicore__ inline float sum(const Floats& x, int32_t count) {
-    AscendC::ReduceSum(buffer_.from(0), x, buffer_.from(kResult), count);
-    return first(buffer_.from(0));
+    start_sum(0, x, count);
+    return first(results_);
   }
 
-  /// NaN if any element is.
   __aicore__ inline float largest(const Floats& x, int32_t count) {
-    AscendC::ReduceMax(buffer_.from(0), x, buffer_.from(kResult), count, false);
-    return first(buffer_.from(0));
-  }
-
-  __aicore__ inline float root(float value) {
-    const Floats result = buffer_.from(0);
-    AscendC::Duplicate(result, value, 1);
-    AscendC::Sqrt(result, result, 1);
-    return first(result);
+    start_largest(0, x, count);
+    return first(results_);
   }
 
  private:
-  static constexpr int32_t kResult = 8;
-
   AscendC::TPipe& pipe_;
-  Buffer buffer_;
+  Floats results_;
+  Floats temporary_;
 };
 
 }  // namespace onepass::ascend::kernel

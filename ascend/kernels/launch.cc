@@ -3,14 +3,18 @@
 #include "kernels/launch.h"
 
 #include "kernel_operator.h"
-#include "kernels/add_rms_norm_dynamic_quant.h"
 #include "kernels/bias_gate_gelu.h"
 #include "kernels/group_norm.h"
 #include "kernels/layer_norm.h"
+#include "kernels/quant_rows.h"
+#include "kernels/quant_slices.h"
+#include "kernels/rnn_gates.h"
+#include "kernels/rnn_products.h"
 
 // The launch syntax is not C++, so any other compiler must bring its own.
 #ifndef ONEPASS_ON_CORES
 #define ONEPASS_ON_CORES(entry, cores, stream) entry<<<cores, 0, stream>>>
+#define ONEPASS_ON_AI_CORES ONEPASS_ON_CORES
 #endif
 
 namespace kernel = onepass::ascend::kernel;
@@ -22,7 +26,11 @@ extern "C" __global__ __vector__ void onepass_add_rms_norm_dynamic_quant(
   AscendC::TPipe pipe;
   const kernel::QuantTensors tensors{x1, x2, gamma, smooth1, smooth2, beta,   y1,
                                      y2, y3, y4,    x,       scale1,  scale2, workspace};
-  kernel::AddRmsNormDynamicQuant(pipe, tiling, tensors).run();
+  if (tiling.grid.key != kernel::kSliceD && tiling.grid.pitch >= tiling.grid.width) {
+    kernel::QuantRows(pipe, tiling, tensors).run();
+  } else {
+    kernel::QuantSlices(pipe, tiling, tensors).run();
+  }
 }
 
 extern "C" __global__ __vector__ void onepass_layer_norm(GM_ADDR x, GM_ADDR gamma, GM_ADDR beta,
@@ -46,6 +54,22 @@ extern "C" __global__ __vector__ void onepass_bias_gate_gelu(GM_ADDR x, GM_ADDR 
   kernel::BiasGateGelu(pipe, tiling, x, bias).run(y);
 }
 
+// In int8 all vector cores meet once, so the kernel must have all its cores at the same time.
+extern "C" __schedmode__(1) __global__ __mix__(1, 2) void onepass_dynamic_rnn_v2(
+    GM_ADDR x, GM_ADDR weight_input, GM_ADDR weight_hidden, GM_ADDR b, GM_ADDR seq_length,
+    GM_ADDR init_h, GM_ADDR init_c, GM_ADDR y, GM_ADDR output_h, GM_ADDR output_c, GM_ADDR i,
+    GM_ADDR j, GM_ADDR f, GM_ADDR o, GM_ADDR tanhc, GM_ADDR workspace, kernel::RnnTiling tiling) {
+  AscendC::TPipe pipe;
+  const kernel::RnnTensors tensors{
+      x, weight_input, weight_hidden, b, seq_length, init_h, init_c, y, output_h, output_c, i, j, f,
+      o, tanhc,        workspace};
+  if ASCEND_IS_AIC {
+    kernel::run_rnn_products(pipe, tiling, tensors);
+  } else {
+    kernel::RnnGates(pipe, tiling, tensors).run();
+  }
+}
+
 namespace onepass::ascend::kernel {
 
 void launch(const QuantTiling& tiling, const Addresses& at, uint32_t cores, void* stream) {
@@ -66,6 +90,12 @@ void launch(const GroupNormTiling& tiling, const Addresses& at, uint32_t cores, 
 
 void launch(const GateTiling& tiling, const Addresses& at, uint32_t cores, void* stream) {
   ONEPASS_ON_CORES(onepass_bias_gate_gelu, cores, stream)(at[0], at[1], at[2], tiling);
+}
+
+void launch(const RnnTiling& tiling, const Addresses& at, uint32_t cores, void* stream) {
+  ONEPASS_ON_AI_CORES(onepass_dynamic_rnn_v2, cores, stream)
+  (at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7], at[8], at[9], at[10], at[11], at[12],
+   at[13], at[14], at[15], tiling);
 }
 
 }  // namespace onepass::ascend::kernel

@@ -82,6 +82,10 @@ class Vectors {
     return values_.from(0);
   }
 
+  /// Where they are not resident, a kernel may use these between slices.
+  __aicore__ inline Reader& reader() { return reader_; }
+  __aicore__ inline Floats buffer() { return values_.from(0); }
+
  private:
   __aicore__ inline void read(const Floats& to, const Vector& vector, int32_t column) {
     const int32_t count = at_most(grid_.pitch, grid_.width - column);

@@ -61,7 +61,7 @@ enum class Norm : uint8_t {
 
 class Statistics {
  public:
-  /// `spare` is room for one row of a tile.
+  /// `spare` is room for one row of a tile, or unless the norm is kRms, for one block of it.
   __aicore__ inline Statistics(const Grid& grid, Norm norm, const Epsilon& epsilon,
                                Reducer& reducer, const Floats& spare)
       : grid_(grid), norm_(norm), epsilon_(epsilon), reducer_(reducer), spare_(spare) {}
@@ -85,18 +85,25 @@ class Statistics {
     AscendC::Muls(x, x, moments.gain, count);
   }
 
+  __aicore__ inline float mean(int32_t index) const {
+    return moments_.at[index].mean.high / moments_.at[index].prescale;
+  }
+  __aicore__ inline float variance(int32_t index) const {
+    const Moments& moments = moments_.at[index];
+    return variance_of(moments) / moments.prescale / moments.prescale;
+  }
+
   /// Writes the band's means and variances to the elements that `where` gives.
-  __aicore__ inline void write(ScalarWriter& writer, GM_ADDR mean, GM_ADDR variance,
-                               const Band& where) {
+  __aicore__ inline void write(ScalarWriter& writer, GM_ADDR to_mean, GM_ADDR to_variance,
+                               const Band& where) const {
     PerRow<float> means{};
     PerRow<float> variances{};
     for (int32_t i = 0; i < where.rows; ++i) {
-      const Moments& moments = moments_.at[i];
-      means.at[i] = moments.mean.high / moments.prescale;
-      variances.at[i] = variance_of(moments) / moments.prescale / moments.prescale;
+      means.at[i] = mean(i);
+      variances.at[i] = variance(i);
     }
-    writer.write(mean, where, means);
-    writer.write(variance, where, variances);
+    writer.write(to_mean, where, means);
+    writer.write(to_variance, where, variances);
   }
 
  private:
@@ -118,11 +125,10 @@ class Statistics {
   __aicore__ inline bool sweep(Kernel& kernel, const Band& band, Pass pass) {
     for (Tile tile = first_tile(grid_, band); tile.rows > 0; tile = next_tile(grid_, band, tile)) {
       const Floats x = kernel.fetch(tile, pass);
-      for (int32_t row = 0; row < tile.rows; ++row) {
-        Moments& moments = moments_of(row);
-        for (int32_t done = 0; done < tile.columns && !moments.complete; done += kBlock) {
-          add_block(moments, x[row * grid_.pitch + done], at_most(kBlock, tile.columns - done));
-        }
+      if (norm_ == Norm::kRms) {
+        add_squares(x, tile);
+      } else {
+        add_blocks(x, tile);
       }
     }
     bool complete = true;
@@ -141,16 +147,45 @@ class Statistics {
     return spare_;
   }
 
+  /// No sum depends on another, so one wait serves the whole tile.
+  __aicore__ inline void add_squares(const Floats& x, const Tile& tile) {
+    int32_t index = 0;
+    for (int32_t row = 0; row < tile.rows; ++row) {
+      if (moments_.at[row].complete) continue;
+      const Floats values =
+          shifted(x[row * grid_.pitch], moments_.at[row].prescale, 0, tile.columns);
+      AscendC::Mul(spare_, values, values, tile.columns);
+      for (int32_t done = 0; done < tile.columns; done += kBlock) {
+        reducer_.start_sum(index++, spare_[done], at_most(kBlock, tile.columns - done));
+      }
+    }
+    reducer_.wait();
+    index = 0;
+    for (int32_t row = 0; row < tile.rows; ++row) {
+      Moments& moments = moments_.at[row];
+      for (int32_t done = 0; done < tile.columns && !moments.complete; done += kBlock) {
+        merge(moments, at_most(kBlock, tile.columns - done), 0, 0, reducer_.result(index++));
+      }
+    }
+    reducer_.release();
+  }
+
+  __aicore__ inline void add_blocks(const Floats& x, const Tile& tile) {
+    for (int32_t row = 0; row < tile.rows; ++row) {
+      Moments& moments = moments_of(row);
+      for (int32_t done = 0; done < tile.columns && !moments.complete; done += kBlock) {
+        add_block(moments, x[row * grid_.pitch + done], at_most(kBlock, tile.columns - done));
+      }
+    }
+  }
+
   __aicore__ inline void add_block(Moments& moments, const Floats& x, int32_t count) {
     const auto size = static_cast<float>(count);
-    float pivot = 0;
-    if (norm_ != Norm::kRms) {
-      // Summed about an element, a constant block gives its own value, however large.
-      pivot = reducer_.first(x) * moments.prescale;
-      pivot += reducer_.sum(shifted(x, moments.prescale, pivot, count), count) / size;
-    }
+    // Summed about an element, a constant block gives its own value, however large.
+    float pivot = reducer_.first(x) * moments.prescale;
+    pivot += reducer_.sum(shifted(x, moments.prescale, pivot, count), count) / size;
     const Floats deviations = shifted(x, moments.prescale, pivot, count);
-    const float residue = norm_ != Norm::kRms ? reducer_.sum(deviations, count) / size : 0;
+    const float residue = reducer_.sum(deviations, count) / size;
     AscendC::Mul(spare_, deviations, deviations, count);
     merge(moments, count, pivot, residue, reducer_.sum(spare_, count) - residue * residue * size);
   }
@@ -165,7 +200,7 @@ class Statistics {
     if (prescale == 1 && (faint || !is_finite(spread))) {
       moments = {faint ? kRescale : 1 / kRescale, 0, {}, {}, 0, false};
     } else {
-      moments.gain = 1 / reducer_.root(spread);
+      moments.gain = 1 / AscendC::Std::sqrt(spread);
       moments.complete = true;
     }
   }

@@ -47,6 +47,18 @@ __aicore__ inline Tile next_tile(const Grid& grid, const Band& band, const Tile&
   return next.rows > 0 ? next : first_tile(grid, following);
 }
 
+/// The runs of a tile in UB that hold no padding: all of it, or else each row.
+struct Spans {
+  int32_t end;
+  int32_t step;
+  int32_t length;
+};
+
+__aicore__ inline Spans spans_of(const Tile& tile, int32_t pitch) {
+  const int32_t end = tile.rows * pitch;
+  return tile.columns == pitch ? Spans{end, end, end} : Spans{end, pitch, tile.columns};
+}
+
 /// This core's bands. The rows are spread evenly over the cores, `unit` at a time.
 class Share {
  public:

@@ -8,7 +8,7 @@
 namespace onepass::ascend::kernel {
 
 /// How a tensor's elements are stored.
-enum Storage : uint8_t { kAbsent, kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
+enum Storage : uint8_t { kAbsent, kFloat32, kFloat16, kBFloat16, kInt8, kInt4, kInt32, kInt64 };
 
 /// The tilings, numbered as CANN's tiling keys are.
 enum Key : uint8_t {
@@ -28,6 +28,11 @@ constexpr int32_t kLanes = 64;
 constexpr int32_t kBlock = 2048;
 constexpr int32_t kMaxTileRows = 32;
 constexpr int32_t kMaxTileColumns = 4 * kBlock;
+/// The quantizer takes a row this long as one tile, if it fits.
+constexpr int32_t kMaxWholeRow = 5 * kBlock;
+/// A Reducer has room for this many results, of two floats each, and for its temporary.
+constexpr int32_t kReducerResults = 64;
+constexpr int32_t kReducerFloats = 2 * kReducerResults + 2 * kMaxWholeRow / kLanes;
 /// The longest row or group. Indices inside one are 32-bit.
 constexpr int32_t kMaxWidth = 1 << 30;
 /// UB for the small buffers, whose sizes do not depend on the shape.
@@ -75,6 +80,15 @@ struct LayerNormTiling {
   int32_t x, gamma, beta, y, stats;
 };
 
+/// For GroupNorm on tensors in UB. The grid's tiles are slices of one channel.
+struct LocalGroupNormTiling {
+  Grid grid;
+  Epsilon epsilon;
+  int32_t channels;
+  int32_t pitch;  ///< from one channel to the next, in elements
+  int32_t spare;  ///< the floats of the temporary buffer that the statistics take
+};
+
 /// The grid's rows are channels, and its columns pixels.
 struct GroupNormTiling {
   Grid grid;
@@ -83,12 +97,48 @@ struct GroupNormTiling {
   int32_t activation;
   int64_t gamma_size, beta_size, bias_size;  ///< C, or N * C
   int32_t x, gamma, beta, bias, stats;
+  LocalGroupNormTiling local;  ///< for a group that stays in UB
 };
 
 /// The grid is y's.
 struct GateTiling {
   Grid grid;
   int32_t x, bias;
+};
+
+constexpr int32_t kGates = 4;
+/// Of an AI core.
+constexpr int32_t kVectorCores = 2;
+constexpr int32_t kFractalRows = 16;
+constexpr int32_t kFractalBytes = 512;
+/// A tile of weights takes half of L0B.
+constexpr int32_t kCubeColumns = 128;
+constexpr int32_t kCubeDepthBytes = 256;
+constexpr int32_t kCubeTileBytes = kCubeColumns * kCubeDepthBytes;
+
+/// DynamicRNNV2's workspace, in bytes. The shared part comes first, and starts with the quantized
+/// weights. Then each AI core has a part, which starts with h.
+struct RnnPlaces {
+  int64_t weight_scales, shared_bytes;
+  int64_t quantized_x, sums, core_bytes;
+};
+
+struct RnnTiling {
+  int64_t batch;
+  RnnPlaces places;
+  int32_t steps, inputs, units;
+  int32_t padded_units;               ///< a multiple of kLanes
+  int32_t pitch;                      ///< the units that the gates take at a time
+  int32_t band_rows;                  ///< the sequences that an AI core takes at a time
+  int32_t sums_stride;                ///< 4H, padded to whole fractals
+  int32_t operand;                    ///< the Storage that the Cube multiplies
+  int32_t parts;                      ///< how many of those h is the sum of
+  int32_t l1_rows_bytes;              ///< for a band of x or of h
+  int32_t keeps_input, keeps_hidden;  ///< whether those weights stay in L1
+  int32_t candidate, forget_gate;     ///< their places among the gates
+  int32_t reverse;
+  float forget_bias;
+  int32_t x, weight_input, weight_hidden, b, seq_length, init_h, init_c, gates;
 };
 
 }  // namespace onepass::ascend::kernel

@@ -20,7 +20,7 @@ __aicore__ inline int64_t bytes_in(int32_t type, int64_t elements) {
   if (type == kAbsent) return 0;
   if (type == kInt4) return elements / 2;
   if (type == kInt8) return elements;
-  return elements * (type == kFloat32 ? 4 : 2);
+  return elements * (type == kFloat16 || type == kBFloat16 ? 2 : 4);
 }
 
 __aicore__ inline AscendC::GlobalTensor<uint8_t> corner_of(const Matrix& matrix, const Tile& tile) {
@@ -45,6 +45,8 @@ __aicore__ inline void widen(const Floats& to, const Bytes& from, int32_t type, 
     AscendC::Cast(to, from.ReinterpretCast<half>(), AscendC::RoundMode::CAST_NONE, count);
   } else if (type == kBFloat16) {
     AscendC::Cast(to, from.ReinterpretCast<bfloat16_t>(), AscendC::RoundMode::CAST_NONE, count);
+  } else if (type == kInt32) {
+    AscendC::Cast(to, from.ReinterpretCast<int32_t>(), AscendC::RoundMode::CAST_RINT, count);
   } else {
     AscendC::Muls(to, from.ReinterpretCast<float>(), 1.0F, count);
   }
@@ -74,8 +76,9 @@ class Reader {
     Bytes staged = queue_.DeQue<uint8_t>();
     requested_ = next.rows > 0;
     if (requested_) request(from, next);
-    for (int32_t row = 0; row < tile.rows; ++row) {
-      widen(to[row * pitch_], staged[bytes_in(from.type, row * pitch_)], from.type, tile.columns);
+    const Spans spans = spans_of(tile, pitch_);
+    for (int32_t start = 0; start < spans.end; start += spans.step) {
+      widen(to[start], staged[bytes_in(from.type, start)], from.type, spans.length);
     }
     queue_.FreeTensor(staged);
   }
@@ -95,8 +98,9 @@ class Reader {
 
 class Writer {
  public:
-  __aicore__ inline Writer(AscendC::TPipe& pipe, int32_t pitch, int32_t bytes) : pitch_(pitch) {
-    pipe.InitBuffer(queue_, 2, bytes);
+  __aicore__ inline Writer(AscendC::TPipe& pipe, int32_t pitch, int32_t bytes, uint8_t buffers = 2)
+      : pitch_(pitch) {
+    pipe.InitBuffer(queue_, buffers, bytes);
   }
   __aicore__ inline Writer(AscendC::TPipe& pipe, const Grid& grid)
       : Writer(pipe, grid.pitch, grid.tile_rows * grid.pitch * grid.output_bytes) {}
@@ -105,8 +109,9 @@ class Writer {
   __aicore__ inline void write(const Matrix& to, const Tile& tile, const Floats& from) {
     if (to.type == kAbsent) return;
     const Bytes staged = stage();
-    for (int32_t row = 0; row < tile.rows; ++row) {
-      narrow(staged[bytes_in(to.type, row * pitch_)], from[row * pitch_], to.type, tile.columns);
+    const Spans spans = spans_of(tile, pitch_);
+    for (int32_t start = 0; start < spans.end; start += spans.step) {
+      narrow(staged[bytes_in(to.type, start)], from[start], to.type, spans.length);
     }
     send(to, tile, staged);
   }
@@ -134,13 +139,19 @@ class ScalarWriter {
       : pipe_(pipe), writer_(pipe, kMaxTileRows, kMaxTileRows * kFloatBytes) {}
 
   __aicore__ inline void write(GM_ADDR to, const Band& band, const PerRow<float>& values) {
-    const Bytes staged = writer_.stage();
-    const Floats floats = staged.ReinterpretCast<float>();
-    // The queue makes only the vector pipe wait for the buffer's last copy.
+    const Floats staged = stage();
     order<AscendC::HardEvent::V_S>(pipe_);
-    for (int32_t row = 0; row < band.rows; ++row) floats.SetValue(row, values.at[row]);
+    for (int32_t row = 0; row < band.rows; ++row) staged.SetValue(row, values.at[row]);
+    send(to, band, staged);
+  }
+
+  /// A buffer to fill and send. The queue makes only the vector pipe wait for its last copy, so the
+  /// scalar unit must wait for that pipe before it writes.
+  __aicore__ inline Floats stage() { return writer_.stage().ReinterpretCast<float>(); }
+
+  __aicore__ inline void send(GM_ADDR to, const Band& band, const Floats& filled) {
     order<AscendC::HardEvent::S_MTE3>(pipe_);
-    writer_.send({to, kFloat32, 1}, {band.row, 1, 0, band.rows}, staged);
+    writer_.send({to, kFloat32, 1}, {band.row, 1, 0, band.rows}, filled.ReinterpretCast<uint8_t>());
   }
 
  private:

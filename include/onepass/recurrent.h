@@ -17,7 +17,8 @@ namespace onepass {
 
 enum class Direction : std::uint8_t { kForward, kReverse, kBidirectional };
 
-/// "forward", "reverse" or "bidirectional". Throws Error for any other name.
+/// "forward", "reverse" or "bidirectional", or CANN's "UNIDIRECTIONAL" and "REDIRECTIONAL" for the
+/// first two. Throws Error for any other name.
 ONEPASS_API Direction direction_named(std::string_view name);
 
 struct RecurrentInputs {

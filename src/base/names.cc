@@ -109,7 +109,12 @@ QuantType quant_type_named(std::string_view name) {
 
 Activation activation_named(std::string_view name) { return value_in(kActivations, name); }
 BlockedLayout layout_named(std::string_view name) { return value_in(kLayouts, name); }
-Direction direction_named(std::string_view name) { return value_in(kDirections, name); }
+
+Direction direction_named(std::string_view name) {
+  if (name == "UNIDIRECTIONAL") return Direction::kForward;
+  return name == "REDIRECTIONAL" ? Direction::kReverse : value_in(kDirections, name);
+}
+
 Gate gate_named(std::string_view name) { return value_in(kGates, name); }
 
 }  // namespace onepass

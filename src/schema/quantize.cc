@@ -2,6 +2,7 @@
 
 #include "schema/quantize.h"
 
+#include <algorithm>
 #include <array>
 #include <initializer_list>
 
@@ -11,17 +12,21 @@
 namespace onepass {
 namespace {
 
-/// Checks parameters of shape [D], which may tell D. Returns the shape of the rows.
+/// Checks parameters that have the shape of the last `axes` axes, and may tell it. Returns the
+/// shape of the rows.
 Shape with_vectors(const Checker& check, const Shape& shape,
-                   std::initializer_list<Argument> vectors) {
-  Shape length{shape[-1]};
-  for (const Argument& vector : vectors) length = check.floats(vector, length);
-  return shape.with(-1, length[0]);
+                   std::initializer_list<Argument> vectors, int axes = 1) {
+  Shape row = shape.has_rank() ? shape.slice(shape.rank() - axes, shape.rank()) : Shape{};
+  while (row.rank() < axes) row.push_back(kUnknown);
+  for (const Argument& vector : vectors) row = check.floats(vector, row);
+  Shape told = shape;
+  for (int axis = -axes; axis < 0; ++axis) told = told.with(axis, row[axis]);
+  return told;
 }
 
-/// The quantized values and scales of rows of this shape.
+/// The quantized values and scales of rows that cover the last `axes` axes of this shape.
 DynamicQuantResults<TensorType> branch_types(const Checker& check, const Shape& shape,
-                                             QuantType type) {
+                                             QuantType type, int axes = 1) {
   const QuantFormat format = format_of(check, "dst_type", type);
   std::int64_t length = shape[-1];
   if (format.packed && length != kUnknown) {
@@ -30,7 +35,7 @@ DynamicQuantResults<TensorType> branch_types(const Checker& check, const Shape& 
     length /= 2;
   }
   return {{format.storage, shape.with(-1, length)},
-          {DType::kFloat32, shape.slice(0, shape.rank() - 1)}};
+          {DType::kFloat32, shape.slice(0, shape.rank() - axes)}};
 }
 
 /// Which of y1, y2, y3 and y4 are on.
@@ -55,6 +60,10 @@ std::array<bool, 4> resolve_mask(const AddRmsNormDynamicQuantInputs& in,
 
 }  // namespace
 
+int normalized_axes(const AddRmsNormDynamicQuantInputs& in) {
+  return in.gamma ? std::max(in.gamma.shape.rank(), 1) : 1;
+}
+
 QuantType source_type(DType dtype, const DequantizeOptions& options) {
   if (options.src_type) {
     const DType storage = format_of(kDequantize, "src_type", *options.src_type).storage;
@@ -76,19 +85,25 @@ AddRmsNormDynamicQuantResults<TensorType> infer_add_rms_norm_dynamic_quant(
     const AddRmsNormDynamicQuantInputs& in, const AddRmsNormDynamicQuantOptions& options) {
   kRmsNormQuant.rows({"x1", in.x1});
   kRmsNormQuant.required({"gamma", in.gamma});
-  const Shape shape =
-      with_vectors(kRmsNormQuant, kRmsNormQuant.more_rows({"x2", in.x2}, in.x1.shape),
-                   {{"gamma", in.gamma},
-                    {"smooth_scale1", in.smooth_scale1},
-                    {"smooth_scale2", in.smooth_scale2},
-                    {"beta", in.beta}});
+  const Shape rows = kRmsNormQuant.more_rows({"x2", in.x2}, in.x1.shape);
+  const int axes = normalized_axes(in);
+  if (rows.has_rank() && axes > rows.rank()) {
+    kRmsNormQuant.bad_value("gamma must have the shape of the last axes of x1, ", rows, ", got ",
+                            in.gamma.shape);
+  }
+  const Shape shape = with_vectors(kRmsNormQuant, rows,
+                                   {{"gamma", in.gamma},
+                                    {"smooth_scale1", in.smooth_scale1},
+                                    {"smooth_scale2", in.smooth_scale2},
+                                    {"beta", in.beta}},
+                                   axes);
   kRmsNormQuant.epsilon(options.epsilon);
   kRmsNormQuant.finite("gamma_offset", options.gamma_offset);
   if (!(options.min_scale >= 0 && options.min_scale <= 1e30)) {
     kRmsNormQuant.bad_value("min_scale must be from 0 to 1e30, got ", options.min_scale);
   }
   const std::array<bool, 4> mask = resolve_mask(in, options);
-  const auto [quantized, scale] = branch_types(kRmsNormQuant, shape, options.dst_type);
+  const auto [quantized, scale] = branch_types(kRmsNormQuant, shape, options.dst_type, axes);
   const auto when = [](bool on, const TensorType& type) { return on ? type : TensorType{}; };
   return {.y1 = when(mask[0], quantized),
           .y2 = when(mask[1], quantized),

@@ -45,4 +45,7 @@ inline GatedActivationInputs gate_inputs(const ActivationDynamicQuantInputs& in)
   return {in.x, in.bias, in.up, in.up_bias};
 }
 
+/// A row is as many of the last axes of x1 as gamma has.
+int normalized_axes(const AddRmsNormDynamicQuantInputs& in);
+
 }  // namespace onepass

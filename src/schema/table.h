@@ -174,7 +174,7 @@ Functions functions_of() {
 enum class Independent : std::uint8_t {
   kNothing,  ///< its outputs need not even have the first input's leading axes
   kSamples,  ///< along the first axis
-  kRows,     ///< along each axis before the option "axis", or before the last
+  kRows,     ///< along each axis before the option "axis", or else before gamma's or the last
 };
 
 struct Operator {

@@ -6,8 +6,8 @@ file(GLOB sources CONFIGURE_DEPENDS model/*.cc "${ascend}/host/*.cc" "${ascend}/
 add_library(onepass_ascend_model STATIC EXCLUDE_FROM_ALL ${sources} calls.cc)
 target_include_directories(onepass_ascend_model PUBLIC model "${ascend}")
 target_compile_options(onepass_ascend_model PRIVATE -ffp-contract=off)
-target_link_libraries(onepass_ascend_model PUBLIC onepass_test_support)
-set_source_files_properties(model/core.cc model/global_memory.cc model/vector_unit.cc
+target_link_libraries(onepass_ascend_model PUBLIC onepass_test_support Threads::Threads)
+set_source_files_properties(model/core.cc model/cube_unit.cc model/global_memory.cc model/vector_unit.cc
   PROPERTIES COMPILE_OPTIONS -O2)
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cc)
@@ -20,3 +20,11 @@ set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(onepass_ascend_compare_on_model EXCLUDE_FROM_ALL compare.cc)
 target_link_libraries(onepass_ascend_compare_on_model PRIVATE onepass_ascend_model)
+
+if(ONEPASS_TORCH_DIR)
+  include("${ascend}/torch/Extension.cmake")
+  onepass_add_torch_extension(onepass_ascend_torch_on_model torch/device.cc)
+  target_include_directories(onepass_ascend_torch_on_model PRIVATE . torch)
+  target_compile_options(onepass_ascend_torch_on_model PRIVATE -O0)
+  target_link_libraries(onepass_ascend_torch_on_model PRIVATE onepass_ascend_model)
+endif()

@@ -74,6 +74,22 @@ Call gate_call(std::vector<Array> inputs) {
           }};
 }
 
+Call rnn_call(std::vector<Array> inputs, const DynamicRnnV2Options& options) {
+  const auto named = [](const Inputs& in) {
+    return DynamicRnnV2Inputs{in[0], in[1], in[2], in[3], in[4], in[5], in[6]};
+  };
+  inputs.resize(7);
+  const auto [y, h, c, i, j, f, o, tanhc] = infer_dynamic_rnn_v2(named(views_of(inputs)), options);
+  return {std::move(inputs),
+          {y, h, c, i, j, f, o, tanhc},
+          [=](const Inputs& in, const Outputs& out, const ascend::Device* device) {
+            const DynamicRnnV2Results<Tensor> results{out[0], out[1], out[2], out[3],
+                                                      out[4], out[5], out[6], out[7]};
+            if (device == nullptr) return dynamic_rnn_v2(named(in), results, options);
+            ascend::dynamic_rnn_v2(named(in), results, options, *device);
+          }};
+}
+
 std::vector<Array> run_on_cpu(const Call& call) {
   std::vector<Array> results(call.outputs.begin(), call.outputs.end());
   Outputs outputs;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Calls of the four operators, which run on either back end. The device is reached through the ACL
+// Calls of the five operators, which run on either back end. The device is reached through the ACL
 // runtime alone, so it may be the model or a real one.
 
 #include <functional>
@@ -30,6 +30,8 @@ Call layer_norm_call(std::vector<Array> inputs, const LayerNormOptions& options)
 Call group_norm_call(std::vector<Array> inputs, const GroupNormOptions& options);
 /// x, bias
 Call gate_call(std::vector<Array> inputs);
+/// x, weight_input, weight_hidden, b, seq_length, init_h, init_c
+Call rnn_call(std::vector<Array> inputs, const DynamicRnnV2Options& options);
 
 std::vector<Array> run_on_cpu(const Call& call);
 Plan plan_on(const Call& call, ascend::Device device);

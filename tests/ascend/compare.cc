@@ -17,8 +17,11 @@ namespace {
 /// place.
 constexpr double kTolerance = 1e-4;
 
-/// Codes may differ by one, and only where a value is within 1e-5 Q of their boundary: a share of
-/// 0.3% for int8. A wrong rounding would move far more.
+/// In an int8 LSTM, a quantized value that moves by one changes every later step.
+constexpr double kInt8RecurrentTolerance = 1e-2;
+
+/// Quantized values may differ by one, and only where a value is within 1e-5 Q of their boundary: a
+/// share of 0.3% for int8. A wrong rounding would move far more.
 constexpr double kMovedQuantized = 0.01;
 
 Values quantized_of(const Array& array) {
@@ -32,20 +35,20 @@ Values quantized_of(const Array& array) {
 }
 
 /// The largest difference, as a share of what is allowed. Infinite for a NaN.
-double difference(const Array& actual, const Array& expected) {
-  const bool coded = actual.dtype() == DType::kInt8 || actual.dtype() == DType::kUInt8;
-  const Values a = coded ? quantized_of(actual) : actual.values();
-  const Values b = coded ? quantized_of(expected) : expected.values();
+double difference(const Array& actual, const Array& expected, double tolerance) {
+  const bool quantized = actual.dtype() == DType::kInt8 || actual.dtype() == DType::kUInt8;
+  const Values a = quantized ? quantized_of(actual) : actual.values();
+  const Values b = quantized ? quantized_of(expected) : expected.values();
   double worst = 0;
   double moved = 0;
   for (std::size_t i = 0; i < a.size(); ++i) {
     const double gap = std::abs(a[i] - b[i]);
-    if (std::isnan(gap) || (coded && gap > 1)) return INFINITY;
-    if (coded) {
+    if (std::isnan(gap) || (quantized && gap > 1)) return INFINITY;
+    if (quantized) {
       moved += gap;
       worst = moved / (kMovedQuantized * static_cast<double>(a.size()));
     } else {
-      const double allowed = 2 * ulp(actual.dtype(), b[i]) + kTolerance * (1 + std::abs(b[i]));
+      const double allowed = 2 * ulp(actual.dtype(), b[i]) + tolerance * (1 + std::abs(b[i]));
       worst = std::max(worst, gap / allowed);
     }
   }
@@ -80,15 +83,30 @@ class Comparison {
                   {noise(shape), weights(shape[1]), noise({shape[1]}), noise(shape.slice(0, 2))},
                   {.num_groups = 2, .activation = Activation::kSilu, .return_stats = true}));
     }
+    // The weights of the first stay in L1, and those of the second pass through it.
+    for (const std::int64_t units : {37, 290}) {
+      const std::int64_t steps = units < 100 ? 9 : 2;
+      const auto matrix = [&](std::int64_t rows) {
+        return random_.normal(dtype, {rows, 4 * units}, 0, 0.1);
+      };
+      const Array lengths(DType::kInt32, {3}, {static_cast<double>(steps), 0, 1});
+      const std::vector<Array> inputs{noise({steps, 3, 45}), matrix(45), matrix(units),
+                                      noise({4 * units}),    lengths,    noise({1, 3, units}),
+                                      noise({1, 3, units})};
+      compare("dynamic_rnn_v2", rnn_call(inputs, {.return_gates = true}));
+      compare("dynamic_rnn_v2 in int8",
+              rnn_call(inputs, {.direction = Direction::kReverse, .quantize = QuantType::kInt8}),
+              kInt8RecurrentTolerance);
+    }
   }
 
  private:
-  void compare(const std::string& name, const Call& call) {
+  void compare(const std::string& name, const Call& call, double tolerance = kTolerance) {
     const std::vector<Array> actual = Staged(call, device_).run();
     const std::vector<Array> expected = run_on_cpu(call);
     double worst = 0;
     for (std::size_t i = 0; i < actual.size(); ++i) {
-      if (actual[i]) worst = std::max(worst, difference(actual[i], expected[i]));
+      if (actual[i]) worst = std::max(worst, difference(actual[i], expected[i], tolerance));
     }
     failures_ += worst > 1 ? 1 : 0;
     const Array& x = call.inputs[0];

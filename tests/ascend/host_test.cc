@@ -42,6 +42,19 @@ TEST(AscendHost, BitsDoNotDependOnCoresOrTiling) {
   EXPECT_EQ(retiled, (std::array{true, true, true, true}));
 }
 
+TEST(AscendHost, AGammaOverSeveralAxesMakesThemOneRow) {
+  Random random(1);
+  const Array x = random.normal(kFloat16, {3, 5, 14});
+  const Array gamma = random.normal(kFloat16, {5, 14});
+  const Array flat(kFloat16, {70}, gamma.values());
+  const Arrays out = run_on_model(quant_call({x, {}, gamma, gamma}, {}));
+  const Arrays expected =
+      run_on_model(quant_call({{kFloat16, {3, 70}, x.values()}, {}, flat, flat}, {}));
+  EXPECT_EQ(out[0].shape(), x.shape());
+  EXPECT_EQ(out[5].shape(), Shape{3});
+  for (std::size_t i = 0; i < out.size(); ++i) EXPECT_EQ(out[i].bytes(), expected[i].bytes());
+}
+
 TEST(AscendHost, NormsRunInPlace) {
   for (const std::int64_t width : {100, 9000, 45000}) {
     const std::vector<Call> calls = each_operator(width);
@@ -68,8 +81,8 @@ Plan quant_plan(const Shape& shape) {
 }
 
 TEST(AscendHost, PlansWithoutData) {
-  EXPECT_EQ(quant_plan({1L << 33, 3264}).strategy, Strategy::kNormal);
-  EXPECT_EQ(quant_plan({1000, 3265}).strategy, Strategy::kSingleRow);
+  EXPECT_EQ(quant_plan({1L << 33, 3072}).strategy, Strategy::kNormal);
+  EXPECT_EQ(quant_plan({1000, 3073}).strategy, Strategy::kSingleRow);
   EXPECT_EQ(quant_plan({1000, 32128}).scratch_bytes, 0);
   const Plan sliced = quant_plan({7, 32129});
   EXPECT_EQ(sliced.strategy, Strategy::kSliceD);
@@ -95,6 +108,7 @@ TEST(AscendHost, RefusesWhatTheKernelsLack) {
   const Array x = zeros({2, 4, 8});
   refuses(quant_call({x, x, zeros({8})}, {.dst_type = QuantType::kHiFloat8}),
           "ascend::add_rms_norm_dynamic_quant: dst_type must be int8 or int4");
+  refuses(quant_call({x, x, zeros({8})}, {.rotate = true}), "rotate must be off");
   refuses(layer_norm_call({x, zeros({2, 1, 8})}, {}),
           "gamma must have the normalized shape [8], got [2, 1, 8]");
   refuses(layer_norm_call({x, {}, zeros({8})}, {.axis = 1}),

@@ -88,7 +88,7 @@ Values run(const Body& body, int cores = 1) {
   const Array x(DType::kFloat32, {kCount}, {3});
   const Call call{{x}, {x.type()}, [&](const auto& in, const auto& out, const auto* device) {
                     if (device->plan_only != nullptr) return;
-                    model::Core::launch(cores, [&] {
+                    model::launch(cores, [&] {
                       Kernel kernel(const_cast<void*>(in[0].data), out[0].data);
                       body(kernel);
                     });

@@ -14,11 +14,14 @@ import tempfile
 from pathlib import Path
 
 ASCEND = Path(__file__).parents[2] / "ascend"
-DEFINES = ["ASCENDC_CPU_DEBUG=1", "__NPU_ARCH__=2201", "__CCE_AICORE__=220", "__DAV_VEC__"]
+DEFINES = ["ASCENDC_CPU_DEBUG=1", "__NPU_ARCH__=2201", "__CCE_AICORE__=220"]
+# The compiler builds a kernel once for each kind of core.
+CORES = ["__DAV_VEC__", "__DAV_CUBE__"]
 # The launch syntax is not C++, so a launch is checked as a plain call.
-LAUNCH = "ONEPASS_ON_CORES(entry,cores,stream)=entry"
+LAUNCH = [f"ONEPASS_ON_{each}(entry,cores,stream)=entry" for each in ["CORES", "AI_CORES"]]
 # The intrinsics whose absence Clang reports in other words.
 KNOWN = """#include "stub_def.h"
+#define __schedmode__(mode)
 half conv_f322f16o(float);
 template <class... A> void load_cbuf_to_ca_s4(A...);
 template <class... A> void load_cbuf_to_cb_s4(A...);
@@ -41,7 +44,7 @@ def declarations(names, headers):
     return KNOWN + "\n".join(lines)
 
 
-def main(clang, devkit, tools):
+def check(core, clang, devkit, tools):
     folders = ["", "include", "include/basic_api", "include/utils", "impl", "impl/basic_api"]
     includes = [ASCEND, *(Path(devkit, folder) for folder in folders)]
     includes += [Path(tools, "cpudebug", folder) for folder in ["include", "src/api_check/inc"]]
@@ -60,12 +63,16 @@ def main(clang, devkit, tools):
     with tempfile.TemporaryDirectory() as folder:
         stubs = Path(folder)
         # The high-level calls, which the kernels do not make, need generated headers.
-        (stubs / "kernel_operator.h").write_text('#include "kernel_basic_intf.h"\n')
+        (stubs / "kernel_operator.h").write_text(
+            '#include "kernel_basic_intf.h"\n#include "utils/std/cmath.h"\n'
+        )
         (stubs / "kernel_tiling").mkdir()
         (stubs / "kernel_tiling/kernel_tiling.h").touch()
         command = [clang, "-std=c++17", "-fsyntax-only", "-w", "-Wno-c++11-narrowing"]
+        # A declared intrinsic returns a number, where the real one may return nothing.
+        command += ["-Wno-return-type"]
         command += ["-ferror-limit=0", "-fno-spell-checking", "-include", "stub_fun.h"]
-        command += [f"-D{define}" for define in [*DEFINES, LAUNCH]]
+        command += [f"-D{define}" for define in [*DEFINES, core, *LAUNCH]]
         command += [f"-I{include}" for include in [stubs, *includes]]
         command += [str(ASCEND / "kernels/launch.cc")]
         missing = rf"^{re.escape(devkit)}.*(?:undeclared identifier|unknown type name) '(\w+)'"
@@ -77,9 +84,9 @@ def main(clang, devkit, tools):
             if found <= names:
                 break
             names |= found
-    print(result.stderr or f"The kernels type-check, with {len(names)} intrinsic names declared.")
+    print(result.stderr or f"{core} type-checks, with {len(names)} intrinsic names declared.")
     return result.returncode
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]) if len(sys.argv) == 4 else __doc__)
+    sys.exit(max(check(core, *sys.argv[1:]) for core in CORES) if len(sys.argv) == 4 else __doc__)

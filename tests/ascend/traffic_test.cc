@@ -2,8 +2,11 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <fstream>
+#include <iterator>
 #include <optional>
 #include <sstream>
 #include <string>
@@ -63,6 +66,38 @@ TEST(AscendTraffic, EachInputRowIsReadOnce) {
   }
 }
 
+void expect_in_manual(const std::string& figures) {
+  std::printf("%s\n", figures.c_str());
+  std::ostringstream page;
+  page << std::ifstream(ONEPASS_ASCEND_PAGE).rdbuf();
+  EXPECT_NE(page.str().find(figures), std::string::npos) << "docs/ascend.md is out of date";
+}
+
+/// Huawei's kernel of the same name issues these for each row.
+TEST(AscendCounts, TheQuantizerIsWithinAQuarterOfHuaweis) {
+  using Three = std::array<double, 3>;
+  Random random(1);
+  for (const auto& [shape, theirs] : {std::pair{Shape{640, 128}, Three{13, 0.8, 3}},
+                                      {{128, 1024}, {19, 3, 3}},
+                                      {{40, 4096}, {34, 12, 3}},
+                                      {{3, 9024}, {36, 12, 3}}}) {
+    const Array x = random.normal(kFloat16, shape);
+    const Array vector = random.normal(kFloat16, {shape[1]});
+    run_on_model(quant_call({x, x, vector, vector, vector}, {}));
+    const model::Counts counts = model::last_counts();
+    const std::array ours{counts.vector_instructions, counts.copies, counts.scalar_waits};
+    std::ostringstream figures;
+    figures.precision(3);
+    figures << "| " << shape[0] << " × " << shape[1] << " |";
+    for (std::size_t i = 0; i < ours.size(); ++i) {
+      const double each = static_cast<double>(ours[i]) / static_cast<double>(shape[0]);
+      EXPECT_LE(each, 1.25 * theirs[i]) << to_string(shape) << ", count " << i;
+      figures << " " << each << " (" << theirs[i] << ") |";
+    }
+    expect_in_manual(figures.str());
+  }
+}
+
 /// Runs calls, and adds up their traffic.
 struct Meter {
   Arrays run(const Call& call) {
@@ -70,6 +105,8 @@ struct Meter {
     Arrays results = run_on_model(staged);
     Inputs tensors = staged.inputs;
     tensors.insert(tensors.end(), staged.outputs.begin(), staged.outputs.end());
+    if (!staged.device.workspace.empty())
+      tensors.push_back({staged.device.workspace.data(), DType::kUInt8, {1}});
     for (const ConstTensor& tensor : tensors) {
       if (!tensor) continue;
       const model::Traffic traffic = model::traffic_of(tensor.data);
@@ -133,7 +170,7 @@ Call separate(const Arrays& inputs, const std::vector<TensorType>& outputs, cons
             }
             const std::size_t count = in.size();
             in.insert(in.end(), out.begin(), out.end());
-            model::Core::launch(device->cores, [&] { run_rows(in, count, formula); });
+            model::launch(device->cores, [&] { run_rows(in, count, formula); });
           }};
 }
 
@@ -168,10 +205,7 @@ class AscendUnfused : public ::testing::Test {
     figures.precision(2);
     figures << "| " << fused.bytes << " | " << unfused_.bytes << " | " << std::fixed
             << static_cast<double>(unfused_.bytes) / static_cast<double>(fused.bytes) << " |";
-    std::printf("fused, unfused, ratio: %s\n", figures.str().c_str());
-    std::ostringstream page;
-    page << std::ifstream(ONEPASS_ASCEND_PAGE).rdbuf();
-    EXPECT_NE(page.str().find(figures.str()), std::string::npos) << "docs/ascend.md is out of date";
+    expect_in_manual(figures.str());
   }
 
   Random random_{1};
@@ -186,7 +220,7 @@ TEST_F(AscendUnfused, AddRmsNormDynamicQuant) {
   const Array smooth = noise({kWidth});
   const Array y = step({add(x_, x2), gamma_}, x_.type(), [](const Row& r) {
     Mul(r.at[2], r.at[0], r.at[0], kWidth);
-    Muls(r.at[2], r.at[0], 1 / r.reducer.root(r.reducer.sum(r.at[2], kWidth) / kWidth), kWidth);
+    Muls(r.at[2], r.at[0], 1 / std::sqrt(r.reducer.sum(r.at[2], kWidth) / kWidth), kWidth);
     Mul(r.at[2], r.at[2], r.at[1], kWidth);
   });
   const Formula quantize = [](const Row& r) {
@@ -213,7 +247,7 @@ TEST_F(AscendUnfused, LayerNorm) {
   });
   const Array y = step({x_, mean, variance, gamma_}, x_.type(), [](const Row& r) {
     Adds(r.at[0], r.at[0], -r.reducer.first(r.at[1]), kWidth);
-    Muls(r.at[0], r.at[0], 1 / r.reducer.root(r.reducer.first(r.at[2])), kWidth);
+    Muls(r.at[0], r.at[0], 1 / std::sqrt(r.reducer.first(r.at[2])), kWidth);
     Mul(r.at[4], r.at[0], r.at[3], kWidth);
   });
   compare(layer_norm_call({x_, gamma_}, {.epsilon = 0, .return_stats = true}), y, 1e-4);
@@ -238,6 +272,24 @@ TEST_F(AscendUnfused, BiasGateGelu) {
       {biased, activate(kernel::kGeluTanh, biased, x_.shape(), 0)}, x_.type(),
       [](const Row& r) { Mul(r.at[2], r.at[0], r.at[1], kWidth); }, kWidth);
   compare(gate_call({x, bias}), y, 0.03);
+}
+
+/// The separate operator is the same kernel for one step, as a cell is.
+TEST_F(AscendUnfused, DynamicRnnV2) {
+  constexpr std::int64_t kSteps = 16;
+  constexpr std::int64_t kBatch = 8;
+  constexpr std::int64_t kUnits = 64;
+  const Array x = noise({kSteps, kBatch, kUnits});
+  const Array weights = random_.normal(kFloat16, {kUnits, 4 * kUnits}, 0, 0.1);
+  const Values all = x.values();
+  Values y;
+  Arrays out(3);
+  for (auto step = all.begin(); step != all.end(); step += kBatch * kUnits) {
+    const Array one(kFloat16, {1, kBatch, kUnits}, {step, step + kBatch * kUnits});
+    out = unfused_.run(rnn_call({one, weights, weights, {}, {}, out[1], out[2]}, {}));
+    std::ranges::copy(out[0].values(), std::back_inserter(y));
+  }
+  compare(rnn_call({x, weights, weights}, {}), {kFloat16, x.shape(), y}, 0);
 }
 
 }  // namespace

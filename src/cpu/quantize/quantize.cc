@@ -28,7 +28,8 @@ class QuantOperator final : public RowOperator {
  public:
   QuantOperator(const Inputs& in, const Results<Tensor>& out, const Options& options,
                 QuantFormat format)
-      : RowOperator(in.x1.shape, in.x1.shape.rank() - 1, {.per_element = 0.3, .reduces = true}),
+      : RowOperator(in.x1.shape, in.x1.shape.rank() - normalized_axes(in),
+                    {.per_element = 0.3, .reduces = true}),
         options_(options),
         largest_(format.largest),
         normalizes_(in.gamma),
@@ -117,7 +118,8 @@ class QuantOperator final : public RowOperator {
 
 void run_rotated(const Checker& check, const Inputs& in, const Results<Tensor>& out,
                  const Options& options, const Context& context) {
-  StagedQuantizer quantizer(in.x1.shape, {options.dst_type, true, options.min_scale});
+  StagedQuantizer quantizer(in.x1.shape,
+                            {options.dst_type, true, options.min_scale, normalized_axes(in)});
   const StagedNorm norm(quantizer.grid(), {in.x1, in.x2, in.gamma, {}}, false, options.epsilon,
                         options.gamma_offset);
   quantizer.add_inputs(in.beta, {in.smooth_scale1, in.smooth_scale2});

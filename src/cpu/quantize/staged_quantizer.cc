@@ -25,7 +25,7 @@ QuantFormat format_of(QuantType type) { return format_of(Checker("quantize"), "d
 }  // namespace
 
 StagedQuantizer::StagedQuantizer(const Shape& shape, const Options& options)
-    : grid_(shape, shape.rank() - 1), options_(options) {}
+    : grid_(shape, shape.rank() - options.axes), options_(options) {}
 
 void StagedQuantizer::add_inputs(const ConstTensor& shift,
                                  const std::array<ConstTensor, 2>& smooth) {

@@ -21,6 +21,7 @@ class StagedQuantizer {
     QuantType type;  ///< must have been checked
     bool rotate;
     double min_scale = 0;
+    int axes = 1;  ///< that make a row
   };
 
   /// Writes a tile's values to its second argument, or points that at an input which holds them.

@@ -1,11 +1,13 @@
 #pragma once
 
-// One vector core: its unified buffer (UB), the queues that share that out, and its flags.
+// One core: its memories, the queues that share them out, and its flags. A vector core has a
+// unified buffer (UB), and a Cube core has L1, L0A, L0B and L0C.
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <map>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "pipes.h"
@@ -15,32 +17,58 @@ namespace onepass::model {
 inline constexpr std::int64_t kBlockBytes = 32;
 
 enum class Element : std::uint8_t { kOther, kFloat, kHalf, kBFloat16, kInt32, kInt8, kInt4 };
-enum class Position : std::uint8_t { kIn, kOut, kCompute };
+enum class Position : std::uint8_t { kIn, kOut, kCompute, kL1, kL0A, kL0B, kL0C };
 
-/// A place in one of UB's buffers, and the type that it is seen as.
+/// A place in one of a core's buffers, and the type that it is seen as.
 struct Local {
   int buffer = -1;
   std::int64_t offset = 0;  ///< in bytes
   Element element = Element::kOther;
 };
 
+/// Bytes on the move, each empty where it is garbage.
+using Contents = std::vector<std::optional<std::byte>>;
+
+/// A clock for each core of a launch, by its number.
+using Clocks = std::vector<Clock>;
+
+void join(Clocks& clocks, const Clocks& others);
+
 class Core {
  public:
-  Core(std::int64_t index, std::int64_t count);
+  struct Identity {
+    std::int64_t number;  ///< among all cores of the launch
+    std::int64_t index;   ///< among those of its kind
+    std::int64_t count;   ///< as the launch gave it
+    bool cube;
+  };
+
+  /// Makes a core the current one, for as long as it lives.
+  struct Running {
+    explicit Running(Core& core);
+    Running(const Running&) = delete;
+    Running& operator=(const Running&) = delete;
+    ~Running();
+  };
+
+  explicit Core(const Identity& identity) : identity_(identity) {}
 
   /// The core whose kernel is running.
   static Core& current();
-  /// Runs a kernel on each of `count` cores, one after another.
-  static void launch(std::int64_t count, const std::function<void()>& kernel);
-  /// The size of UB for later launches.
+  /// The sizes of UB and of L1 for later launches.
   static inline std::int64_t ub_bytes = 184 * 1024L;
+  static inline std::int64_t l1_bytes = 512 * 1024L;
 
-  std::int64_t index() const { return index_; }
-  std::int64_t count() const { return count_; }
+  const Identity& identity() const { return identity_; }
   Pipes& pipes() { return pipes_; }
+  const Pipes& pipes() const { return pipes_; }
+  /// How often the scalar unit has waited for the vector unit.
+  std::int64_t scalar_waits() const { return scalar_waits_; }
+  /// Refuses a kernel that has left a tensor or a flag behind.
+  void finish() const;
 
   /// Returns the new buffer's number.
-  int add_buffer(std::int64_t bytes);
+  int add_buffer(Position position, std::int64_t bytes);
   /// Returns the new queue's number.
   int add_queue(Position position, int depth, int buffers, std::int64_t bytes);
   int allocate(int queue);
@@ -51,6 +79,12 @@ class Core {
   void set_flag(Pipe from, Pipe to, int id);
   void wait_flag(Pipe from, Pipe to, int id);
 
+  /// What has finished on all cores when a cross-core flag that this pipe sets now goes up.
+  Clocks signal_to_cores(Pipe pipe);
+  void wait_for_cores(const Clocks& clocks);
+  /// Whether this core has waited for that instruction of another.
+  bool follows(std::int64_t core, Pipe pipe, std::uint32_t time) const;
+
   // Accesses by the instruction that was issued last.
   const std::byte* read(const Local& at, std::int64_t bytes, std::int64_t alignment = kBlockBytes);
   std::byte* write(const Local& at, std::int64_t bytes, std::int64_t alignment = kBlockBytes);
@@ -58,6 +92,12 @@ class Core {
   std::byte* write_padded(const Local& at, std::int64_t bytes);
   /// A write that leaves only garbage.
   void clobber(const Local& at, std::int64_t bytes);
+  /// A read by an instruction that goes on to write the same bytes.
+  const std::byte* peek(const Local& at, std::int64_t bytes);
+  /// A read and a write that carry garbage along.
+  Contents take(const Local& at, std::int64_t bytes);
+  void put(const Local& at, std::span<const std::optional<std::byte>> contents,
+           std::int64_t alignment);
   Position position_of(const Local& at);
 
   /// The factor of casts from int32 to half. 0 until it is set.
@@ -69,6 +109,7 @@ class Core {
   struct Buffer {
     std::int64_t start;
     std::int64_t bytes;
+    Position position;
     int queue;
     State state;
     Clock flag{};  ///< set when it was last enqueued or freed
@@ -80,8 +121,8 @@ class Core {
     std::vector<int> free{};
     std::vector<int> pending{};
 
-    Pipe producer() const { return position == Position::kIn ? kCopyIn : kVector; }
-    Pipe consumer() const { return position == Position::kIn ? kVector : kCopyOut; }
+    Pipe producer() const;
+    Pipe consumer() const;
   };
 
   struct Block {
@@ -95,11 +136,11 @@ class Core {
   int take_first(std::vector<int>& buffers, Pipe waiter);
   template <class Visit>
   std::byte* visit(const Local& at, std::int64_t bytes, std::int64_t alignment, const Visit& each);
-  void finish() const;
 
-  std::int64_t index_;
-  std::int64_t count_;
+  Identity identity_;
   Pipes pipes_;
+  Clocks others_;  ///< what this core has waited for
+  std::int64_t scalar_waits_ = 0;
   std::vector<std::byte> bytes_;
   std::vector<Block> blocks_;
   std::vector<Buffer> buffers_;

@@ -10,15 +10,16 @@ namespace onepass::model {
 class Fault : public std::runtime_error {
  public:
   enum class Kind : std::uint8_t {
-    kOverflow,       ///< of UB, or of one buffer in it
-    kAlignment,      ///< of an operand in UB
+    kOverflow,       ///< of a core's memory, or of one buffer in it
+    kAlignment,      ///< of an operand in a core's memory
     kType,           ///< an element type or a cast that the call lacks
     kArgument,       ///< a count out of range, or operands that partly overlap
     kQueue,          ///< misuse of a queue or a flag, or a leak
     kUninitialized,  ///< a read of what nothing wrote
     kUnordered,      ///< two pipes meet on one address without synchronization
     kOutside,        ///< of a tensor in global memory
-    kCores,          ///< two cores meet on one address, and one writes
+    kCores,          ///< two cores meet on one address with no flag between, and one writes
+    kDeadlock,       ///< cores wait for flags that none of them will set
   };
 
   Fault(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}

@@ -13,14 +13,28 @@ namespace {
 
 using enum Fault::Kind;
 
+/// One instruction. Time 0 is before the launch.
+struct Access {
+  std::uint32_t time = 0;
+  std::uint32_t core : 24 = 0;
+  Pipe pipe : 8 = kScalar;
+};
+
+/// A list of reads, whose tail other lists may share.
+struct Read {
+  Access access;
+  std::uint32_t earlier;
+};
+
+/// Those of this launch. Number 0 is the empty list.
+std::vector<Read> reads;
+
 /// What is known of one byte.
 struct Cell {
-  History history;  ///< on the core that touched it last
-  std::uint32_t launch = 0;
-  std::uint16_t core = 0;
-  std::uint16_t reads = 0;
-  bool shared = false;   ///< more than one core has read it in this launch
-  bool changed = false;  ///< in this launch
+  Access write{};
+  std::uint32_t reads_since = 0;
+  std::uint32_t launch = 0;  ///< of the two above
+  std::uint16_t read_count = 0;
   bool initialized = false;
 };
 
@@ -54,32 +68,61 @@ Range range_at(const Global& at, std::int64_t bytes) {
   return {allocation, allocation.bytes.data() + first, allocation.cells.data() + first};
 }
 
-/// Notes that the running core touches a byte.
-void touch(Cell& cell, const Core& core, bool writes) {
-  if (cell.launch != launches) {
-    cell = {
-        .history = {}, .launch = launches, .reads = cell.reads, .initialized = cell.initialized};
-  } else if (cell.core != core.index()) {
-    require(!cell.changed, kCores, "a core touches an address that another writes");
-    cell.history = {};
-    cell.shared = true;
-  }
-  require(!(writes && cell.shared), kCores, "a core writes an address that another reads");
-  cell.core = static_cast<std::uint16_t>(core.index());
-  cell.changed = cell.changed || writes;
+Access current_access() {
+  const Core& core = Core::current();
+  const Pipe pipe = core.pipes().current();
+  return {core.pipes().issued()[pipe], static_cast<std::uint32_t>(core.identity().number), pipe};
 }
 
-/// Issues a copy, and calls each(place in UB, range in global memory) for its blocks.
+/// Requires that the current instruction follows an earlier one, on this core or on another.
+void require_after(const Core& core, const Access& earlier, const char* here, const char* there) {
+  if (earlier.time == 0) return;
+  if (earlier.core == core.identity().number) {
+    require(core.pipes().follows(earlier.pipe, earlier.time), kUnordered, here);
+  } else {
+    require(core.follows(earlier.core, earlier.pipe, earlier.time), kCores, there);
+  }
+}
+
+/// Calls each(cell) for a range, after the last write to it.
+template <class Visit>
+void touch(const Range& range, std::int64_t bytes, const char* passes, const Visit& each) {
+  const Core& core = Core::current();
+  for (Cell* cell = range.cells; cell < range.cells + bytes; ++cell) {
+    if (cell->launch != launches) *cell = {{}, 0, launches, cell->read_count, cell->initialized};
+    require_after(core, cell->write, passes, "a core touches an address that another writes");
+    each(*cell);
+  }
+}
+
+Range write_global(const Global& to, std::int64_t bytes) {
+  const Core& core = Core::current();
+  const Range range = range_at(to, bytes);
+  const Access access = current_access();
+  std::uint32_t checked = 0;
+  touch(range, bytes, kWritePassesWrite, [&](Cell& cell) {
+    for (std::uint32_t at = cell.reads_since; at != 0 && at != checked; at = reads[at].earlier) {
+      require_after(core, reads[at].access, kWritePassesRead,
+                    "a core writes an address that another reads");
+    }
+    checked = cell.reads_since;
+    cell = {access, 0, launches, cell.read_count, true};
+  });
+  range.allocation.traffic.written += bytes;
+  return range;
+}
+
+/// Issues a copy, and calls each(place in UB, place in global memory) for its blocks.
 template <class Visit>
 void for_each_block(Pipe pipe, Local local, Global global, const Blocks& blocks,
                     const Visit& each) {
   Core& core = Core::current();
   require(blocks.count <= 4095, kArgument, "DataCopyPad takes at most 4095 blocks");
-  require(core.position_of(local) != Position::kCompute, kArgument,
+  require(core.position_of(local) < Position::kCompute, kArgument,
           "DataCopyPad takes a tensor of VECIN or VECOUT");
   core.pipes().issue(pipe);
   for (std::int64_t i = 0; i < blocks.count; ++i) {
-    each(local, range_at(global, blocks.bytes));
+    each(local, global);
     local.offset += round_up(blocks.bytes, kBlockBytes) + blocks.local_gap * kBlockBytes;
     global.offset += blocks.bytes + blocks.global_gap;
   }
@@ -87,38 +130,50 @@ void for_each_block(Pipe pipe, Local local, Global global, const Blocks& blocks,
 
 }  // namespace
 
-void copy_in(const Local& to, const Global& from, const Blocks& blocks) {
-  Core& core = Core::current();
-  for_each_block(kCopyIn, to, from, blocks, [&](const Local& local, const Range& range) {
-    Traffic& traffic = range.allocation.traffic;
-    for (Cell* cell = range.cells; cell < range.cells + blocks.bytes; ++cell) {
-      touch(*cell, core, false);
-      require(cell->initialized, kUninitialized, "a read of global memory finds garbage");
-      core.pipes().read(cell->history);
-      traffic.most_reads = std::max<int>(traffic.most_reads, ++cell->reads);
+const std::byte* read_global(const Global& from, std::int64_t bytes) {
+  const Range range = range_at(from, bytes);
+  Traffic& traffic = range.allocation.traffic;
+  const Access access = current_access();
+  const std::size_t first_new = reads.size();
+  touch(range, bytes, kReadPassesWrite, [&](Cell& cell) {
+    require(cell.initialized, kUninitialized, "a read of global memory finds garbage");
+    if (reads.size() == first_new || reads.back().earlier != cell.reads_since) {
+      reads.push_back({access, cell.reads_since});
     }
-    traffic.read += blocks.bytes;
+    cell.reads_since = static_cast<std::uint32_t>(reads.size() - 1);
+    traffic.most_reads = std::max<int>(traffic.most_reads, ++cell.read_count);
+  });
+  traffic.read += bytes;
+  return range.bytes;
+}
+
+void put_global(const Global& to, const Contents& contents) {
+  const Range range = write_global(to, std::ssize(contents));
+  for (std::size_t i = 0; i < contents.size(); ++i) {
+    range.bytes[i] = contents[i].value_or(std::byte{0});
+    range.cells[i].initialized = contents[i].has_value();
+  }
+}
+
+void copy_in(const Local& to, const Global& from, const Blocks& blocks) {
+  for_each_block(kCopyIn, to, from, blocks, [&](const Local& local, const Global& global) {
+    const std::byte* values = read_global(global, blocks.bytes);
     // The device fills the rest of the last 32 bytes, with nothing that a kernel should use.
-    std::memcpy(core.write_padded(local, blocks.bytes), range.bytes,
-                static_cast<std::size_t>(blocks.bytes));
+    std::copy_n(values, blocks.bytes, Core::current().write_padded(local, blocks.bytes));
   });
 }
 
 void copy_out(const Global& to, const Local& from, const Blocks& blocks) {
-  Core& core = Core::current();
-  for_each_block(kCopyOut, from, to, blocks, [&](const Local& local, const Range& range) {
-    std::memcpy(range.bytes, core.read(local, blocks.bytes),
-                static_cast<std::size_t>(blocks.bytes));
-    for (Cell* cell = range.cells; cell < range.cells + blocks.bytes; ++cell) {
-      touch(*cell, core, true);
-      core.pipes().write(cell->history);
-      cell->initialized = true;
-    }
-    range.allocation.traffic.written += blocks.bytes;
+  for_each_block(kCopyOut, from, to, blocks, [&](const Local& local, const Global& global) {
+    const std::byte* values = Core::current().read(local, blocks.bytes);
+    std::copy_n(values, blocks.bytes, write_global(global, blocks.bytes).bytes);
   });
 }
 
-void begin_launch() { ++launches; }
+void begin_launch() {
+  ++launches;
+  reads.assign(1, {});
+}
 
 Traffic traffic_of(const void* address) { return range_at({address}, 0).allocation.traffic; }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Global memory, which the ACL calls of acl/acl.h allocate, and the copies between it and UB.
+// Global memory, which the ACL calls of acl/acl.h allocate, and the cores' ways to it.
 
 #include <cstdint>
 
@@ -21,6 +21,10 @@ struct Blocks {
   std::int64_t global_gap;  ///< in bytes
   std::int64_t local_gap;   ///< in units of 32 bytes
 };
+
+// Accesses by the instruction that the current core issued last.
+const std::byte* read_global(const Global& from, std::int64_t bytes);
+void put_global(const Global& to, const Contents& contents);
 
 void copy_in(const Local& to, const Global& from, const Blocks& blocks);
 void copy_out(const Global& to, const Local& from, const Blocks& blocks);

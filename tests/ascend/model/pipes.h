@@ -1,6 +1,6 @@
 #pragma once
 
-// The model runs each instruction at once, but a device's four pipes run apart. Vector clocks tell
+// The model runs each instruction at once, but a device's pipes run apart. Vector clocks tell
 // whether an access is certain to follow the earlier ones that it conflicts with.
 
 #include <algorithm>
@@ -11,17 +11,27 @@
 
 namespace onepass::model {
 
-enum Pipe : std::uint8_t { kScalar, kVector, kCopyIn, kCopyOut };
+/// A vector core has the first four. A Cube core has kScalar, kCopyIn and the last three.
+enum Pipe : std::uint8_t { kScalar, kVector, kCopyIn, kCopyOut, kLoad, kMatrix, kFixpipe, kPipes };
 
 /// For each pipe, a count of its instructions.
-using Clock = std::array<std::uint32_t, 4>;
+using Clock = std::array<std::uint32_t, kPipes>;
 
-/// The last accesses to some memory.
+inline void join(Clock& clock, const Clock& other) {
+  for (std::size_t pipe = 0; pipe < kPipes; ++pipe)
+    clock[pipe] = std::max(clock[pipe], other[pipe]);
+}
+
+/// The last accesses to some of a core's own memory.
 struct History {
   Clock reads{};
   std::uint32_t written = 0;
   Pipe writer = kScalar;
 };
+
+inline constexpr const char* kReadPassesWrite = "a read may pass the write before it";
+inline constexpr const char* kWritePassesWrite = "a write may pass the write before it";
+inline constexpr const char* kWritePassesRead = "a write may pass the read before it";
 
 class Pipes {
  public:
@@ -34,6 +44,9 @@ class Pipes {
     if (pipe == kVector) finished_[pipe][pipe] = issued_[pipe];
   }
 
+  Pipe current() const { return current_; }
+  const Clock& issued() const { return issued_; }
+
   /// What has finished when a flag that this pipe sets now goes up.
   Clock signal(Pipe pipe) {
     wait(pipe, finished_[kScalar]);
@@ -42,35 +55,29 @@ class Pipes {
     return clock;
   }
 
-  void wait(Pipe pipe, const Clock& clock) {
-    for (std::size_t other = 0; other < clock.size(); ++other) {
-      finished_[pipe][other] = std::max(finished_[pipe][other], clock[other]);
-    }
+  void wait(Pipe pipe, const Clock& clock) { join(finished_[pipe], clock); }
+
+  /// Whether the current instruction is certain to start after that one has finished.
+  bool follows(Pipe pipe, std::uint32_t time) const {
+    return (pipe == kScalar && current_ == kScalar) || time <= finished_[current_][pipe];
   }
 
   void read(History& history) const {
-    require(follows(history.writer, history.written), Fault::Kind::kUnordered,
-            "a read may pass the write before it");
+    require(follows(history.writer, history.written), Fault::Kind::kUnordered, kReadPassesWrite);
     history.reads[current_] = issued_[current_];
   }
 
   void write(History& history) const {
-    require(follows(history.writer, history.written), Fault::Kind::kUnordered,
-            "a write may pass the write before it");
-    for (const Pipe pipe : {kScalar, kVector, kCopyIn, kCopyOut}) {
-      require(follows(pipe, history.reads[pipe]), Fault::Kind::kUnordered,
-              "a write may pass the read before it");
+    require(follows(history.writer, history.written), Fault::Kind::kUnordered, kWritePassesWrite);
+    for (std::uint8_t pipe = 0; pipe < kPipes; ++pipe) {
+      require(follows(Pipe{pipe}, history.reads[pipe]), Fault::Kind::kUnordered, kWritePassesRead);
     }
     history = {{}, issued_[current_], current_};
   }
 
  private:
-  bool follows(Pipe pipe, std::uint32_t time) const {
-    return (pipe == kScalar && current_ == kScalar) || time <= finished_[current_][pipe];
-  }
-
   Clock issued_{};
-  std::array<Clock, 4> finished_{};  ///< what each pipe knows to have finished
+  std::array<Clock, kPipes> finished_{};  ///< what each pipe knows to have finished
   Pipe current_ = kScalar;
 };
 

@@ -19,12 +19,6 @@ using enum Fault::Kind;
 /// The float32s that the unit takes at a time.
 constexpr std::int64_t kRepeat = 64;
 
-std::int64_t bytes_in(Element element, std::int64_t count) {
-  if (element == kInt4) return count / 2;
-  if (element == kInt8) return count;
-  return count * (element == kHalf || element == kBFloat16 ? 2 : 4);
-}
-
 template <class T>
 void store(std::byte* to, std::int64_t index, T value) {
   std::memcpy(to + index * std::int64_t{sizeof(T)}, &value, sizeof(T));
@@ -38,6 +32,7 @@ float load(const std::byte* from, std::int64_t index) {
 Core& issue(std::int64_t count) {
   require(count >= 0, kArgument, "a count is negative");
   Core& core = Core::current();
+  require(!core.identity().cube, kArgument, "a Cube core has no vector unit");
   core.pipes().issue(kVector);
   return core;
 }
@@ -63,6 +58,8 @@ float evaluate(Operation operation, float a, float b) {
   switch (operation) {
     case Operation::kAdd:
       return a + b;
+    case Operation::kSub:
+      return a - b;
     case Operation::kMul:
       return a * b;
     case Operation::kDiv:
@@ -84,16 +81,6 @@ std::uint16_t to_bfloat16(float value) {
   return static_cast<std::uint16_t>((bits + 0x7FFFU + (bits >> 16U & 1U)) >> 16U);
 }
 
-std::uint16_t to_half(float value) {
-  const float size = std::abs(value);
-  int bits = std::isnan(value) ? 0x7E00 : 0x7C00;
-  if (size < 65520) {
-    const int exponent = std::max(std::ilogb(size), -14);
-    bits = ((exponent + 14) << 10) + static_cast<int>(std::rint(std::ldexp(size, 10 - exponent)));
-  }
-  return static_cast<std::uint16_t>(bits | (std::signbit(value) ? 0x8000 : 0));
-}
-
 /// Casts to integers saturate, and NaN becomes 0.
 std::int32_t to_integer(float value, int bits) {
   const double limit = std::ldexp(1, bits - 1);
@@ -106,16 +93,9 @@ std::int32_t to_integer(float value, int bits) {
 bool has_cast(Element to, Element from, Rounding rounding) {
   const bool rounds = rounding == Rounding::CAST_RINT;
   if (from == kFloat) return to == kHalf || (rounds && (to == kBFloat16 || to == kInt32));
-  if (from == kInt32) return to == kHalf;
+  if (from == kInt32) return to == kHalf || to == kFloat;
   if (from == kHalf && (to == kInt8 || to == kInt4)) return true;
   return (from == kHalf || from == kBFloat16) && to == kFloat && !rounds;
-}
-
-float decode(Element element, const std::byte* from, std::int64_t index) {
-  const std::byte* at = from + bytes_in(element, index);
-  if (element == kInt32) return static_cast<float>(load_unaligned<std::int32_t>(at));
-  if (element == kFloat) return load(at, 0);
-  return load_float(at, element == kHalf ? DType::kFloat16 : DType::kBFloat16);
 }
 
 void encode(Element element, std::byte* to, std::int64_t index, float value) {
@@ -134,6 +114,30 @@ void encode(Element element, std::byte* to, std::int64_t index, float value) {
 }
 
 }  // namespace
+
+std::int64_t bytes_in(Element element, std::int64_t count) {
+  if (element == kInt4) return count / 2;
+  if (element == kInt8) return count;
+  return count * (element == kHalf || element == kBFloat16 ? 2 : 4);
+}
+
+float decode(Element element, const std::byte* from, std::int64_t index) {
+  const std::byte* at = from + bytes_in(element, index);
+  if (element == kInt32) return static_cast<float>(load_unaligned<std::int32_t>(at));
+  if (element == kInt8) return load_unaligned<std::int8_t>(at);
+  if (element == kFloat) return load(at, 0);
+  return load_float(at, element == kHalf ? DType::kFloat16 : DType::kBFloat16);
+}
+
+std::uint16_t to_half(float value) {
+  const float size = std::abs(value);
+  int bits = std::isnan(value) ? 0x7E00 : 0x7C00;
+  if (size < 65520) {
+    const int exponent = std::max(std::ilogb(size), -14);
+    bits = ((exponent + 14) << 10) + static_cast<int>(std::rint(std::ldexp(size, 10 - exponent)));
+  }
+  return static_cast<std::uint16_t>(bits | (std::signbit(value) ? 0x8000 : 0));
+}
 
 void compute(Operation operation, const Local& to, const Local& a, const Local& b,
              std::int64_t count) {
@@ -191,7 +195,7 @@ void cast(const Local& to, const Local& from, Rounding rounding, std::int64_t co
           "Cast lacks this pair of types, or this rounding for it");
   require(to.element != kInt4 || count % 2 == 0, kArgument, "a cast to int4 needs an even count");
   Core& core = issue(count);
-  const float factor = from.element == kInt32 ? core.deq_scale : 1;
+  const float factor = from.element == kInt32 && to.element == kHalf ? core.deq_scale : 1;
   require(factor != 0, kUninitialized, "a cast from int32 to half needs SetDeqScale");
   const std::byte* values = source(from, to, count);
   std::byte* result = core.write(to, bytes_in(to.element, count));

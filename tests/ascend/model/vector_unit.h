@@ -8,9 +8,13 @@
 
 namespace onepass::model {
 
-enum class Operation : std::uint8_t { kAdd, kMul, kDiv, kMax, kAbs, kExp, kSqrt };
+enum class Operation : std::uint8_t { kAdd, kSub, kMul, kDiv, kMax, kAbs, kExp, kSqrt };
 
 enum class Rounding : std::uint8_t { CAST_NONE, CAST_RINT };
+
+std::int64_t bytes_in(Element element, std::int64_t count);
+float decode(Element element, const std::byte* from, std::int64_t index);
+std::uint16_t to_half(float value);
 
 /// to = operation(a, b), where an operation of one operand ignores b.
 void compute(Operation operation, const Local& to, const Local& a, const Local& b,

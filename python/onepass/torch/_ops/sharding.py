@@ -29,7 +29,8 @@ def _strategies(variant: Variant, *arguments: Any) -> Iterator[tuple[list[Any], 
         return Shard(own) if has_axis else Replicate()
 
     on = [output.is_on(given) for output in variant.outputs]
-    count = 1 if variant.operator.independent == "samples" else given.get("axis", -1) % rank
+    row_start = given.get("axis", -max(getattr(given.get("gamma"), "ndim", 1), 1))
+    count = 1 if variant.operator.independent == "samples" else row_start % rank
     for axis in (None, *range(count)):
         results = [Shard(axis) if is_on and axis is not None else Replicate() for is_on in on]
         yield results, [placement(each.role, value, axis) for each, value in pairs]
