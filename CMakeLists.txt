@@ -34,7 +34,11 @@ onepass_find_headers(highway
   HEADER hwy/base.h
   VERSION_REGEX "#define HWY_MAJOR 1\n#define HWY_MINOR ([4-9]|[1-9][0-9])\n"
   URL https://github.com/google/highway/archive/refs/tags/1.4.0.tar.gz
-  CONDA libhwy=1.4.0)
+  CONDA libhwy=1.4.0
+  PINNED hwy/base.h hwy/cache_control.h hwy/detect_*.h hwy/foreach_target.h hwy/highway*.h
+         hwy/targets.h hwy/ops/[a-s]*.h hwy/ops/x86*.h
+  SHA256 57fad7fab293ccdcfa5005cfb1d44ed76acefcc5fbba52676640eac98758f532
+  SAME_UPSTREAM)
 find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 

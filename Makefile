@@ -14,7 +14,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 OPTIONS := -DONEPASS_DEPS_DIR=$(CURDIR)/build/deps $(CMAKE_OPTIONS)
-CXX_FILES := $(shell find include src ascend bench tests examples -name '*.h' -o -name '*.cc')
+CXX_FILES := $(shell find include src ascend bench tests examples -name '*.h' -o -name '*.cc' -o -name '*.c')
+ORT_HEADERS = $(shell sed -n 's/^onnxruntime_headers_INCLUDE_DIR:INTERNAL=//p' build/release/CMakeCache.txt)
 UNBUILT := examples/cpp/example.cc tests/fuzz/api_fuzzer.cc
 TIDIED := $(shell find src tests/cpp -name '*.cc')
 PACKAGE_FILES := CMakeLists.txt $(shell find cmake include src python -type f -not -name '*.pyc')
@@ -28,8 +29,8 @@ help: ## this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-20s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 	@printf "%-20s %s\n" test-PRESET "the C++ tests in another build: $(PRESETS)"
 
-demo: $(VENV)/.onepass ## build, install and run a short benchmark
-	$(VENV)/bin/onepass bench --quick
+demo: $(VENV)/.onepass $(VENV)/.group-demo ## quantize a small encoder, or MODEL=file.onnx, and time it
+	@$(VENV)/bin/onepass demo $(if $(MODEL),"$(MODEL)") $(if $(INPUTS),--inputs "$(INPUTS)")
 
 # Without a conda, oneDNN is left out.
 include bench/onednn/onednn.mk
@@ -50,7 +51,7 @@ test-cpp: build/release/.tests
 	$(CTEST) build/release
 
 test-python: $(VENV)/.onepass $(VENV)/.group-test
-	$(VENV)/bin/python -m pytest --quiet
+	ONEPASS_ORT_HEADERS=$(ORT_HEADERS) $(VENV)/bin/python -m pytest --quiet
 
 CTEST = $(VENV)/bin/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 
@@ -97,6 +98,7 @@ lint: lint-ascend build/release/.tests $(VENV)/.group-lint $(VENV)/.group-test #
 	$(VENV)/bin/python .ci/check_includes.py
 	echo $(TIDIED) | xargs -n 1 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet -p build/release
 	$(VENV)/bin/clang-tidy --quiet $(UNBUILT) -- -std=c++20 -Iinclude -Isrc
+	$(VENV)/bin/clang-tidy --quiet examples/c/embed.c -- -std=c11 -isystem $(ORT_HEADERS)
 
 format: $(VENV)/.group-lint ## reformat the C++ and Python code
 	$(VENV)/bin/clang-format -i $(CXX_FILES)
@@ -125,10 +127,11 @@ $(VENV)/.onepass: $(VENV)/.group-build $(PACKAGE_FILES)
 	  $(PIP) --no-build-isolation --config-settings build-dir=build/release .
 	touch $@
 
-dist/.wheel: $(VENV)/.onepass
-	rm -f dist/*.whl
+dist/.wheel: $(VENV)/.onepass $(VENV)/.group-package
+	rm -rf dist/*.whl build/wheel
 	CMAKE_ARGS='$(OPTIONS)' $(VENV)/bin/python -m pip wheel --quiet --disable-pip-version-check \
-	  --no-deps --no-build-isolation --config-settings build-dir=build/release --wheel-dir dist .
+	  --no-deps --no-build-isolation --config-settings build-dir=build/release --wheel-dir build/wheel .
+	$(VENV)/bin/auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
 	touch $@
 
 build/release/.tests: $(VENV)/.onepass

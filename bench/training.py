@@ -40,7 +40,7 @@ def step(
     return run
 
 
-def recurrent(kind: Any, steps: int, batch: int, inputs: int, units: int, ragged: bool) -> Steps:
+def recurrent(kind: Any, steps: int, batch: int, inputs: int, units: int, *, ragged: bool) -> Steps:
     """Ours packs its weights again in every step, as it must after an optimizer's."""
     stock = kind(inputs, units, bidirectional=True)
     ours = copy.deepcopy(stock)
@@ -95,7 +95,7 @@ def cases() -> Iterator[tuple[str, Callable[[], Steps]]]:
     for ragged in (True, False):
         for kind, *sizes in layers:
             name = f"{kind.__name__} {'x'.join(map(str, sizes))}, {'ragged' if ragged else 'full'}"
-            yield name, partial(recurrent, kind, *sizes, ragged)
+            yield name, partial(recurrent, kind, *sizes, ragged=ragged)
     yield "LSTMCell 20x32x128x256", partial(cell, nn.LSTMCell, 20, 32, 128, 256)
     rows, row = (2048, 1024), (1024,)
     yield "layer_norm 2048x1024", partial(

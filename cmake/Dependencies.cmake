@@ -32,12 +32,32 @@ function(_onepass_download url destination)
   file(REMOVE "${archive}")
 endfunction()
 
+# The pin is of the headers and not of an archive, so that it holds on every platform: it is the
+# SHA-256 of the SHA-256s of the files in ARG_PINNED, joined in the order of their names.
+function(_onepass_check_pin directory)
+  list(TRANSFORM ARG_PINNED PREPEND "${directory}/" OUTPUT_VARIABLE patterns)
+  file(GLOB files ${patterns})
+  list(SORT files)
+  set(hashes "")
+  foreach(header IN LISTS files)
+    file(SHA256 "${header}" hash)
+    string(APPEND hashes "${hash}")
+  endforeach()
+  string(SHA256 hash "${hashes}")
+  if(NOT hash STREQUAL ARG_SHA256)
+    message(FATAL_ERROR "The headers in ${directory} have the hash ${hash}, and not the pinned "
+                        "${ARG_SHA256}. Remove them to download them again.")
+  endif()
+endfunction()
+
 # Defines the interface target `name` and sets <name>_INCLUDE_DIR.
 #   HEADER, VERSION_REGEX  a header, and what it holds in a version that will do
 #   URL, SUBDIR            the upstream archive, and a folder that holds include/ or lies in it
 #   CONDA                  the conda-forge package
+#   PINNED, SHA256         patterns of headers, and their hash in that package
+#   SAME_UPSTREAM          the upstream archive is known to have that hash too
 function(onepass_find_headers name)
-  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "HEADER;VERSION_REGEX;URL;SUBDIR;CONDA" "")
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "SAME_UPSTREAM" "HEADER;VERSION_REGEX;URL;SUBDIR;CONDA;SHA256" "PINNED")
   set(upstream "${ONEPASS_DEPS_DIR}/${name}-upstream")
   set(conda "${ONEPASS_DEPS_DIR}/${name}-conda")
   file(GLOB unpacked "${upstream}/*")
@@ -62,8 +82,13 @@ function(onepass_find_headers name)
       "nor conda-forge gave it. Install it and pass -D${name}_ROOT=<prefix>, or put micromamba "
       "on PATH.")
   endif()
+  cmake_path(IS_PREFIX conda "${directory}" from_conda)
+  cmake_path(IS_PREFIX upstream "${directory}" from_upstream)
+  if(from_conda OR (from_upstream AND ARG_SAME_UPSTREAM))
+    _onepass_check_pin("${directory}")
+  endif()
   message(STATUS "Found ${name}: ${directory}")
   add_library(${name} INTERFACE IMPORTED)
   target_include_directories(${name} INTERFACE "${directory}")
-  set(${name}_INCLUDE_DIR "${directory}" PARENT_SCOPE)
+  set(${name}_INCLUDE_DIR "${directory}" CACHE INTERNAL "")
 endfunction()

@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from onepass import _core, _fuse_command, _machine, _quantize_command
 from onepass._report import printable
 from onepass.bench import _command as bench
+from onepass.bench._demo import command as demo
 from onepass.bench._models import command as models
 
 
 def _info(_: argparse.Namespace) -> None:
-    for label, value in _machine.describe().items():
+    library = _machine.onnxruntime_library()
+    nodes = {"onnx library": printable(library) if library.exists() else "not built"}
+    for label, value in (_machine.describe() | nodes).items():
         print(f"{label:18} {value}")
 
 
@@ -23,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands.add_parser("info", help="describe this build and this machine").set_defaults(run=_info)
     _fuse_command.configure(commands.add_parser("fuse", help="put fused nodes into an ONNX model"))
     _quantize_command.configure(commands.add_parser("quantize", help="put an ONNX model in int8"))
+    demo.configure(commands.add_parser("demo", help="time a model in int8 beside ONNX Runtime"))
     bench.configure(commands.add_parser("bench", help="check and time the operators against peers"))
     models.configure(commands.add_parser("bench-models", help="the same for whole models in int8"))
     options = parser.parse_args(arguments)

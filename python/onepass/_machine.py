@@ -22,6 +22,10 @@ def _version(package: str) -> str:
         return "not installed"
 
 
+def onnxruntime_library() -> Path:
+    return Path(_core.__file__).with_name("libonepass_ort.so")
+
+
 def describe() -> dict[str, str]:
     """Returns facts by their labels."""
     return {

@@ -5,7 +5,9 @@ if(NOT GTest_FOUND)
     VERSION_REGEX "GTEST_SKIP"
     URL https://github.com/google/googletest/archive/refs/tags/v1.14.0.tar.gz
     SUBDIR googletest
-    CONDA gtest=1.14.0)
+    CONDA gtest=1.14.0
+    PINNED gtest/*.h
+    SHA256 4ef10c6d0b13427d16fccd519fcebea0ace876f8070b250e5108dc7322cd93ec)
   cmake_path(GET gtest_INCLUDE_DIR PARENT_PATH root)
   if(EXISTS "${root}/src/gtest-all.cc")
     add_library(gtest_built STATIC "${root}/src/gtest-all.cc" "${root}/src/gtest_main.cc")

@@ -61,13 +61,16 @@ def full(tmp_path_factory):
 
 
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
-def test_a_new_environment_runs_the_benchmark(way, tmp_path):
+def test_a_new_environment_quantizes_and_runs_a_model(way, tmp_path):
     source = {"wheel": built("*.whl"), "sdist": built("*.tar.gz"), "git": f"git+{ROOT.as_uri()}"}
-    output = Environment(tmp_path, source[way]).run("onepass", "bench", "--quick")
-    assert "Speed-up over the fastest peer" in output
+    output = Environment(tmp_path, source[way], "onnx", "onnx-ir", "onnxruntime").run(
+        "onepass", "demo"
+    )
+    assert re.search(r"onepass, int8 +[\d.]+ +[01]\.\d+%", output), output
 
 
 def test_the_wheel_needs_only_the_system(full):
+    assert "manylinux" in built("*.whl").name
     libraries = list((full.folder / "env").glob("lib/*/site-packages/onepass/*.so"))
     assert len(libraries) >= 2
     for library in libraries:

@@ -41,11 +41,13 @@ def test_it_prints_speed_error_and_size_and_says_why_a_peer_is_missing(folder, t
         raise RuntimeError("no such kernel")
 
     options = ["--peer", "torchao", "--threads", "1", "--rounds", "1"]
+    options += ["--plot", str(tmp_path / "out.png")]
     with mock.patch.dict(contenders.PYTORCH, torchao=broken):
         assert main(["bench-models", folder, *options, "--json", str(tmp_path / "out.json")]) == 0
     printed = capsys.readouterr().out
     assert "| 1 - cosine | MB | short on 1, ms | full on 1, ms | ragged on 1, ms |" in printed
     assert "torchao is left out: it failed with RuntimeError: no such kernel." in printed
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
     _, result = json.loads((tmp_path / "out.json").read_text())
     assert 0 < result["errors"]["onepass"] < 1e-4
     assert result["sizes"]["onepass"] < result["sizes"]["PyTorch"]

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from onepass.bench._runner import Result, summarize
+from onepass.bench._runner import Result, speed_up_over, summarize
 
 _MAPS_ACROSS = 4
 
 
-def _figure(width: float, height: float, title: str) -> Any:
+def new_figure(width: float, height: float, title: str) -> Any:
     module = importlib.import_module("matplotlib.figure")
     figure = module.Figure(figsize=(width, height), layout="constrained")
     figure.suptitle(title, fontsize=10)
@@ -22,7 +22,7 @@ def _figure(width: float, height: float, title: str) -> Any:
 def bars(results: Sequence[Result], title: str, path: Path) -> None:
     """Draws a bar for each geometric mean and a dot for each case."""
     rows = summarize(results)
-    figure = _figure(9, 1.4 + 0.27 * len(rows), title)
+    figure = new_figure(9, 1.4 + 0.27 * len(rows), title)
     axes = figure.subplots()
     for index, row in enumerate(rows):
         colour = {"float32": "#4c78a8", "int8": "#54a24b"}.get(row.types, "#f58518")
@@ -33,7 +33,7 @@ def bars(results: Sequence[Result], title: str, path: Path) -> None:
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="#222222", linewidth=1)
-    axes.set_xlabel("speed-up over the fastest peer (bar: geometric mean; dot: one case)")
+    axes.set_xlabel(f"{speed_up_over(results)} (bar: geometric mean; dot: one case)")
     figure.savefig(path, dpi=110)
 
 
@@ -65,8 +65,8 @@ def heat_maps(
     order = list(dict.fromkeys((result.benchmark, result.dtype) for result in results))
     across = min(_MAPS_ACROSS, len(panels))
     down = -(-len(panels) // across)
-    figure = _figure(
-        max(8, 3.6 * across), 0.5 + 1.7 * down, f"Speed-up over the fastest peer. {title}"
+    figure = new_figure(
+        max(8, 3.6 * across), 0.5 + 1.7 * down, f"{speed_up_over(results)}. {title}"
     )
     for index, key in enumerate(sorted(panels, key=lambda key: order.index(key[:2]))):
         name, dtype, threads = key

@@ -113,7 +113,7 @@ def _method(options: argparse.Namespace) -> Method:
     )
 
 
-def _check_outputs(options: argparse.Namespace) -> None:
+def check_outputs(options: argparse.Namespace) -> None:
     for path in filter(None, (options.json, options.markdown, options.plot)):
         _files.check_writable(path)
     if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
@@ -186,7 +186,7 @@ def _run_busy(options: argparse.Namespace, cases: Sequence[Case], method: Method
 
 def _run(options: argparse.Namespace) -> None:
     cases, method = _cases(options), _method(options)
-    _check_outputs(options)
+    check_outputs(options)
     if not options.stock_allocator:
         _timing.keep_freed_memory()
     if options.busy:

@@ -7,16 +7,16 @@ from rich import box
 from rich.table import Table
 
 from onepass.bench._busy import PROGRAMS, Scaling
-from onepass.bench._runner import Result, Summary, summarize
+from onepass.bench._runner import Result, Summary, speed_up_over, summarize
 
 
-def _microseconds(seconds: float | None) -> str:
+def microseconds(seconds: float | None) -> str:
     if seconds is None:
         return "-"
     return f"{seconds * 1e6:.1f}" if seconds < 1e-4 else f"{seconds * 1e6:.0f}"
 
 
-def _table(title: str, labels: Sequence[str], figures: Sequence[str]) -> Table:
+def new_table(title: str, labels: Sequence[str], figures: Sequence[str]) -> Table:
     table = Table(title=title, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for label in labels:
         table.add_column(label, overflow="fold")
@@ -31,7 +31,7 @@ def case_tables(results: Sequence[Result]) -> list[Table]:
     tables: dict[str, Table] = {}
     for result in results:
         if result.benchmark not in tables:
-            tables[result.benchmark] = _table(
+            tables[result.benchmark] = new_table(
                 f"{result.benchmark} (microseconds)",
                 ["shape", "type"],
                 ["threads", "roofline", "ours", *peers, "speed-up", "quartiles"],
@@ -41,7 +41,7 @@ def case_tables(results: Sequence[Result]) -> list[Table]:
             "x".join(map(str, result.shape)),
             result.dtype,
             str(result.threads),
-            *map(_microseconds, times),
+            *map(microseconds, times),
             f"{result.ratio:.2f}",
             "{:.2f}-{:.2f}".format(*result.quartiles),
             style="red" if result.ratio < 1 else None,
@@ -61,9 +61,7 @@ def _summary_cells(row: Summary) -> list[str]:
 
 def summary_table(results: Sequence[Result]) -> Table:
     """The geometric mean of each benchmark."""
-    table = _table(
-        "Speed-up over the fastest peer", ["operator", "type"], ["mean", "least", "goal"]
-    )
+    table = new_table(speed_up_over(results), ["operator", "type"], ["mean", "least", "goal"])
     for row in summarize(results):
         table.add_row(*_summary_cells(row))
     return table
@@ -75,9 +73,9 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels:
 
 
 def _best_peer(result: Result) -> str:
-    text = f"{result.best_peer} {_microseconds(result.peers[result.best_peer])}"
+    text = f"{result.best_peer} {microseconds(result.peers[result.best_peer])}"
     if result.best_peer == "onednn":
-        text += f" for our {_microseconds(result.ours_in_cpp)} in C++"
+        text += f" for our {microseconds(result.ours_in_cpp)} in C++"
     return text
 
 
@@ -93,7 +91,7 @@ def markdown(results: Sequence[Result], title: str) -> str:
     )
     page = f"# Benchmark results\n\nWritten by `onepass bench --markdown`. {title}.\n"
     page += "Times are in microseconds; a speed-up is followed by its quartiles.\n\n"
-    page += "## Speed-up over the fastest peer\n\n"
+    page += f"## {speed_up_over(results)}\n\n"
     page += markdown_table(["Operator", "Type", "Mean", "Least", "Goal", ""], summary, 2)
     for name, group in itertools.groupby(results, lambda result: result.benchmark):
         cases: dict[tuple[str, str], list[str]] = {}
@@ -102,8 +100,8 @@ def markdown(results: Sequence[Result], title: str) -> str:
             threads[r.threads] = None
             cases.setdefault(("x".join(map(str, r.shape)), r.dtype), []).extend(
                 [
-                    _microseconds(r.ours),
-                    _microseconds(r.floor),
+                    microseconds(r.ours),
+                    microseconds(r.floor),
                     _best_peer(r),
                     _speed_up(r),
                 ]
@@ -125,7 +123,7 @@ def sweep_markdown(results: Sequence[Result], title: str) -> str:
             r.dtype,
             "x".join(map(str, r.shape)),
             str(r.threads),
-            *map(_microseconds, (r.ours, r.floor)),
+            *map(microseconds, (r.ours, r.floor)),
             _best_peer(r),
             _speed_up(r),
         ]
@@ -133,7 +131,7 @@ def sweep_markdown(results: Sequence[Result], title: str) -> str:
         if r.ratio < r.target
     ]
     page = f"# Sweep\n\nWritten by `onepass bench --sweep --markdown`. {title}.\n\n"
-    page += "## Speed-up over the fastest peer\n\n"
+    page += f"## {speed_up_over(results)}\n\n"
     page += markdown_table(["Operator", "Type", "Mean", "Least", "Cases"], summary, 2)
     page += f"\n## Under {results[0].target}: {len(misses)} of {len(results)} cases\n"
     if misses:
@@ -160,11 +158,11 @@ def busy_tables(results: Sequence[Scaling]) -> tuple[Table, str]:
         *(f"{count} busy" if count else "Idle" for count in PROGRAMS),
     ]
     rows = [
-        [r.benchmark, "x".join(map(str, r.shape)), r.dtype, _microseconds(r.alone[0])]
+        [r.benchmark, "x".join(map(str, r.shape)), r.dtype, microseconds(r.alone[0])]
         + [f"{ratio:.2f}" for ratio in r.ratios]
         for r in results
     ]
-    table = _table(f"The speed of {results[0].threads} threads over one", labels, figures)
+    table = new_table(f"The speed of {results[0].threads} threads over one", labels, figures)
     for row in rows:
         table.add_row(*row)
     return table, markdown_table(labels + figures, rows, len(labels))

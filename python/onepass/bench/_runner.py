@@ -192,6 +192,13 @@ class Summary:
         return statistics.geometric_mean(self.ratios)
 
 
+def speed_up_over(results: Sequence[Result]) -> str:
+    """A heading. NumPy has none of these operators, so alone it is no peer."""
+    if all(result.peers.keys() == {"numpy"} for result in results):
+        return "Speed-up over NumPy (install PyTorch or ONNX Runtime for a real peer)"
+    return "Speed-up over the fastest peer"
+
+
 def summarize(results: Sequence[Result]) -> list[Summary]:
     """Geometric means, with float16 and bfloat16 together."""
     groups: dict[tuple[str, str], list[Result]] = {}

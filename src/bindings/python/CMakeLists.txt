@@ -6,7 +6,9 @@ onepass_find_headers(dlpack
   HEADER dlpack/dlpack.h
   VERSION_REGEX "#define DLPACK_MAJOR_VERSION 1\n.*#define DLPACK_MINOR_VERSION ([3-9]|[1-9][0-9])\n"
   URL https://github.com/dmlc/dlpack/archive/refs/tags/v1.3.tar.gz
-  CONDA dlpack=1.3)
+  CONDA dlpack=1.3
+  PINNED dlpack/dlpack.h
+  SHA256 59412115c20b6860f3a28516703fc93372b406009c940aaa59b29a1f001ec835)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 nanobind_add_module(_core NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN onepass ${sources})

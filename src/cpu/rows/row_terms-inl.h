@@ -62,7 +62,7 @@ template <class Specialization, Phase kPhase>
 class RowSum {
  public:
   HWY_INLINE RowSum(Specialization spec, const SumOperands& x, Extent extent, std::int64_t row)
-      : form_(spec),
+      : spec_(spec),
         x1_(x.x1.row(row)),
         x2_(x.x2.row(row)),
         bias_(x.bias.row(row)),
@@ -77,21 +77,21 @@ class RowSum {
       return load<typename Specialization::Data>(at, operand);
     };
     Floats sum = term(x1_);
-    if (form_.has(kAdd)) sum = add(sum, term(x2_));
-    if (form_.has(kBias)) sum = add(sum, load<typename Specialization::Parameter>(at, bias_));
-    if (form_.has(kRowBias)) sum = add(sum, row_bias_);
+    if (spec_.has(kAdd)) sum = add(sum, term(x2_));
+    if (spec_.has(kBias)) sum = add(sum, load<typename Specialization::Parameter>(at, bias_));
+    if (spec_.has(kRowBias)) sum = add(sum, row_bias_);
     return sum;
   }
 
   /// Writes the sum, if that falls to this phase.
   template <class At>
   HWY_INLINE void keep(At at, Floats sum) const {
-    if (form_.has(kSum))
+    if (spec_.has(kSum))
       store<typename Specialization::Data>(at, sum_, sum, kPhase == Phase::kMeasure);
   }
 
  private:
-  Specialization form_;
+  Specialization spec_;
   Operand x1_;
   Operand x2_;
   Operand bias_;
@@ -105,7 +105,7 @@ template <class Specialization>
 class RowAffine {
  public:
   HWY_INLINE RowAffine(Specialization spec, const AffineOperands& affine, std::int64_t row)
-      : form_(spec),
+      : spec_(spec),
         gamma_(affine.gamma.row(row)),
         beta_(affine.beta.row(row)),
         offset_(affine.gamma_offset) {}
@@ -113,8 +113,8 @@ class RowAffine {
   template <class At>
   HWY_INLINE Floats gamma(At at) const {
     const Floats gamma =
-        form_.has(kGamma) ? load<typename Specialization::Parameter>(at, gamma_) : splat(1);
-    return form_.has(kOffset) ? add(gamma, offset_) : gamma;
+        spec_.has(kGamma) ? load<typename Specialization::Parameter>(at, gamma_) : splat(1);
+    return spec_.has(kOffset) ? add(gamma, offset_) : gamma;
   }
 
   template <class At>
@@ -123,7 +123,7 @@ class RowAffine {
   }
 
  private:
-  Specialization form_;
+  Specialization spec_;
   Operand gamma_;
   Operand beta_;
   float offset_;

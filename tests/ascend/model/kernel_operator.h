@@ -297,10 +297,6 @@ template <class T>
 void Exp(const LocalTensor<T>& to, const LocalTensor<T>& from, int count) {
   compute(model::Operation::kExp, to.at, from.at, 0, count);
 }
-template <class T>
-void Sqrt(const LocalTensor<T>& to, const LocalTensor<T>& from, int count) {
-  compute(model::Operation::kSqrt, to.at, from.at, 0, count);
-}
 
 template <class T>
 void Duplicate(const LocalTensor<T>& to, const T& value, int count) {

@@ -68,10 +68,8 @@ float evaluate(Operation operation, float a, float b) {
       return std::isnan(a) || a > b ? a : b;
     case Operation::kAbs:
       return std::abs(a);
-    case Operation::kExp:
-      return static_cast<float>(std::exp(static_cast<double>(a)));
     default:
-      return std::sqrt(a);
+      return static_cast<float>(std::exp(static_cast<double>(a)));
   }
 }
 

@@ -8,7 +8,7 @@
 
 namespace onepass::model {
 
-enum class Operation : std::uint8_t { kAdd, kSub, kMul, kDiv, kMax, kAbs, kExp, kSqrt };
+enum class Operation : std::uint8_t { kAdd, kSub, kMul, kDiv, kMax, kAbs, kExp };
 
 enum class Rounding : std::uint8_t { CAST_NONE, CAST_RINT };
 

@@ -34,14 +34,15 @@ struct Scenario {
 /// Runs densely, on this thread and the active target, and returns the outputs.
 Arrays run_plainly(const Scenario& scenario);
 
-/// Runs and checks on every target, with each tensor ending at a guard page.
+/// Runs and checks on every instruction set, with each tensor ending at a guard page.
 void test_instruction_sets(const Scenario& scenario);
 
-/// test_instruction_sets, and on each target the same bits in every layout, in place, and at
-/// several thread counts and cache sizes, with inputs and the bytes around outputs untouched.
+/// test_instruction_sets, and on each instruction set the same bits in every layout, in place, and
+/// at several thread counts and cache sizes, with inputs and the bytes around outputs untouched.
 void test_everywhere(const Scenario& scenario);
 
-/// On every target, each row of the matrices must give the same bits when it is the only one.
+/// On every instruction set, each row of the matrices must give the same bits when it is the only
+/// one.
 void expect_rows_as_if_alone(const Scenario& scenario);
 
 /// Calls `body` with each of this machine's targets active.

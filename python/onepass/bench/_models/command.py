@@ -11,7 +11,7 @@ from rich.text import Text
 import onepass
 from onepass import _files, _machine, _timing
 from onepass._report import printable
-from onepass.bench._command import positive
+from onepass.bench._command import check_outputs, positive
 
 MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -40,16 +40,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--errors-only", action="store_true", help="measure errors and sizes, and time nothing")
     add("--json", type=Path, metavar="FILE", help="write the results as JSON")
     add("--markdown", type=Path, metavar="FILE", help="write the results as Markdown tables")
+    add("--plot", type=Path, metavar="FILE", help="draw speed against error, as .png, .svg or .pdf")
     parser.set_defaults(run=_run)
 
 
 def _run(options: argparse.Namespace) -> None:
-    for path in filter(None, (options.json, options.markdown)):
-        _files.check_writable(path)
+    check_outputs(options)
+    if options.plot and options.errors_only:
+        raise ValueError("--plot needs times, so it does not go with --errors-only")
     try:
         import transformers
 
-        from onepass.bench._models import contest, tables, workloads
+        from onepass.bench._models import chart, contest, tables, workloads
     except ModuleNotFoundError as error:
         raise ValueError(
             f"bench-models needs {error.name}: pip install 'onepass[models]'"
@@ -81,3 +83,6 @@ def _run(options: argparse.Namespace) -> None:
         for path in filter(None, texts):
             with _files.replacing(path) as temporary:
                 temporary.write_text(texts[path] + "\n")
+        if options.plot:
+            with _files.replacing(options.plot) as temporary:
+                chart.draw(results, f"{machine['processor']}, {machine['target']}", temporary)

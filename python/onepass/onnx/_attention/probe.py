@@ -50,7 +50,7 @@ class Prober:
             (batch if isinstance(batch, int) else b, length if isinstance(length, int) else s)
             for b, s in ((3, 7), (2, 2 * reach + 11))
         )
-        found = [self._probe(region, nodes, stored, *each) for each in probes]
+        found: list[dict[str, Any]] = [self._probe(region, nodes, stored, *each) for each in probes]
         if found[0] != found[-1]:
             raise Obstacle(_NOT_PLAIN)
         return found[0]
@@ -59,10 +59,10 @@ class Prober:
         """The nodes to run for the result or for `ends`, in order; and the constants they read."""
         nodes: set[ir.Node] = set()
         stored: dict[ir.Value, Any] = {}
-        pending = list([region.result] if ends is None else ends)
+        pending: list[Any] = list([region.result] if ends is None else ends)
         while pending:
             value = pending.pop()
-            node = value and value.producer()
+            node = None if value is None else value.producer()
             if value in (None, *region.inputs, region.mask, region.bias) or node in nodes:
                 continue
             if (count := count_of(value)) is not None and count <= _MOST_ELEMENTS:
@@ -146,17 +146,17 @@ class Prober:
         if not (is_alike and heads and len(set(widths)) == 1 and widths[0] % heads == 0):
             raise Obstacle(_NOT_PLAIN)
         places = None if bias is None else is_real.nonzero()[1]
-        packed = [each[is_real] for each in rows]
+        q, k, v = (each[is_real] for each in rows)
         exact = expected[is_real].astype(np.float64)
         tolerance = (1e-4 if dtype == ir.DataType.FLOAT else 4e-3) * np.linalg.norm(exact)
         for scale in ((widths[0] // heads) ** -0.5, 1.0):
-            y = attention(*packed, is_real.sum(1), bias, places, num_heads=heads, scale=scale)
+            y = attention(q, k, v, is_real.sum(1), bias, places, num_heads=heads, scale=scale)
             if np.linalg.norm(y - exact) <= tolerance:
                 return {"num_heads": int(heads), "scale": scale}
         raise Obstacle(_NOT_PLAIN)
 
     def _charge(self, elements: float) -> None:
-        self._allowance -= min(elements, _MOST_ELEMENTS)
+        self._allowance -= int(min(elements, _MOST_ELEMENTS))
         if elements > _MOST_ELEMENTS or self._allowance < 0:
             raise Obstacle("it is too large to check")
 

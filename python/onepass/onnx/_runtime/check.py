@@ -99,7 +99,7 @@ class Difference(NamedTuple):
     """The original has no finite number but 0, so that a match proves nothing."""
 
 
-def _difference(expected: Any, found: Any) -> Difference:
+def difference(expected: Any, found: Any) -> Difference:
     ours, theirs = list(_arrays(found)), list(_arrays(expected))
     if (shapes := [list(a.shape) for a in ours]) != (right := [list(a.shape) for a in theirs]):
         return Difference(math.inf, f"has shapes {shapes}, not {right}")
@@ -144,21 +144,37 @@ class Comparison(NamedTuple):
 class NeedsInputs(ValueError):
     def __init__(self, names: Sequence[str], cause: str) -> None:
         super().__init__(
-            f"--check needs real inputs for {', '.join(names)} (--inputs FILE.npz): {cause}"
+            f"the comparison needs real inputs for {', '.join(names)} (--inputs FILE.npz): {cause}"
         )
 
 
-def _masks(changed: Path) -> list[str]:
+def skipped_masks(changed: Path, inputs: Mapping[str, Any]) -> list[Any]:
     """The inputs whose padding the model skips."""
     nodes = storage.load(changed).proto.graph.node
-    return [n.input[0] for n in nodes if any(o.startswith(storage.PREFIX + MASK) for o in n.output)]
+    names = [
+        n.input[0] for n in nodes if any(o.startswith(storage.PREFIX + MASK) for o in n.output)
+    ]
+    return [inputs[name] for name in names if name in inputs]
 
 
-def _without_padding(result: Any, masks: Sequence[Any]) -> Any:
+def without_padding(result: Any, masks: Sequence[Any]) -> Any:
     for mask in masks if isinstance(result, np.ndarray) else ():
         if result.shape[:2] == mask.shape:
             return result[mask != 0]
     return result
+
+
+def first_run(original: Any, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """The inputs, with those that are not `given` made up, and that session's results."""
+    missing = [i for i in original.get_inputs() if i.name not in given]
+    try:
+        inputs = {i.name: _invented(i) for i in missing} | dict(given)
+        with refusals():
+            return inputs, original.run(None, inputs)
+    except RuntimeRefusal as error:
+        if made_up := [i.name for i in missing]:
+            raise NeedsInputs(made_up, f"the original fails on made-up ones: {error}") from error
+        raise ValueError(f"the original model does not run on these inputs: {error}") from error
 
 
 def compare(
@@ -166,25 +182,16 @@ def compare(
 ) -> Comparison:
     """Inputs that are not `given` are made up."""
     before = _session(original, threads)
-    missing = [i for i in before.get_inputs() if i.name not in given]
-    made_up = [i.name for i in missing]
-    try:
-        inputs = {i.name: _invented(i) for i in missing} | dict(given)
-        with refusals():
-            expected = before.run(None, inputs)
-    except RuntimeRefusal as error:
-        if made_up:
-            raise NeedsInputs(made_up, f"the original fails on made-up ones: {error}") from error
-        raise ValueError(f"the original model does not run on these inputs: {error}") from error
+    inputs, expected = first_run(before, given)
+    made_up = [name for name in inputs if name not in given]
     names = [output.name for output in before.get_outputs()]
-
-    masks = [inputs[name] for name in _masks(changed) if name in inputs]
-    expected = [_without_padding(result, masks) for result in expected]
+    masks = skipped_masks(changed, inputs)
+    expected = [without_padding(result, masks) for result in expected]
 
     def distances(session: Any) -> dict[str, Difference]:
         with refusals():
-            found = [_without_padding(result, masks) for result in session.run(None, inputs)]
-        return dict(zip(names, map(_difference, expected, found), strict=True))
+            found = [without_padding(result, masks) for result in session.run(None, inputs)]
+        return dict(zip(names, map(difference, expected, found), strict=True))
 
     noise = distances(_session(original, threads, optimize=False))
     try:
@@ -243,7 +250,7 @@ def run(
     print(f"Size: original {size_in_words(sizes[0])}, {label} {size_in_words(sizes[1])}")
     before, after = map(_in_words, result.times)
     print(f"Median time: original {before}, {label} {after}: {result.ratio:.2f}x")
-    blank = [name for name, difference in result.differences.items() if difference.is_blank]
+    blank = [name for name, each in result.differences.items() if each.is_blank]
     if failed:
         hint = f" The inputs {', '.join(result.made_up)} were made up." if result.made_up else ""
         print(printable(f"Failed: {', '.join(failed)} beyond the tolerance.{hint}"))

@@ -7,12 +7,12 @@ from typing import Any
 
 import onnxruntime
 
-from onepass import _core
+from onepass import _machine
 
 
 def library_path() -> str:
     """The file to pass to `RegisterCustomOpsLibrary`, in any language."""
-    return str(Path(_core.__file__).with_name("libonepass_ort.so"))
+    return str(_machine.onnxruntime_library())
 
 
 def session_options(options: Any = None) -> Any:

@@ -96,7 +96,8 @@ def _skip_padding(model: nn.Module, report: Report) -> None:
     for name, module, structure in layer.find_layers(model):
         is_encoder = not structure.heads.causal and structure.rotary is None
         if is_encoder and not isinstance(module, Fused):
-            set_class(module, fused_class(layer.SkipsPadding.kind, type(module)))
+            stock: Any = type(module)
+            set_class(module, fused_class(layer.SkipsPadding.kind, stock))
             report.fused.append(Entry(name, type(module).__name__, layer.SkipsPadding.does))
         if is_encoder:
             layers.add(module)

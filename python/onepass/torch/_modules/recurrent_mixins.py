@@ -62,7 +62,7 @@ class _Recurrent(Fused):
             return len(weights) > 0 and _can_trace([x, *states, *weights])
         if are_plain(x, *states, *weights):
             return len(weights) > 0 or x.dtype == torch.float32
-        return self._learns(x, states, weights)
+        return bool(self._learns(x, states, weights))
 
     def _learns(self, x: Any, states: Any, weights: Sequence[Tensor]) -> bool:
         if self.quantize or not torch.is_grad_enabled():

@@ -64,7 +64,7 @@ def _norm(
     )
 
 
-def _any_norm(dy: Tensor, dsum: Any, x1: Tensor, x2: Any, parameters: Any, *options: Any) -> Any:
+def _any_norm(dy: Any, dsum: Any, x1: Tensor, x2: Any, parameters: Any, *options: Any) -> Any:
     """The gradients of x1, and of the `parameters`: gamma, beta and bias."""
     row = x1.shape[options[2] :]
     if any(each is not None and each.shape != row for each in parameters):
@@ -88,15 +88,15 @@ def rms_norm(gradients: Any, _: Any, x: Tensor, gamma: Any, *options: Any) -> An
 
 def add_layer_norm(gradients: Any, _: Any, x1: Tensor, x2: Tensor, *rest: Any) -> Any:
     *parameters, epsilon, offset, _ = rest
-    found = _any_norm(*(*gradients, None)[:2], x1, x2, parameters, False, epsilon, -1, offset)
+    dy, dsum = (*gradients, None)[:2]
+    found = _any_norm(dy, dsum, x1, x2, parameters, False, epsilon, -1, offset)
     return found and [found[0], *found]
 
 
 def add_rms_norm(gradients: Any, _: Any, x1: Tensor, x2: Tensor, *rest: Any) -> Any:
     gamma, bias, epsilon, offset, _ = rest
-    found = _any_norm(
-        *(*gradients, None)[:2], x1, x2, (gamma, None, bias), True, epsilon, -1, offset
-    )
+    dy, dsum = (*gradients, None)[:2]
+    found = _any_norm(dy, dsum, x1, x2, (gamma, None, bias), True, epsilon, -1, offset)
     return found and [found[0], found[0], found[1], found[3]]
 
 

@@ -15,7 +15,8 @@ from onepass.torch._ops.autograd import differentiated, learning
 
 def _in_pytorch(layout: rnn_stack.Layout, sizes: Tensor, x: Tensor, *rest: Any) -> Any:
     """One layer by PyTorch's own operator, in float32. `rest` is h0, c0 and the weights."""
-    h0, c0, *weights = (None if each is None else each.float() for each in rest)
+    h0, c0 = (None if state is None else state.float() for state in rest[:2])
+    weights = [weight.float() for weight in rest[2:]]
     gates, outputs = rest[3].shape
     leading = layout.directions, int(sizes[0])
     h0 = x.new_zeros(*leading, outputs, dtype=torch.float32) if h0 is None else h0
@@ -81,7 +82,7 @@ def run(
     for index, directions in enumerate(layout.split(weights)):
         x = functional.dropout(x, dropout) if index and dropout else x
         h0, c0 = (*(part[index] for part in parts), None)[:2]
-        arguments = x, h0, c0, *(weight for direction in directions for weight in direction)
+        arguments: Any = (x, h0, c0, *(weight for each in directions for weight in each))
         is_native = learning(x, *arguments[3:]) or _core.are_plain(x, *arguments[3:])
         x, *final = (_Layer.apply if is_native else _in_pytorch)(one, sizes, *arguments)
         finals.append(final)

@@ -73,7 +73,7 @@ class _Settings(Sealed):
     def __init__(self, read: list[dict[str, Any]], source: Any) -> None:
         vars(self).update(_read=read, _source=source)
 
-    def __getattr__(self, name: str) -> Any:  # type: ignore[override]
+    def __getattr__(self, name: str) -> Any:
         source = self._source
         if isinstance(source, Tensor | nn.Module) or not hasattr(source, "__dict__"):
             raise Unfollowable

@@ -81,7 +81,7 @@ def _attends(seen: Recording, order: Sequence[Use], heads: Heads, rotary: int | 
     return _agree(seen.linears[3].given, y.flatten(2))
 
 
-def _constants(layer: nn.Module, kind: type) -> list[Any]:
+def _constants(layer: nn.Module, kind: Any) -> list[Any]:
     found = (value for module in layer.modules() for value in vars(module).values())
     return list(dict.fromkeys(v for v in found if type(v) is kind and 0 < v < 1 << 31))
 
@@ -167,7 +167,7 @@ def recognize(
             return record(layer, values, names, lambda shape: change(random(shape)))
 
         seen = recorded(lambda x: x)
-        found = seen and _structure(seen, _guesses(layer, seen))
+        found = None if seen is None else _structure(seen, _guesses(layer, seen))
         if seen is None or found is None:
             return None
         # Large values show a cap on the scores, or on the activation.

@@ -1,0 +1,1 @@
+"""`onepass demo`: one model in int8, and the five operators, beside ONNX Runtime."""
