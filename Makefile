@@ -51,7 +51,8 @@ test-cpp: build/release/.tests
 	$(CTEST) build/release
 
 test-python: $(VENV)/.onepass $(VENV)/.group-test
-	ONEPASS_ORT_HEADERS=$(ORT_HEADERS) $(VENV)/bin/python -m pytest --quiet
+	ONEPASS_ORT_HEADERS=$(ORT_HEADERS) $(VENV)/bin/python -m pytest --quiet \
+	  --numprocesses $(JOBS) --maxprocesses 4
 
 CTEST = $(VENV)/bin/ctest --parallel $(JOBS) --output-on-failure --no-tests=error --test-dir
 

@@ -138,7 +138,7 @@ auto quant_on_npu(const at::Tensor& x1, const Optional& x2, const at::Tensor& ga
 /// y alone, or with its mean and variance.
 template <bool kStats, class Op>
 auto run_norm(const Tensors& of, const NormResults<TensorType>& types, const Op& op) {
-  const auto results =
+  auto results =
       of.run([&](const auto& out, const Device& device) { op({out[0], out[1], out[2]}, device); },
              types.y, types.mean, types.variance);
   if constexpr (kStats) {

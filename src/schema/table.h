@@ -151,6 +151,10 @@ union Absent {
   Tensors tensors;
 };
 
+/// The members of a structure of results, which may be a single T itself.
+template <class Results, class T>
+inline constexpr std::size_t kCount = sizeof(Results) / sizeof(T);  // NOLINT(bugprone-sizeof-*)
+
 /// For `kInfer(inputs, options)` and `kRun(inputs, results, options, context)`.
 template <auto kInfer, auto kRun>
 Functions functions_of() {
@@ -163,11 +167,11 @@ Functions functions_of() {
     front_end.read(&in.tensors, &options);
     const auto types = kInfer(in.tensors, options);
     Absent<Results> out;
-    static_assert(sizeof(types) / sizeof(TensorType) == sizeof(Results) / sizeof(Tensor));
+    static_assert(kCount<decltype(types), TensorType> == kCount<Results, Tensor>);
     front_end.provide(Each<const TensorType>(types), Each<Tensor>(out.tensors));
     front_end.run([&](const Context& context) { kRun(in.tensors, out.tensors, options, context); });
   };
-  return {call, &defaults<Inputs>, &defaults<Options>, sizeof(Results) / sizeof(Tensor)};
+  return {call, &defaults<Inputs>, &defaults<Options>, kCount<Results, Tensor>};
 }
 
 /// What an operator computes separately, so that each part can be on another device.

@@ -30,7 +30,8 @@ Values run(const Body& cube, const Body& vector = {}, int cores = 1) {
   for (std::size_t i = 0; i < columns.size(); ++i) columns[i] = static_cast<double>(i);
   const Call call{{Array(DType::kFloat16, {kSide, kSide}, columns)},
                   {{DType::kFloat32, {kSide, kSide}}},
-                  [&](const auto& in, const auto& out, const auto* device) {
+                  [&](const std::vector<ConstTensor>& in, const std::vector<Tensor>& out,
+                      const ascend::Device* device) {
                     if (device->plan_only != nullptr) return;
                     model::launch_mixed(cores, [&] {
                       TPipe pipe;

@@ -40,7 +40,7 @@ void begin(std::int64_t count) {
 }
 
 /// Unwinds a core after another has failed.
-struct Abandoned {};
+struct Abandoned : std::exception {};
 
 /// Each core has a thread, and one runs at a time, until it ends or has to wait. So every run is
 /// the same, and it is the clocks that find what another order would have broken.

@@ -166,7 +166,8 @@ TEST(Rotation, EveryTailLength) {
     if (length % 3 == 0) test_instruction_sets(after_rms_norm(random, dtype, shape));
     if (length % 3 == 1)
       test_instruction_sets(after_layer_norm(random, random.normal(dtype, shape), true));
-    if (length % 3 == 2) test_instruction_sets(after_activation(random, dtype, shape, length % 4));
+    if (length % 3 == 2)
+      test_instruction_sets(after_activation(random, dtype, shape, static_cast<int>(length % 4)));
   }
 }
 
