@@ -217,9 +217,10 @@ Call dynamic_rnn(Arguments& a) {
 
 QuantizedLinearWeights linear_weights(Arguments& a, std::int64_t outputs, std::int64_t inputs) {
   const bool int8 = a.flag();
-  return {int8 ? a.tensor({DType::kInt8, {outputs, inputs}}) : a.floats({outputs, inputs}),
-          a.maybe({outputs}), int8 ? a.tensor({DType::kFloat32, {outputs}}) : Tensor(),
-          a.maybe({inputs}), a.flag()};
+  return {
+      int8 ? ConstTensor(a.tensor({DType::kInt8, {outputs, inputs}})) : a.floats({outputs, inputs}),
+      a.maybe({outputs}), int8 ? a.tensor({DType::kFloat32, {outputs}}) : Tensor(),
+      a.maybe({inputs}), a.flag()};
 }
 
 QuantizedLinearInputs linear_inputs(Arguments& a, const Shape& shape, std::int64_t outputs) {

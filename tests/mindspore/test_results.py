@@ -73,6 +73,7 @@ def every_option(library, x, a, b, c):
         quantize(x, x, a, smooth_scale1=b, smooth_scale2=c),
         quantize(x, None, a, smooth_scale2=c, output_mask=[False, True, False, True]),
         quantize(x, x, a, output_mask=(True, False, False, False), epsilon=0.5, min_scale=0.02),
+        quantize(x, x, a, output_mask=(True, False, False, False), rotate=True),
         quantize(x, x, a, output_mask=(), gamma_offset=1.0, dst_type="int4"),
         quantize(x, x, a, dst_type=34),
         quantize(x, x, a, dst_type="float8_e4m3fn"),

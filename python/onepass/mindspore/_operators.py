@@ -107,6 +107,7 @@ def add_rms_norm_dynamic_quant(
     output_mask: Sequence[bool] | None = None,
     dst_type: str | int = "int8",
     min_scale: float = 0.0,
+    rotate: bool = False,
 ) -> Any:
     """`onepass.add_rms_norm_dynamic_quant` on MindSpore tensors.
 
@@ -114,7 +115,7 @@ def add_rms_norm_dynamic_quant(
     None for outputs that are off. In a graph it is a plain tuple, with empty tensors for them.
     """
     inputs = (x1, x2, gamma, smooth_scale1, smooth_scale2, beta)
-    options = (epsilon, gamma_offset, output_mask, dst_type, min_scale)
+    options = (epsilon, gamma_offset, output_mask, dst_type, min_scale, rotate)
     results = _run("add_rms_norm_dynamic_quant", inputs, options)
     # A graph hands a named tuple, or a None that it returns, to the Python interpreter. MindSpore
     # then fails on the graph's custom operators.

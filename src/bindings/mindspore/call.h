@@ -27,6 +27,7 @@ class Call {
   /// The next input, which is absent if its bit is not set.
   ConstTensor input(std::string_view name);
 
+  bool has_number() const { return options_read_ < option_count_; }
   /// The next option.
   double number(std::string_view name);
   /// The next option, which must be a whole number from `least` to `most`.

@@ -55,19 +55,20 @@ struct OptionReader {
   }
 };
 
-/// An entry point's list of numbers is fixed, so it has only the operator's first `count`
-/// parameters. The others keep their defaults.
+/// A call gives the operator's first `count` parameters, which are those that the entry point was
+/// released with. Later options keep their defaults where its numbers have run out.
 class TableCall final : public table::FrontEnd {
  public:
   TableCall(const table::Operator& op, std::size_t count, const Parameters& parameters)
-      : op_(op), taken_(op.parameters.data(), count), call_(op.name, parameters) {}
+      : op_(op), count_(count), call_(op.name, parameters) {}
 
   void read(void* inputs, void* options) override {
-    for (const table::Parameter& parameter : taken_) {
+    for (const table::Parameter& parameter : std::span(op_.parameters).first(count_)) {
       if (parameter.is_input()) parameter.input_in(inputs) = call_.input(parameter.name);
     }
-    for (const table::Parameter& parameter : taken_) {
-      if (parameter.is_input()) continue;
+    for (std::size_t index = 0; index < op_.parameters.size(); ++index) {
+      const table::Parameter& parameter = op_.parameters[index];
+      if (parameter.is_input() || (index >= count_ && !call_.has_number())) continue;
       parameter.visit(options, OptionReader{call_, op_, parameter.name, result_type_});
     }
   }
@@ -86,7 +87,7 @@ class TableCall final : public table::FrontEnd {
 
  private:
   const table::Operator& op_;
-  std::span<const table::Parameter> taken_;
+  std::size_t count_;
   Call call_;
   DType* result_type_ = nullptr;
 };
@@ -113,7 +114,7 @@ int enter(std::string_view name, std::size_t count, const Parameters& parameters
     return enter(op, taken, {count, data, ranks, shapes, dtypes});                       \
   }
 
-// Each has its symbol, its operator, and how many of its parameters it takes.
+// Each has its symbol, its operator, and how many of its parameters a call must give.
 ONEPASS_ENTRY_POINT(OnepassLayerNorm, "layer_norm", 8)
 ONEPASS_ENTRY_POINT(OnepassGroupNorm, "group_norm", 9)
 ONEPASS_ENTRY_POINT(OnepassBiasGateGelu, "bias_gate_gelu", 2)
