@@ -48,9 +48,11 @@ HWY_INLINE void convert_tile(const Operand from, const Operand to, Extent extent
   // The hardware does not foresee short rows that lie far apart.
   constexpr std::int64_t kRowsAhead = 8;
   const Operand far = std::abs(from.stride) > std::abs(to.stride) ? from : to;
-  const std::int64_t bytes = std::min<std::int64_t>(extent.columns * size_in<Mixed>(far.dtype), 512);
+  const std::int64_t bytes =
+      std::min<std::int64_t>(extent.columns * size_in<Mixed>(far.dtype), 512);
   sweep_tile(extent, [&](std::int64_t row, auto positions) ONEPASS_LAMBDA {
-    for (std::int64_t line = 0; row + kRowsAhead < extent.rows && line < bytes; line += kCacheLine) {
+    for (std::int64_t line = 0; row + kRowsAhead < extent.rows && line < bytes;
+         line += kCacheLine) {
       __builtin_prefetch(far.row(row + kRowsAhead).data + line);
     }
     sweep(positions, [&](auto at) ONEPASS_LAMBDA {
