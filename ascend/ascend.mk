@@ -3,7 +3,7 @@
 ASCEND_BUILD ?= build/release
 ASCEND_SOURCES := $(shell find ascend tests/ascend -name '*.cc')
 TORCH_DIR = $(shell $(VENV)/bin/python -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')
-TORCH_NPU := torch-npu==2.14.0
+TORCH_NPU := torch-npu==2.14.0 torch==2.14.0
 
 .PHONY: test-ascend test-ascend-torch test-ascend-acl test-ascend-headers lint-ascend
 
@@ -17,12 +17,12 @@ test-ascend-torch: $(ASCEND_BUILD)/.torch ## the PyTorch extension, on the same 
 	ONEPASS_NPU_MODEL=$(abspath $(ASCEND_BUILD))/tests/ascend/libonepass_ascend_torch_on_model.so \
 	  $(VENV)/bin/python -m pytest --quiet tests/ascend/torch
 
-test-ascend-acl: build/acl/include $(VENV)/.group-test ## compile the code for a device against torch_npu's headers
-	$(CXX) -std=c++20 -Wall -Wextra -Wshadow -Werror -Iinclude -Isrc -Iascend -isystem $< \
-	  -isystem $(TORCH_DIR)/include -c ascend/torch/operators.cc -o build/acl/operators.o
+test-ascend-acl: build/acl/headers ## compile the code for a device against torch_npu's headers
+	$(CXX) -std=c++20 -Wall -Wextra -Wshadow -Werror -Iinclude -Isrc -Iascend -isystem $</torch_npu/include \
+	  -isystem $</torch/include -c ascend/torch/operators.cc -o build/acl/operators.o
 	for name in calls compare; do \
-	  $(CXX) -std=c++20 -Wall -Wextra -Wshadow -Werror -Iinclude -Iascend -Itests/cpp -isystem $< \
-	    -c tests/ascend/$$name.cc -o build/acl/$$name.o || exit 1; \
+	  $(CXX) -std=c++20 -Wall -Wextra -Wshadow -Werror -Iinclude -Iascend -Itests/cpp \
+	    -isystem $</torch_npu/include -c tests/ascend/$$name.cc -o build/acl/$$name.o || exit 1; \
 	done
 
 test-ascend-headers: ## type-check the kernels against Huawei's headers, in ASC_DEVKIT and ASC_TOOLS
@@ -36,10 +36,10 @@ $(ASCEND_BUILD)/.torch: $(ASCEND_BUILD)/.tests $(VENV)/.group-test
 	$(VENV)/bin/cmake -S . -B $(ASCEND_BUILD) -DONEPASS_TORCH_DIR=$(TORCH_DIR)
 	touch $@
 
-# torch-npu's wheel carries the headers. It is unpacked, never installed.
-build/acl/include: | $(VENV)/.created
+# The wheels of torch-npu and of its own PyTorch carry the headers. They are never installed.
+build/acl/headers: | $(VENV)/.created
 	$(VENV)/bin/python -m pip download --quiet --disable-pip-version-check --no-deps \
 	  --only-binary :all: --dest build/acl/wheel $(TORCH_NPU)
-	$(VENV)/bin/python -m zipfile --extract build/acl/wheel/*.whl build/acl/wheel
-	mv build/acl/wheel/torch_npu/include $@
+	unzip -qo 'build/acl/wheel/*.whl' '*/include/*' -d build/acl/wheel/headers
+	mv build/acl/wheel/headers $@
 	rm -r build/acl/wheel
