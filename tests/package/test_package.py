@@ -70,7 +70,7 @@ def test_a_new_environment_quantizes_and_runs_a_model(way, tmp_path):
 
 
 def test_the_wheel_needs_only_the_system(full):
-    assert "manylinux" in built("*.whl").name
+    assert "-cp310-abi3-manylinux" in built("*.whl").name
     libraries = list((full.folder / "env").glob("lib/*/site-packages/onepass/*.so"))
     assert len(libraries) >= 2
     for library in libraries:

@@ -173,9 +173,8 @@ QuantType Call::quant_type(std::string_view name, nb::handle object) const {
 nb::handle Call::given_output(std::size_t index) const {
   if (!is_sequence(out_)) return index == 0 ? out_ : nb::handle(Py_None);
   const auto position = static_cast<Py_ssize_t>(index);
-  return position < PySequence_Fast_GET_SIZE(out_.ptr())
-             ? PySequence_Fast_GET_ITEM(out_.ptr(), position)
-             : Py_None;
+  if (position >= Py_SIZE(out_.ptr())) return Py_None;
+  return (PyTuple_Check(out_.ptr()) != 0 ? PyTuple_GetItem : PyList_GetItem)(out_.ptr(), position);
 }
 
 Tensor Call::output(std::string_view name, const TensorType& type, const Strides& strides) {
@@ -240,11 +239,9 @@ nb::object Call::run(FunctionRef<const Context&> op) {
 
 nb::object Call::results() {
   if (result_count_ == 1) return std::move(results_[0]);
-  nb::object tuple = checked(PyTuple_New(static_cast<Py_ssize_t>(result_count_)));
-  for (std::size_t index = 0; index < result_count_; ++index) {
-    PyTuple_SET_ITEM(tuple.ptr(), static_cast<Py_ssize_t>(index), results_[index].release().ptr());
-  }
-  return tuple;
+  nb::tuple_builder tuple(result_count_);
+  for (std::size_t index = 0; index < result_count_; ++index) tuple.put(std::move(results_[index]));
+  return tuple.commit();
 }
 
 }  // namespace onepass::python

@@ -29,9 +29,11 @@ nb::object call_or_redispatch(std::string_view op, Arguments arguments,
     if (redispatching || !dispatcher.is_valid()) throw;
   }
   const nb::object registered = dispatcher(nb::str(op.data(), op.size()));
+  nb::tuple_builder builder(arguments.size());
+  for (PyObject* argument : arguments) builder.put(nb::handle(argument));
+  const nb::tuple packed = builder.commit();
   redispatching = true;
-  PyObject* result =
-      PyObject_Vectorcall(registered.ptr(), arguments.data(), arguments.size(), nullptr);
+  PyObject* result = PyObject_CallObject(registered.ptr(), packed.ptr());
   redispatching = false;
   return checked(result);
 }

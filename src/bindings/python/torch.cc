@@ -89,7 +89,7 @@ bool describe(nb::handle tensor, DLTensor& description) {
 }
 
 std::int64_t ask(nb::handle object, nb::handle method) {
-  return nb::cast<std::int64_t>(checked(PyObject_CallMethodNoArgs(object.ptr(), method.ptr())));
+  return nb::cast<std::int64_t>(object.attr(method)());
 }
 
 /// Offloading frees or shrinks a storage, and leaves its tensors their shapes.
@@ -108,8 +108,7 @@ void check_storage(nb::handle tensor, const Tensor& view) {
   Passed& entry = table[reinterpret_cast<std::uintptr_t>(tensor.ptr()) % table.size()];
   if (entry == seen) return;
   const std::int64_t needed = (ask(tensor, api->storage_offset) + last + 1) * size_of(view.dtype);
-  const nb::object storage =
-      checked(PyObject_CallMethodNoArgs(tensor.ptr(), api->untyped_storage.ptr()));
+  const nb::object storage = tensor.attr(api->untyped_storage)();
   const std::int64_t held = view.data == nullptr ? 0 : ask(storage, api->nbytes);
   if (held < needed) {
     fail(Error::Kind::kValue, "must have its memory, got a tensor of shape ", view.shape,
@@ -135,8 +134,7 @@ bool is_tensor(nb::handle object) {
 
 Array view(nb::handle tensor, Access access) {
   check_plain(tensor);
-  if (!is_true(PyObject_CallMethodNoArgs(tensor.ptr(), api->is_neg.ptr())))
-    return memory_of(tensor);
+  if (!nb::cast<bool>(tensor.attr(api->is_neg)())) return memory_of(tensor);
   if (access == Access::kWrite) fail(Error::Kind::kValue, "must not be a lazily negated view");
   return memory_of(tensor.attr("resolve_neg")());
 }
@@ -171,7 +169,7 @@ DType plain_float_type(nb::handle tensor) {
 }
 
 std::int64_t version_of(nb::handle tensor) {
-  if (is_true(PyObject_CallMethodNoArgs(tensor.ptr(), api->is_inference.ptr()))) return 0;
+  if (nb::cast<bool>(tensor.attr(api->is_inference)())) return 0;
   return nb::cast<std::int64_t>(nb::getattr(tensor, api->version));
 }
 
