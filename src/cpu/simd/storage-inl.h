@@ -125,6 +125,9 @@ HWY_INLINE void store(Tail at, const Operand& operand, Floats all, bool /*stream
 }
 template <class Format>
 HWY_INLINE void store(Short at, const Operand& operand, Floats all, bool /*stream*/) {
+  // Shorts go down a tile's columns, an order that the hardware's prefetchers do not follow.
+  __builtin_prefetch(operand.data + operand.ahead + at.index * size_in<Format>(operand.dtype), 1,
+                     2);
   store_vector<Format>(at, operand, part<0>(all));
 }
 
