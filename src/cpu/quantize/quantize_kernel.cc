@@ -75,6 +75,7 @@ void quantize(const QuantOperands& operands, Extent extent, RowStates states) {
                           option_if(operands.y.present(), kStoredY);
   constexpr Options kPlain = kSmooth1 | kStream;
   specialize_quantizer<Variant<0, kPlain>, Variant<kAdd | kGamma, kPlain | kSum>,
+                       Variant<kAdd | kGamma | kOtherQuantized, kPlain | kSum>,
                        Variant<kGamma, ~(kOtherQuantized | kGamma | kMove)>>(
       operands, Phase::kWrite, options,
       [&](auto spec) ONEPASS_LAMBDA { quantize_rows(spec, operands, extent, states); });
