@@ -25,12 +25,19 @@ struct Rows {
   Extent extent;
 };
 
-template <bool kCentered, bool kWrites, bool kSums>
+/// Rows of up to so many whole vectors have loops of their own, which the compiler unrolls.
+constexpr int kMostUnrolled = 8;
+
+/// kVectors is the number of whole vectors in a row, or 0 for any.
+template <bool kCentered, bool kWrites, bool kSums, int kVectors = 0>
 HWY_NOINLINE void write_and_sum(const Rows& shared, RowStates states, TileSums& tile) {
   const Rows rows = shared;  // A copy, which no store can change.
   const std::int64_t columns = rows.extent.columns;
-  const std::int64_t wholes = columns - columns % chunk();
-  const std::int64_t vectors = columns - columns % lanes();
+  const std::int64_t vectors = kVectors > 0 ? kVectors * lanes() : columns - columns % lanes();
+  // The unrolling pragmas want loop conditions without calls.
+  const std::int64_t chunk_bytes = 4 * chunk();
+  const std::int64_t step = lanes();
+  const std::int64_t wholes = vectors - vectors % chunk();
   for (std::int64_t row = 0; row < rows.extent.rows; ++row) {
     const std::byte* const x = rows.x.row(row).data;
     const std::byte* const gamma = rows.gamma.row(row).data;
@@ -59,7 +66,8 @@ HWY_NOINLINE void write_and_sum(const Rows& shared, RowStates states, TileSums& 
       Floats squares = splat(0);
       sweep(positions, [&](Whole at) ONEPASS_LAMBDA {
         if constexpr (kSums) {
-          for (std::int64_t line = 0; line < 4 * chunk(); line += kCacheLine) {
+#pragma GCC unroll 4
+          for (std::int64_t line = 0; line < chunk_bytes; line += kCacheLine) {
             __builtin_prefetch(next + 4 * at.index + kAhead + line);
           }
           const Floats d =
@@ -79,12 +87,19 @@ HWY_NOINLINE void write_and_sum(const Rows& shared, RowStates states, TileSums& 
       total_squares = hn::Add(total_squares, hn::Mul(d, d));
     };
     const Vector pivots = hn::Set(F32(), pivot);
-    for (std::int64_t index = wholes; index < vectors; index += lanes()) {
+    const auto prefetch = [&](std::int64_t index) ONEPASS_LAMBDA {
+      if constexpr (kSums) __builtin_prefetch(next + 4 * index + kAhead);
+      if constexpr (kWrites) __builtin_prefetch(y + 4 * index + kAhead, 1);
+    };
+#pragma GCC unroll 3
+    for (std::int64_t index = wholes; index < vectors; index += step) {
+      prefetch(index);
       if constexpr (kSums) take(hn::Sub(one(next + 4 * index), pivots));
       if constexpr (kWrites) put(part<0>(result(index, one)), y + 4 * index, false);
     }
     if (vectors < columns) {
       const std::int64_t count = columns - vectors;
+      prefetch(vectors);
       if constexpr (kSums) {
         take(hn::IfThenElseZero(first_lanes(F32(), count),
                                 hn::Sub(load_floats(next + 4 * vectors, count), pivots)));
@@ -96,6 +111,16 @@ HWY_NOINLINE void write_and_sum(const Rows& shared, RowStates states, TileSums& 
       tile.squares.add(row, Wholes{0, 0}, total_squares);
     }
   }
+}
+
+template <bool kCentered, int kVectors = kMostUnrolled>
+HWY_INLINE void overlap(const Rows& rows, RowStates states, TileSums& tile) {
+  if constexpr (kVectors > 0) {
+    if (rows.extent.columns / lanes() != kVectors) {
+      return overlap<kCentered, kVectors - 1>(rows, states, tile);
+    }
+  }
+  write_and_sum<kCentered, true, true, kVectors>(rows, states, tile);
 }
 
 HWY_INLINE void choose_pivots(const Operand& x, Extent extent, RowTotals<Sum>& pivots) {
@@ -127,8 +152,9 @@ template <bool kCentered>
 HWY_INLINE void normalize_as(const NormOperands& all, double epsilon, Extent extent) {
   const std::int64_t columns = extent.columns;
   // Two batches of rows, and the results of one, stay in the first cache.
-  const std::int64_t batch =
-      std::clamp<std::int64_t>(cache_sizes().l1 / 16 / columns, 1, kMaxTileRows);
+  std::int64_t batch = std::clamp<std::int64_t>(cache_sizes().l1 / 16 / columns, 1, kMaxTileRows);
+  // Their sums are reduced a vector of rows at a time.
+  if (batch > lanes()) batch -= batch % lanes();
   // Only the general kernel streams rows that start inside a cache line.
   const bool serves = columns >= lanes() && !(all.y.stream && shifts_rows(all.y, extent));
   Operand y = all.y;
@@ -155,7 +181,7 @@ HWY_INLINE void normalize_as(const NormOperands& all, double epsilon, Extent ext
     } else if (first + 2 * batch <= extent.rows) {
       const Rows both = rows_at(first, first + batch, batch);
       if (kCentered) choose_pivots(both.next, both.extent, tile.pivots);
-      write_and_sum<kCentered, true, true>(both, states, tile);
+      overlap<kCentered>(both, states, tile);
       is_summed = true;
     } else {
       write_and_sum<kCentered, true, false>(rows, states, tile);

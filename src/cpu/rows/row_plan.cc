@@ -77,10 +77,12 @@ RowPlan plan_rows(const RowGrid& grid, RowCost cost, const Context& context) {
   const auto moved = static_cast<double>(grid.input_bytes() + grid.output_bytes());
   const bool waits =
       cost.reduces && plan.streams && !grid.copies() && cost.per_element < kPerByte * moved;
-  const std::int64_t best = cost.overlaps && !grid.copies() ? kMaxTileRows
-                            : waits                         ? ceil_div(fitting, 4)
-                                                            : fitting;
-  const std::int64_t most = std::max<std::int64_t>(std::min({best, kMaxTileRows, grid.run()}), 1);
+  std::int64_t best = std::min(waits ? ceil_div(fitting, 4) : fitting, kMaxTileRows);
+  // Such a kernel keeps its own states, and overlaps all but a tile's first and last rows.
+  if (cost.overlaps && !grid.copies() && grid.columns() > 0) {
+    best = std::max(kMaxTileRows, static_cast<std::int64_t>(kPerPiece / per_row));
+  }
+  const std::int64_t most = std::max<std::int64_t>(std::min(best, grid.run()), 1);
   const std::int64_t tiles_per_task = ceil_div(share, most);
   plan.tile.rows = ceil_div(share, tiles_per_task);
   const auto wanted =
