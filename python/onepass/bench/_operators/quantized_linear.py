@@ -79,7 +79,7 @@ BENCHMARKS = [
         "QuantizedLinear",
         _problem,
         [(rows, *weight) for weight in ((1536, 576), (4096, 4096)) for rows in (32, 1, 512)],
-        {"int8": 1},
+        {"int8": 1.4},
     )
 ]
 
