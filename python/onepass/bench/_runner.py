@@ -1,6 +1,7 @@
 """Checks and times one case."""
 
 import importlib
+import itertools
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -43,7 +44,7 @@ class Result:
     target: float
     ours: float
     floor: float | None
-    """The roofline's time. This name and `target`, for the goal, are keys of the JSON file."""
+    """The roofline's best time. This name and `target` are keys of the JSON file."""
     peers: dict[str, float]
     best_peer: str
     ratio: float
@@ -76,29 +77,44 @@ def _fastest(calls: Iterable[Call], duration: float) -> Call | None:
     return forms[min(forms, key=lambda name: min(times[name]))]
 
 
-def _rooflines(setting: Setting) -> Iterator[Call]:
-    """Loops that move the same bytes, through the cache and past it, or do the same products."""
+def _rooflines(setting: Setting, duration: float) -> Iterator[Call]:
+    """Loops that move the same bytes in several ways, or do the same products."""
+    counts, either = {1, setting.threads}, (False, True)
     if products := setting.problem.products:
-        weights = _core.Roofline(products.weight_bytes, [1], [])
-        for threads in {1, setting.threads}:
+        run = 16  # The loop takes so many bytes at a time for each that it is told of.
+        weights = [
+            _core.Roofline(products.weight_bytes // (run * streams), [run] * streams, [])
+            for streams in (1, 4)
+        ]
+        for threads in counts:
+            reads = (
+                partial(loop.run, threads, False, prefetch, products.passes)
+                for loop, prefetch in itertools.product(weights, either)
+            )
             limits = (
                 partial(_core.spend_multiply_adds, threads, products.multiply_adds, products.int8),
-                partial(weights.run, threads, False, products.passes),
+                _fastest(reads, duration),
             )
-            yield max(limits, key=lambda call: _timing.seconds_per_call(call, 0.01))
+            yield max(filter(None, limits), key=lambda call: _timing.seconds_per_call(call, 0.01))
         return
     arrays = (setting.problem.inputs.values(), setting.outputs)
     elements = max(array.size for array in setting.outputs)
     roofline = _core.Roofline(
         elements, *([a.nbytes // elements for a in group] for group in arrays)
     )
-    for threads in {1, setting.threads}:
-        for stream in (False, True):
-            yield partial(roofline.run, threads, stream, 1)
+    for threads, stream, prefetch in itertools.product(counts, either, either):
+        yield partial(roofline.run, threads, stream, prefetch, 1)
+
+
+def _bound(setting: Setting, duration: float, roofline: float, ours: float) -> float | None:
+    """A loop slower than the kernel bounds nothing. If it was disturbed, more tries mend that."""
+    retries = (call for _ in range(3) for call in _rooflines(setting, duration))
+    times = itertools.chain([roofline], (_timing.seconds_per_call(c, duration) for c in retries))
+    return next((time for time in times if time <= ours), None)
 
 
 def _contenders(setting: Setting, method: Method) -> dict[str, Call]:
-    forms = {} if method.any_shape else {"roofline": list(_rooflines(setting))}
+    forms = {} if method.any_shape else {"roofline": list(_rooflines(setting, method.duration))}
     for name in method.peers:
         forms[name] = list(PEERS[name].forms(setting))
         for call in forms[name]:
@@ -151,6 +167,9 @@ def _measure(
             raise AssertionError(f"{' and '.join(method.peers)} cannot run it: add a peer")
         times = _timing.interleave(calls, method.rounds, method.duration, rivals)
         medians = {name: statistics.median(samples) for name, samples in times.items()}
+        floor = None
+        if "roofline" in times:
+            floor = _bound(setting, method.duration, min(times["roofline"]), medians["ours"])
         peers = {name: medians[name] for name in rivals}
         best = min(peers, key=peers.__getitem__)
         comparisons, ours_in_cpp = {best: _compare(times, best)}, None
@@ -168,7 +187,7 @@ def _measure(
             threads,
             benchmark.goals[dtype],
             medians["ours"],
-            medians.get("roofline"),
+            floor,
             peers,
             best,
             ratio,

@@ -25,12 +25,12 @@ class Roofline {
   Roofline(const Roofline&) = delete;
   Roofline& operator=(const Roofline&) = delete;
 
-  void run(int threads, bool stream, std::int64_t repeats) const {
+  void run(int threads, bool stream, bool prefetch, std::int64_t repeats) const {
     const OpenMpExecutor executor(threads);
     run_tasks({.executor = &executor}, threads, [&](int task) {
       for (std::int64_t repeat = 0; repeat < repeats; ++repeat) {
         cpu::move_bytes(inputs_, outputs_, steps_ * task / threads, steps_ * (task + 1) / threads,
-                        stream);
+                        {stream, prefetch});
       }
     });
   }

@@ -14,9 +14,14 @@ struct Traffic {
   std::int64_t lines;
 };
 
-/// Reads the inputs and overwrites the outputs over the steps [first, last). With `stream`, outputs
-/// must start on a cache line.
+/// How the loop treats the caches. Which is fastest depends on the CPU and on the size.
+struct Caching {
+  bool stream;  ///< Outputs, which must start on a cache line, are written past the caches.
+  bool prefetch;
+};
+
+/// Reads the inputs and overwrites the outputs over the steps [first, last).
 void move_bytes(std::span<const Traffic> inputs, std::span<const Traffic> outputs,
-                std::int64_t first, std::int64_t last, bool stream);
+                std::int64_t first, std::int64_t last, Caching caching);
 
 }  // namespace onepass::cpu
