@@ -91,7 +91,7 @@ def _rooflines(setting: Setting, duration: float) -> Iterator[Call]:
                 partial(loop.run, threads, False, prefetch, products.passes)
                 for loop, prefetch in itertools.product(weights, either)
             )
-            limits = (
+            limits: tuple[Call, Call | None] = (
                 partial(_core.spend_multiply_adds, threads, products.multiply_adds, products.int8),
                 _fastest(reads, duration),
             )
