@@ -11,9 +11,10 @@ onepass_find_headers(dlpack
   SHA256 59412115c20b6860f3a28516703fc93372b406009c940aaa59b29a1f001ec835)
 
 # One module serves every Python through the stable ABI. The rest of nanobind is a package of its own.
+# Its name becomes a macro, where clang-tidy would take a hyphen for a subtraction.
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 nanobind_add_module(_core NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS NB_DOMAIN onepass
-                    BACKEND_MODULE nanobind_backend ${sources})
+                    BACKEND_MODULE nanobind_backend BACKEND_PYPI nanobind_backend ${sources})
 target_include_directories(_core PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_compile_options(_core PRIVATE ${ONEPASS_WARNINGS})
 target_compile_definitions(_core PRIVATE ONEPASS_VERSION="${PROJECT_VERSION}")
