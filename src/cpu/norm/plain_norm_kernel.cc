@@ -166,6 +166,11 @@ HWY_INLINE void normalize_as(const NormOperands& all, double epsilon, Extent ext
     return Rows{all.x.x1.row(first), all.affine.gamma.row(first), all.affine.beta.row(first),
                 y.row(first),        all.x.x1.row(next),          {count, columns}};
   };
+  // The general kernel prefetches for its next call, and the next tile is too far off for that.
+  const auto with_next_batch = [&](Operand operand) {
+    if (operand.ahead != 0) operand.ahead = batch * operand.stride;
+    return operand;
+  };
   bool is_summed = false;
   for (std::int64_t first = 0; first < extent.rows; first += batch) {
     const Rows rows = rows_at(first, first, std::min(batch, extent.rows - first));
@@ -175,9 +180,9 @@ HWY_INLINE void normalize_as(const NormOperands& all, double epsilon, Extent ext
     }
     is_summed = false;
     if (!serves || !finalize(tile, kCentered, epsilon, rows.extent, states)) {
-      const SumOperands x{rows.x, {}, {}, {}};
+      const SumOperands x{with_next_batch(rows.x), {}, {}, {}};
       finalize_norms(x, kCentered, epsilon, rows.extent, states);
-      normalize({x, {rows.gamma, rows.beta, 0}, rows.y}, rows.extent, states);
+      normalize({x, {rows.gamma, rows.beta, 0}, with_next_batch(rows.y)}, rows.extent, states);
     } else if (first + 2 * batch <= extent.rows) {
       const Rows both = rows_at(first, first + batch, batch);
       if (kCentered) choose_pivots(both.next, both.extent, tile.pivots);
