@@ -9,9 +9,11 @@ namespace onepass {
 
 /// What planning needs to know of an operator.
 struct RowCost {
-  double per_element;     ///< rough nanoseconds on one core
-  bool reduces;           ///< a row is measured before it is written
-  bool overlaps = false;  ///< whether it writes some rows of a tile while it measures others
+  double per_element;  ///< rough nanoseconds on one core
+  bool reduces;        ///< a row is measured before it is written
+  /// Whether it writes some rows of a tile while it measures others. Its tiles may then exceed
+  /// kMaxTileRows, so it must keep row states of its own.
+  bool overlaps = false;
 };
 
 struct RowPlan {
