@@ -135,17 +135,44 @@ HWY_INLINE void choose_pivots(const Operand& x, Extent extent, RowTotals<Sum>& p
   divide_pivots({extent.rows, chunk()}, pivots);
 }
 
-/// Returns whether all rows are ordinary, and near enough to their pivots.
-HWY_INLINE bool finalize(TileSums& tile, bool centered, double epsilon, Extent extent,
+/// Gives the incomplete rows to the general kernel, one at a time. Returns false if one of them is
+/// so extreme that the general kernel must write it too.
+HWY_NOINLINE bool complete_rows(const Rows& rows, bool centered, double epsilon, RowStates states) {
+  RowStates::Storage storage;
+  const RowStates alone(storage);
+  for (std::int64_t first = 0; first < rows.extent.rows; first += lanes()) {
+    auto open =
+        hn::And(hn::Eq(hn::Load(F32(), &states.at(RowStates::kComplete, first)), hn::Zero(F32())),
+                rows_from(first, rows.extent.rows));
+    for (; !hn::AllFalse(F32(), open); open = hn::AndNot(hn::SetOnlyFirst(open), open)) {
+      const auto row = first + static_cast<std::int64_t>(hn::FindKnownFirstTrue(F32(), open));
+      finalize_norms({rows.x.row(row), {}, {}, {}}, centered, epsilon, {1, rows.extent.columns},
+                     alone);
+      if (alone.norm(0).prescale != 1) return false;
+      for (const int field : {RowStates::kMean, RowStates::kGain, RowStates::kShift}) {
+        states.at(field, row) = alone.at(field, 0);
+      }
+    }
+  }
+  return true;
+}
+
+/// Fills in the states, and returns true, unless many rows are extreme or far from their pivots. In
+/// narrow rows, a few are far by chance.
+HWY_INLINE bool finalize(TileSums& tile, bool centered, double epsilon, const Rows& rows,
                          RowStates states) {
+  const Extent extent = rows.extent;
   tile.squares.reduce(extent.rows);
   if (centered) tile.sums.reduce(extent.rows);
-  bool is_done = !centered || !move_far_pivots(extent, tile);
-  for (std::int64_t row = 0; is_done && row < extent.rows; row += lanes()) {
-    is_done = all_rows(finalize_rows(tile, centered, epsilon, extent.columns, row, states), row,
-                       extent.rows);
+  std::int64_t open = 0;
+  for (std::int64_t row = 0; row < extent.rows; row += lanes()) {
+    auto done = finalize_rows(tile, centered, epsilon, extent.columns, row, states);
+    if (centered) done = hn::AndNot(far_pivots(tile, extent.columns, row), done);
+    set_complete(states, row, done);
+    open += static_cast<std::int64_t>(
+        hn::CountTrue(F32(), hn::AndNot(done, rows_from(row, extent.rows))));
   }
-  return is_done;
+  return open == 0 || (open <= extent.rows / 8 && complete_rows(rows, centered, epsilon, states));
 }
 
 template <bool kCentered>
@@ -179,7 +206,7 @@ HWY_INLINE void normalize_as(const NormOperands& all, double epsilon, Extent ext
       write_and_sum<kCentered, false, true>(rows, states, tile);
     }
     is_summed = false;
-    if (!serves || !finalize(tile, kCentered, epsilon, rows.extent, states)) {
+    if (!serves || !finalize(tile, kCentered, epsilon, rows, states)) {
       const SumOperands x{with_next_batch(rows.x), {}, {}, {}};
       finalize_norms(x, kCentered, epsilon, rows.extent, states);
       normalize({x, {rows.gamma, rows.beta, 0}, with_next_batch(rows.y)}, rows.extent, states);

@@ -32,15 +32,23 @@ HWY_INLINE void divide_pivots(Extent extent, RowTotals<Sum>& pivots) {
   }
 }
 
-/// Moves the pivots that lie over a standard deviation from their mean, and says if there were any.
+/// Of the vector of rows from `first` on, those whose pivot lies over a standard deviation from
+/// their mean.
+HWY_INLINE hn::Mask<F32> far_pivots(const TileSums& tile, std::int64_t columns,
+                                    std::int64_t first) {
+  const Vector sum = tile.sums.from(first);
+  const Vector share = hn::Set(F32(), 1 / static_cast<float>(columns));
+  const Vector cancelled = hn::Mul(sum, hn::Mul(sum, share));
+  return hn::Gt(hn::Add(cancelled, cancelled), tile.squares.from(first));
+}
+
+/// Moves such pivots to their means, and says if there were any.
 inline HWY_NOINLINE bool move_far_pivots(Extent extent, TileSums& tile) {
   const Vector share = hn::Set(F32(), 1 / static_cast<float>(extent.columns));
   bool moved = false;
   for (std::int64_t row = 0; row < extent.rows; row += lanes()) {
     const Vector distance = hn::Mul(tile.sums.from(row), share);
-    const Vector cancelled = hn::Mul(tile.sums.from(row), distance);
-    const auto far = hn::And(hn::Gt(hn::Add(cancelled, cancelled), tile.squares.from(row)),
-                             rows_from(row, extent.rows));
+    const auto far = hn::And(far_pivots(tile, extent.columns, row), rows_from(row, extent.rows));
     if (hn::AllFalse(F32(), far)) continue;
     const Vector pivots = tile.pivots.from(row);
     tile.pivots.set(row, hn::IfThenElse(far, hn::Add(pivots, distance), pivots));

@@ -251,7 +251,7 @@ TEST(PlainNorm, HasTheBitsOfTheGeneralKernel) {
   widths.insert(widths.end(), {256, 300, 768, 1100, 4099});
   for (const std::int64_t width : widths) {
     SCOPED_TRACE(width);
-    const std::int64_t rows = width % 17 == 1 ? 300 : 21;
+    const std::int64_t rows = width <= 24 || width % 17 == 1 ? 300 : 21;
     Norm norm =
         usual(random, static_cast<int>(random.below(3) / 2), kFloat32, kFloat32, {rows, width});
     if (random.chance()) norm.x1 = {kFloat32, {rows, width}, mixed_rows(random, rows, width)};
