@@ -28,7 +28,13 @@ if(ONEPASS_BUILD_FUZZER)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 set(ONEPASS_WARNINGS -Wall -Wextra -Wshadow -Wno-psabi $<$<BOOL:${ONEPASS_WERROR}>:-Werror>)
+if(CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+  # GCC takes the sources of a unity build for headers.
+  list(APPEND ONEPASS_WARNINGS $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endif()
 
+include(cmake/Unity.cmake)
 include(cmake/Dependencies.cmake)
 onepass_find_headers(highway
   HEADER hwy/base.h
@@ -45,6 +51,7 @@ find_package(OpenMP COMPONENTS CXX)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/base/*.cc src/runtime/*.cc src/schema/*.cc src/cpu/*.cc)
 add_library(onepass ${sources})
 add_library(onepass::onepass ALIAS onepass)
+onepass_group_by_layer(onepass)
 target_compile_features(onepass PUBLIC cxx_std_20)
 target_include_directories(onepass PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 if(BUILD_SHARED_LIBS)

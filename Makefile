@@ -17,7 +17,6 @@ OPTIONS := -DONEPASS_DEPS_DIR=$(CURDIR)/build/deps $(CMAKE_OPTIONS)
 CXX_FILES := $(shell find include src ascend bench tests examples -name '*.h' -o -name '*.cc' -o -name '*.c')
 ORT_HEADERS = $(shell sed -n 's/^onnxruntime_headers_INCLUDE_DIR:INTERNAL=//p' build/release/CMakeCache.txt)
 UNBUILT := examples/cpp/example.cc tests/fuzz/api_fuzzer.cc
-TIDIED := $(shell find src tests/cpp -name '*.cc')
 PACKAGE_FILES := CMakeLists.txt $(shell find cmake include src python -type f -not -name '*.pyc')
 
 PRESETS := sanitize sanitize-short threads arm arm-short clang
@@ -90,14 +89,18 @@ fuzz: $(VENV)/.group-build ## the C++ API under libFuzzer, ASan and UBSan, for F
 	build/fuzz/tests/fuzz/onepass_fuzzer build/fuzz/corpus -max_total_time=$(FUZZ_SECONDS) \
 	  -max_len=512 -len_control=0 -timeout=60 -artifact_prefix=build/fuzz/
 
-lint: lint-ascend build/release/.tests $(VENV)/.group-lint $(VENV)/.group-test ## format and static checks
+# Checks the build's translation units that grep selects. Most hold a whole layer's sources.
+tidy = sed -n 's/^ *"file": "\(.*\)".*/\1/p' build/release/compile_commands.json | grep $(1) | \
+  xargs -d '\n' -n 1 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet -p build/release
+
+lint: build/release/.tests $(VENV)/.group-lint $(VENV)/.group-test lint-ascend ## format and static checks
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
 	PYTHONPATH=python $(VENV)/bin/lint-imports --no-cache
 	$(VENV)/bin/python .ci/check_includes.py
-	echo $(TIDIED) | xargs -n 1 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet -p build/release
+	$(call tidy,-v -e /ascend/ -e /bench/onednn/ -e /site-packages/)
 	$(VENV)/bin/clang-tidy --quiet $(UNBUILT) -- -std=c++20 -Iinclude -Isrc
 	$(VENV)/bin/clang-tidy --quiet examples/c/embed.c -- -std=c11 -isystem $(ORT_HEADERS)
 

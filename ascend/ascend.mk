@@ -1,7 +1,6 @@
 # The Ascend back end's checks. None needs an NPU or the CANN toolkit.
 
 ASCEND_BUILD ?= build/release
-ASCEND_SOURCES := $(shell find ascend tests/ascend -name '*.cc')
 TORCH_DIR = $(shell $(VENV)/bin/python -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')
 TORCH_NPU := torch-npu==2.14.0 torch==2.14.0
 
@@ -28,9 +27,8 @@ test-ascend-acl: build/acl/headers ## compile the code for a device against torc
 test-ascend-headers: ## type-check the kernels against Huawei's headers, in ASC_DEVKIT and ASC_TOOLS
 	$(PYTHON) tests/ascend/real_headers.py $(CLANG) $(ASC_DEVKIT) $(ASC_TOOLS)
 
-lint-ascend: $(ASCEND_BUILD)/.torch $(VENV)/.group-lint
-	echo $(ASCEND_SOURCES) | xargs -n 1 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet \
-	  --header-filter='/ascend/' -p $(ASCEND_BUILD)
+lint-ascend: build/release/.torch $(VENV)/.group-lint
+	$(call tidy,/ascend/)
 
 $(ASCEND_BUILD)/.torch: $(ASCEND_BUILD)/.tests $(VENV)/.group-test
 	$(VENV)/bin/cmake -S . -B $(ASCEND_BUILD) -DONEPASS_TORCH_DIR=$(TORCH_DIR)

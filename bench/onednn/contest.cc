@@ -9,8 +9,6 @@
 namespace onepass::bench {
 namespace {
 
-using Type = dnnl::memory::data_type;
-
 constexpr std::array<std::pair<DType, Type>, 4> kTypes{{{DType::kFloat32, Type::f32},
                                                         {DType::kFloat16, Type::f16},
                                                         {DType::kBFloat16, Type::bf16},

@@ -17,6 +17,7 @@ namespace onepass::bench {
 using Call = std::function<void()>;
 using Sizes = dnnl::memory::dims;
 using Tag = dnnl::memory::format_tag;
+using Type = dnnl::memory::data_type;
 using Arguments = std::unordered_map<int, dnnl::memory>;
 
 struct Form {

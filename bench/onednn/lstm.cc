@@ -57,7 +57,6 @@ Call our_call(const Layer& layer, bool int8) {
 }
 
 Call their_call(const Layer& layer, bool int8) {
-  using Type = dnnl::memory::data_type;
   constexpr float kScale = 127 / kLargestInput;
   constexpr int kShift = 128;
   dnnl::primitive_attr attributes;

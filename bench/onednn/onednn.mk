@@ -10,8 +10,7 @@ onednn: build/release/.onednn
 	$(VENV)/bin/cmake --build build/release --target onepass_onednn
 
 lint-onednn: build/release/.onednn $(VENV)/.group-lint
-	ls bench/onednn/*.cc | xargs -n 1 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet \
-	  --header-filter='/bench/onednn/' -p build/release
+	$(call tidy,/bench/onednn/)
 
 build/release/.onednn: $(VENV)/.onepass | $(ONEDNN_PREFIX)
 	$(VENV)/bin/cmake -S . -B build/release -DONEPASS_BUILD_ONEDNN_BENCH=ON \

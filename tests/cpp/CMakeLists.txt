@@ -28,6 +28,7 @@ target_link_libraries(onepass_test_support PUBLIC onepass GTest::gtest_main Thre
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *_test.cc)
 add_executable(onepass_tests ${sources})
 target_link_libraries(onepass_tests PRIVATE onepass_test_support highway)
+set_source_files_properties(cpu/gemm/amx_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 target_link_options(onepass_tests PRIVATE "LINKER:--wrap=aligned_alloc")
 

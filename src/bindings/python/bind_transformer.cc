@@ -46,8 +46,8 @@ View swap_tokens_and_heads(View view) {
   return view;
 }
 
-nb::object call_layer(handle self, handle x, handle norms, handle lengths, handle bias,
-                      handle positions, handle cos, handle sin) {
+nb::object call_transformer(handle self, handle x, handle norms, handle lengths, handle bias,
+                            handle positions, handle cos, handle sin) {
   const auto& layer = nb::cast<const TransformerLayer&>(self);
   Call call(kTransformer.op());
   TransformerInputs in = inputs_of(call, layer, x, norms).first;
@@ -96,7 +96,7 @@ nb::object call_finish(handle self, handle x, handle norms, handle q, handle k, 
 void bind_transformer(nb::module_& module) {
   bind_class<TransformerLayer>(module, "PackedTransformerLayer");
   define(module, "pack_transformer_layer", make_layer);
-  define(module, "transformer_layer", call_layer);
+  define(module, "transformer_layer", call_transformer);
   define(module, "transformer_project", call_project);
   define(module, "transformer_finish", call_finish);
 }

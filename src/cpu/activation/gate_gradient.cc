@@ -8,7 +8,7 @@
 namespace onepass {
 namespace {
 
-constexpr Checker kCheck("gate_backward");
+constexpr Checker kGateBackward("gate_backward");
 
 /// split_gate gives its halves as inputs.
 Tensor writable(const ConstTensor& half) {
@@ -44,15 +44,15 @@ class GateGradient final : public RowGradient {
 void gate_backward(const ConstTensor& dy, const GatedActivationInputs& in, const GateGradients& out,
                    const GatedActivationOptions& options, const Context& context) {
   const GatedActivationInputs gradients{out.dx, out.dbias, out.dup, out.dup_bias};
-  kCheck.required({"dy", dy});
-  kCheck.floats({"dy", dy}, infer_gate(kCheck, in, options).shape);
-  kCheck.floats({"dy", dy}, infer_gate(kCheck, gradients, options).shape);
-  kCheck.memory({{"dy", dy}, {"x", in.x}, {"up", in.up}},
-                {{"dx", out.dx, out.dx, false}, {"dup", out.dup, out.dup, false}}, context);
+  kGateBackward.required({"dy", dy});
+  kGateBackward.floats({"dy", dy}, infer_gate(kGateBackward, in, options).shape);
+  kGateBackward.floats({"dy", dy}, infer_gate(kGateBackward, gradients, options).shape);
+  kGateBackward.memory({{"dy", dy}, {"x", in.x}, {"up", in.up}},
+                       {{"dx", out.dx, out.dx, false}, {"dup", out.dup, out.dup, false}}, context);
   const GatedActivationInputs halves = split_gate(in, options.gate);
   const GatedActivationInputs results = split_gate(gradients, options.gate);
   GateGradient(dy, halves, results, options.activation)
-      .run(kCheck, {halves.bias, halves.up_bias},
+      .run(kGateBackward, {halves.bias, halves.up_bias},
            {writable(results.bias), writable(results.up_bias)}, context);
 }
 

@@ -20,13 +20,13 @@ constexpr std::int64_t kFewestLanes = 32;
 constexpr std::int64_t kBlocksPerTask = 4;
 /// Nanoseconds on one core: for a multiplication, and for an element that is staged.
 constexpr double kPerProduct = 0.025;
-constexpr double kPerElement = 0.25;
+constexpr double kPerHeadElement = 0.25;
 
 double work_of(const AttentionShape& shape, const SequenceTotals& totals) {
   const auto sequences = static_cast<double>(shape.packed ? 1 : shape.sequences);
   const auto tokens = sequences * static_cast<double>(shape.queries + shape.keys);
   return static_cast<double>(shape.heads) * static_cast<double>(shape.depth + shape.value_depth) *
-         (kPerProduct * totals.pairs + kPerElement * tokens);
+         (kPerProduct * totals.pairs + kPerHeadElement * tokens);
 }
 
 /// Numbers the blocks of a call: by sequence, then by head, then by query.

@@ -15,12 +15,12 @@
 namespace onepass {
 namespace {
 
-constexpr Checker kCheck("group_norm_backward");
+constexpr Checker kGroupNormBackward("group_norm_backward");
 /// Positions that are summed in float32, in each layout, before their sums are added in float64.
 constexpr std::int64_t kFirstBlock = 4096;
 constexpr std::int64_t kLastBlock = 128;
 /// Nanoseconds on one core.
-constexpr double kPerElement = 1;
+constexpr double kPerGroupElement = 1;
 
 /// One element of a [C] or [N, C] tensor.
 float channel_value(const ConstTensor& tensor, std::int64_t sample, std::int64_t channel,
@@ -41,7 +41,8 @@ class GroupGradient {
   void run(const Context& context) {
     const FloatMode mode;
     const std::int64_t parts = samples_ * channels_ / width_;
-    const int tasks = task_count(context, kPerElement * static_cast<double>(x_.shape.elements()));
+    const int tasks =
+        task_count(context, kPerGroupElement * static_cast<double>(x_.shape.elements()));
     // Either each task has parts of its own, or all share the blocks of one part at a time.
     const int owners = parts % tasks == 0 || parts >= 4 * std::int64_t{tasks} ? tasks : 1;
     Arena counter;
@@ -50,7 +51,7 @@ class GroupGradient {
     const std::int64_t cells = samples_ * channels_;
     const Plan plan{Strategy::kNormal, tasks,
                     scratch_size(owners * part_bytes + 12 * cells + 4 * channels_)};
-    launch(kCheck, x_, plan, context, [&](std::byte* scratch) {
+    launch(kGroupNormBackward, x_, plan, context, [&](std::byte* scratch) {
       totals_ = reinterpret_cast<float*>(scratch + owners * part_bytes);
       parallel_for(context, owners, parts, [&](int owner, std::int64_t part) {
         Arena arena(scratch + owner * part_bytes);
@@ -214,21 +215,22 @@ void group_norm_backward(const GroupGradientInputs& in, const NormGradients& out
   const ConstTensor& x = in.forward.x;
   infer_group_norm(in.forward, options);
   infer_group_norm({x, out.dgamma, out.dbeta, out.dbias}, options);
-  const Shape shape = kCheck.matches({"x", x}, {kUnknown, kUnknown, kUnknown});
+  const Shape shape = kGroupNormBackward.matches({"x", x}, {kUnknown, kUnknown, kUnknown});
   if (shape[1] == 0) return;
   for (const Argument& each : {Argument{"mean", in.mean}, Argument{"variance", in.variance}}) {
-    kCheck.required(each);
-    kCheck.floats(each, {shape[0], options.num_groups});
+    kGroupNormBackward.required(each);
+    kGroupNormBackward.floats(each, {shape[0], options.num_groups});
   }
-  kCheck.required({"dy", in.dy});
-  kCheck.floats({"dy", in.dy}, shape);
-  kCheck.memory({{"dy", in.dy}}, {{"dx", out.dx, x}}, context);
+  kGroupNormBackward.required({"dy", in.dy});
+  kGroupNormBackward.floats({"dy", in.dy}, shape);
+  kGroupNormBackward.memory({{"dy", in.dy}}, {{"dx", out.dx, x}}, context);
   const auto adjacent = [&](int axis) {
     return shape[axis] <= 1 ||
            (x.stride(axis) == 1 && in.dy.stride(axis) == 1 && out.dx.stride(axis) == 1);
   };
   if (!adjacent(1) && !adjacent(2)) {
-    kCheck.bad_value("dy, x and dx must all have their channels, or their positions, adjacent");
+    kGroupNormBackward.bad_value(
+        "dy, x and dx must all have their channels, or their positions, adjacent");
   }
   GroupGradient(in, out, options, adjacent(1) && (shape[2] == 1 || !adjacent(2))).run(context);
 }

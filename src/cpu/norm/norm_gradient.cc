@@ -7,7 +7,7 @@
 namespace onepass {
 namespace {
 
-constexpr Checker kCheck("norm_backward");
+constexpr Checker kNormBackward("norm_backward");
 
 class NormGradient final : public RowGradient {
  public:
@@ -40,19 +40,19 @@ void norm_backward(const NormGradientInputs& in, const NormGradients& out,
                    const NormGradientOptions& options, const Context& context) {
   const Shape shape = infer_rms_norm({in.x1}, {options.epsilon, options.axis}).shape;
   const int axis = options.axis < 0 ? options.axis + shape.rank() : options.axis;
-  kCheck.required({"dy", in.dy});
-  kCheck.required({"dx", out.dx});
+  kNormBackward.required({"dy", in.dy});
+  kNormBackward.required({"dx", out.dx});
   for (const ConstTensor& rows : {in.dy, in.x2, in.dsum, ConstTensor(out.dx)}) {
-    kCheck.floats({"each of dy, x2, dsum and dx", rows}, shape);
+    kNormBackward.floats({"each of dy, x2, dsum and dx", rows}, shape);
   }
   for (const ConstTensor& row :
        std::array<ConstTensor, 5>{in.gamma, in.bias, out.dgamma, out.dbeta, out.dbias}) {
-    kCheck.floats({"each parameter", row}, shape.slice(axis, shape.rank()));
+    kNormBackward.floats({"each parameter", row}, shape.slice(axis, shape.rank()));
   }
-  kCheck.memory({{"dy", in.dy}, {"x1", in.x1}, {"x2", in.x2}, {"dsum", in.dsum}},
-                {{"dx", out.dx, out.dx, false}}, context);
+  kNormBackward.memory({{"dy", in.dy}, {"x1", in.x1}, {"x2", in.x2}, {"dsum", in.dsum}},
+                       {{"dx", out.dx, out.dx, false}}, context);
   NormGradient(in, out.dx, options, axis)
-      .run(kCheck, {in.gamma, in.bias}, {out.dgamma, out.dbeta, out.dbias}, context);
+      .run(kNormBackward, {in.gamma, in.bias}, {out.dgamma, out.dbeta, out.dbias}, context);
 }
 
 }  // namespace onepass

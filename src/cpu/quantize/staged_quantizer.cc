@@ -17,8 +17,8 @@ namespace onepass {
 namespace {
 
 /// Rough nanoseconds on one core.
-constexpr double kPerElement = 0.6;
-constexpr double kPerRow = 30;
+constexpr double kPerQuantizedElement = 0.6;
+constexpr double kPerQuantizedRow = 30;
 
 QuantFormat format_of(QuantType type) { return format_of(Checker("quantize"), "dst_type", type); }
 
@@ -71,8 +71,9 @@ void StagedQuantizer::run(const Checker& check, const TensorType& input, const C
   const std::int64_t stride = odd_lines(4 * columns) / 4;
   const auto tasks = static_cast<int>(std::clamp<std::int64_t>(
       rows, 1,
-      task_count(context, static_cast<double>(rows) *
-                              (kPerRow + kPerElement * static_cast<double>(columns)))));
+      task_count(context,
+                 static_cast<double>(rows) *
+                     (kPerQuantizedRow + kPerQuantizedElement * static_cast<double>(columns)))));
   // The staged rows share the first-level cache with the inputs.
   const std::int64_t fitting = columns > cpu::kSliceColumns ? 1 : cache_sizes().l1 / (8 * stride);
   const std::int64_t height =

@@ -16,16 +16,16 @@
 namespace onepass {
 namespace {
 
-constexpr Checker kCheck("recurrent training");
-constexpr std::int64_t kLargestGroup = 96;
+constexpr Checker kTraining("recurrent training");
+constexpr std::int64_t kLargestBackwardGroup = 96;
 
 /// Checks the packing. Returns where each step starts, and then N.
 std::vector<std::int64_t> starts_of(const LayerShape& layer, const PackedSteps& steps) {
-  kCheck.rows({"x", steps.x});
-  kCheck.matches({"x", steps.x}, {kUnknown, layer.inputs});
-  kCheck.required({"batch_sizes", steps.batch_sizes});
-  kCheck.integers({"batch_sizes", steps.batch_sizes});
-  const std::int64_t count = kCheck.matches({"batch_sizes", steps.batch_sizes}, {kUnknown})[0];
+  kTraining.rows({"x", steps.x});
+  kTraining.matches({"x", steps.x}, {kUnknown, layer.inputs});
+  kTraining.required({"batch_sizes", steps.batch_sizes});
+  kTraining.integers({"batch_sizes", steps.batch_sizes});
+  const std::int64_t count = kTraining.matches({"batch_sizes", steps.batch_sizes}, {kUnknown})[0];
   std::vector<std::int64_t> starts{0};
   for (std::int64_t step = 0, before = steps.x.shape[0]; step < count; ++step) {
     const std::int64_t size = integer_at(steps.batch_sizes, step);
@@ -34,8 +34,8 @@ std::vector<std::int64_t> starts_of(const LayerShape& layer, const PackedSteps& 
     before = size;
   }
   if (count == 0 || std::ssize(starts) <= count || starts.back() != steps.x.shape[0]) {
-    kCheck.bad_value("batch_sizes must be positive, never rise, and add up to the ",
-                     steps.x.shape[0], " rows of x");
+    kTraining.bad_value("batch_sizes must be positive, never rise, and add up to the ",
+                        steps.x.shape[0], " rows of x");
   }
   return starts;
 }
@@ -60,7 +60,7 @@ View columns_of(const View& matrix, std::int64_t first, std::int64_t count) {
 template <class View>
 View joined(const View& stack) {
   if (stack.shape[0] > 1 && stack.stride(0) != stack.shape[1] * stack.stride(1)) {
-    kCheck.bad_value("the directions of a weight must follow each other in memory");
+    kTraining.bad_value("the directions of a weight must follow each other in memory");
   }
   View matrix = part_of(stack, 0);
   matrix.shape = matrix.shape.with(0, stack.shape[0] * stack.shape[1]);
@@ -69,8 +69,8 @@ View joined(const View& stack) {
 
 /// A row of the workspace has each direction's gradient of x's product. Then each direction has
 /// what else its weights need: a GRU that of h's product, and a projection its input and dh.
-struct Workspace {
-  explicit Workspace(const LayerShape& layer)
+struct BackwardSpace {
+  explicit BackwardSpace(const LayerShape& layer)
       : gates(layer.order.gates * layer.order.units),
         extra(layer.cell == Cell::kProjectedLstm ? layer.order.units + layer.outputs
               : layer.is_lstm()                  ? 0
@@ -95,7 +95,7 @@ class Unrolling {
     for (int direction = 0; direction < layer.directions(); ++direction) {
       const auto transposed = [&](const ConstTensor& stack) {
         const ConstTensor matrix = swap_first_axes(part_of(stack, direction));
-        return matrix ? PackedMatrix(kCheck, {matrix}, {matrix.shape[0]}) : PackedMatrix();
+        return matrix ? PackedMatrix(kTraining, {matrix}, {matrix.shape[0]}) : PackedMatrix();
       };
       matrices_[static_cast<std::size_t>(direction)] = {
           {}, transposed(in.weights.weight_hh), transposed(in.weights.weight_hr)};
@@ -109,12 +109,13 @@ class Unrolling {
         product_time(static_cast<double>(directions * starts_.back()),
                      static_cast<double>(space_.gates * layer_.outputs), DType::kFloat32);
     const int tasks = task_count(context, work);
-    const std::int64_t chains = round_up(directions * ceil_div(batch, kLargestGroup), tasks);
+    const std::int64_t chains =
+        round_up(directions * ceil_div(batch, kLargestBackwardGroup), tasks);
     groups_ = std::min(batch, ceil_div(chains, directions));
     const std::int64_t rows = ceil_div(batch, groups_);
     const std::int64_t floats = (3 * rows + 1) * stride_;
     const Plan plan{Strategy::kSequences, tasks, scratch_size(4 * tasks * floats)};
-    launch(kCheck, in_.steps.x, plan, context, [&](std::byte* scratch) {
+    launch(kTraining, in_.steps.x, plan, context, [&](std::byte* scratch) {
       parallel_for(context, tasks, directions * groups_, [&](int task, std::int64_t chain) {
         float* const first = reinterpret_cast<float*>(scratch) + task * floats;
         std::fill_n(first, floats, 0.0F);
@@ -211,7 +212,7 @@ class Unrolling {
   const RecurrentGradientInputs& in_;
   const RecurrentGradients& out_;
   const std::vector<std::int64_t>& starts_;
-  Workspace space_{layer_};
+  BackwardSpace space_{layer_};
   std::int64_t stride_ =
       odd_lines(4 * round_up(std::max(layer_.order.units, layer_.outputs), cpu::kLongestChunk)) / 4;
   std::array<PackedLayer::Matrices, 2> matrices_;  ///< transposed
@@ -220,26 +221,27 @@ class Unrolling {
 
 void multiply_gradients(const LayerShape& layer, const RecurrentGradientInputs& in,
                         const RecurrentGradients& out, const Context& context) {
-  const Workspace space(layer);
+  const BackwardSpace space(layer);
   const ConstTensor from_x = columns_of(out.workspace, 0, space.rest(0));
   if (out.dx) {
-    const PackedMatrix matrix(kCheck, {swap_first_axes(joined(in.weights.weight_ih))},
+    const PackedMatrix matrix(kTraining, {swap_first_axes(joined(in.weights.weight_ih))},
                               {layer.inputs});
-    multiply_rows(kCheck, {bytes_of(from_x), 4 * space.stride(), from_x.shape[0]}, matrix, out.dx,
-                  context);
+    multiply_rows(kTraining, {bytes_of(from_x), 4 * space.stride(), from_x.shape[0]}, matrix,
+                  out.dx, context);
   }
   if (!out.weights.weight_ih) return;
-  multiply_transposed(kCheck, from_x, in.steps.x, joined(out.weights.weight_ih),
+  multiply_transposed(kTraining, from_x, in.steps.x, joined(out.weights.weight_ih),
                       joined(out.dbias_ih), context);
   for (int direction = 0; direction < layer.directions(); ++direction) {
     const std::int64_t rest = space.rest(direction);
     multiply_transposed(
-        kCheck,
+        kTraining,
         columns_of(out.workspace, layer.is_lstm() ? space.from_x(direction) : rest, space.gates),
         columns_of(part_of(in.tape, direction), taped_h_column(layer), layer.outputs),
         part_of(out.weights.weight_hh, direction), part_of(out.dbias_hh, direction), context);
     if (!out.weights.weight_hr) continue;
-    multiply_transposed(kCheck, columns_of(out.workspace, rest + layer.order.units, layer.outputs),
+    multiply_transposed(kTraining,
+                        columns_of(out.workspace, rest + layer.order.units, layer.outputs),
                         columns_of(out.workspace, rest, layer.order.units),
                         part_of(out.weights.weight_hr, direction), {}, context);
   }
@@ -252,7 +254,7 @@ RecurrentTraining::RecurrentTraining(const RecurrentLayer& layer) : layer_(*laye
   if (shape.quantized() || shape.direction == Direction::kReverse ||
       shape.cell == Cell::kResetFirstGru ||
       !std::is_sorted(shape.order.source.begin(), shape.order.source.begin() + shape.order.gates)) {
-    kCheck.bad_value("the layer must be in float, and of a kind that PyTorch has");
+    kTraining.bad_value("the layer must be in float, and of a kind that PyTorch has");
   }
 }
 
@@ -274,7 +276,7 @@ void RecurrentTraining::forward(const PackedSteps& steps, const ConstTensor& h0,
   const LayerShape& layer = layer_.shape();
   const auto [types, tape] = infer(steps);
   const auto& [y, h, c] = out.results;
-  kCheck.memory(
+  kTraining.memory(
       {{"x", steps.x}, {"h0", h0}, {"c0", c0}},
       {{"y", y, types.y, false}, {"h", h, types.h}, {"c", c, types.c}, {"tape", out.tape, tape}},
       context);
@@ -300,7 +302,7 @@ void RecurrentTraining::forward(const PackedSteps& steps, const ConstTensor& h0,
 }
 
 TensorType RecurrentTraining::backward_workspace(const PackedSteps& steps) const {
-  return {DType::kFloat32, {steps.x.shape[0], Workspace(layer_.shape()).stride()}};
+  return {DType::kFloat32, {steps.x.shape[0], BackwardSpace(layer_.shape()).stride()}};
 }
 
 void RecurrentTraining::backward(const RecurrentGradientInputs& in, const RecurrentGradients& out,
@@ -312,17 +314,17 @@ void RecurrentTraining::backward(const RecurrentGradientInputs& in, const Recurr
   };
   if (in.tape.dtype != tape.dtype || in.tape.shape != tape.shape || in.tape.stride(2) != 1 ||
       !is_dense(out.workspace, backward_workspace(in.steps))) {
-    kCheck.bad_value(
+    kTraining.bad_value(
         "the tape and the workspace must be dense, and of the types that were inferred");
   }
-  kCheck.floats({"dy", in.incoming.y}, types.y.shape);
-  kCheck.floats({"dh", in.incoming.h}, types.h.shape);
-  kCheck.floats({"dc", in.incoming.c}, types.c.shape);
+  kTraining.floats({"dy", in.incoming.y}, types.y.shape);
+  kTraining.floats({"dh", in.incoming.h}, types.h.shape);
+  kTraining.floats({"dc", in.incoming.c}, types.c.shape);
   const std::int64_t directions = layer.directions();
   const std::int64_t gates = layer.order.gates * layer.order.units;
   const auto check_weights = [&](Argument weights, bool is_needed, const Shape& shape) {
-    if (is_needed) kCheck.required(weights);
-    kCheck.floats(weights, is_needed ? shape : Shape());
+    if (is_needed) kTraining.required(weights);
+    kTraining.floats(weights, is_needed ? shape : Shape());
   };
   check_weights({"weight_ih", in.weights.weight_ih}, true, {directions, gates, layer.inputs});
   check_weights({"weight_hh", in.weights.weight_hh}, true, {directions, gates, layer.outputs});

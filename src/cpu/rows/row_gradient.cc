@@ -21,7 +21,7 @@ constexpr std::int64_t kPartialFloats = 1 << 18;
 constexpr std::int64_t kRunRows = 64;
 constexpr std::int64_t kTileElements = 4096;
 /// Nanoseconds on one core.
-constexpr double kPerElement = 0.6;
+constexpr double kPerRowElement = 0.6;
 
 }  // namespace
 
@@ -47,7 +47,7 @@ void RowGradient::run(const Checker& check, const std::array<ConstTensor, kMostR
       std::max(ceil_div(rows, most), std::clamp<std::int64_t>(rows / 8, 4, kRunRows));
   const std::int64_t blocks = std::max<std::int64_t>(ceil_div(rows, height), 1);
   const std::int64_t tile_rows = std::clamp<std::int64_t>(kTileElements / stride, 1, kRunRows);
-  const double work = kPerElement * static_cast<double>(rows) * static_cast<double>(columns);
+  const double work = kPerRowElement * static_cast<double>(rows) * static_cast<double>(columns);
   const auto tasks = static_cast<int>(std::min<std::int64_t>(task_count(context, work), blocks));
   const std::int64_t sum_floats =
       stride * std::ranges::count_if(sums, [](const Tensor& sum) { return bool{sum}; });

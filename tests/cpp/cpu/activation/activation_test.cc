@@ -12,7 +12,6 @@ namespace {
 using DType::kBFloat16;
 using DType::kFloat16;
 using DType::kFloat32;
-using enum Activation;
 
 struct Gated {
   Array x;
@@ -50,7 +49,8 @@ Scenario scenario(const Gated& call) {
       .outputs = {{call.x.dtype(), call.x.shape().with(-1, width)}},
       .run =
           [options = call.options](const Inputs& in, const Outputs& out, const Context& context) {
-            if (options.activation == kGeluTanh && options.gate == Gate::kFirst && !in[2]) {
+            if (options.activation == Activation::kGeluTanh && options.gate == Gate::kFirst &&
+                !in[2]) {
               bias_gate_gelu({in[0], in[1]}, out[0], context);
             } else {
               gated_activation({in[0], in[1], in[2], in[3]}, out[0], options, context);
@@ -87,7 +87,9 @@ class EachActivation : public ::testing::TestWithParam<Activation> {
 };
 
 INSTANTIATE_TEST_SUITE_P(Gated, EachActivation,
-                         ::testing::Values(kGeluTanh, kGelu, kSilu, kRelu, kSigmoid),
+                         ::testing::Values(Activation::kGeluTanh, Activation::kGelu,
+                                           Activation::kSilu, Activation::kRelu,
+                                           Activation::kSigmoid),
                          [](const auto& test) { return std::string(name_of(test.param)); });
 
 TEST_P(EachActivation, EveryTailLength) {

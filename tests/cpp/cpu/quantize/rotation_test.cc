@@ -10,7 +10,6 @@ namespace onepass::testing {
 namespace {
 
 using DType::kFloat32;
-using QuantType::kInt8;
 
 /// `values` holds what is smoothed, and in its slack the sizes that the bounds grow with.
 void check_staged(const Array& quantized, const Array& scales, QuantType type, Expected values,
@@ -34,7 +33,7 @@ Array maybe(Random& random, DType dtype, const Shape& shape) {
   return random.chance() ? random.normal(dtype, shape) : Array();
 }
 
-Scenario rotating(const Array& x, const Array& smooth = {}, QuantType type = kInt8) {
+Scenario rotating(const Array& x, const Array& smooth = {}, QuantType type = QuantType::kInt8) {
   const auto types = infer_dynamic_quant({x.view()}, {type});
   return {.inputs = {x, smooth},
           .outputs = {types.y, types.scale},
@@ -78,7 +77,8 @@ Scenario after_rms_norm(Random& random, DType dtype, const Shape& shape) {
               [=](const Arrays& out) {
                 for (std::size_t k = 0; k < 2; ++k) {
                   if (out[k])
-                    check_staged(out[k], out[5 + k], kInt8, shifted, shape, in[3 + k], true);
+                    check_staged(out[k], out[5 + k], QuantType::kInt8, shifted, shape, in[3 + k],
+                                 true);
                   expect_within(out[2 + k], y.exact, y.slack, "y");
                 }
                 expect_within(out[4], x, {0}, "x");
@@ -112,7 +112,7 @@ Scenario after_layer_norm(Random& random, const Array& x1, bool adds) {
               [=](const Arrays& out) {
                 expect_within(out[0], y.exact, y.slack, "normalized");
                 expect_within(out[1], x, {0}, "x");
-                check_staged(out[2], out[3], kInt8, sized, shape, in[4], options.rotate);
+                check_staged(out[2], out[3], QuantType::kInt8, sized, shape, in[4], options.rotate);
               },
           .in_place = 2};
 }
@@ -151,7 +151,7 @@ Scenario after_activation(Random& random, DType dtype, const Shape& shape, int g
               },
           .check =
               [=](const Arrays& out) {
-                check_staged(out[0], out[1], kInt8, y, shape, in[4], options.rotate);
+                check_staged(out[0], out[1], QuantType::kInt8, y, shape, in[4], options.rotate);
               }};
 }
 

@@ -16,7 +16,7 @@ struct Sizes {
   std::int64_t steps, batch, inputs, units;
 };
 
-enum Slot : std::uint8_t { kIh, kHh, kBiasIh, kBiasHh, kHr, kX, kLengths, kH0, kC0 };
+enum Input : std::uint8_t { kIh, kHh, kBiasIh, kBiasHh, kHr, kX, kLengths, kH0, kC0 };
 
 std::optional<QuantType> quantization(const Recurrent& call) {
   return call.quantize ? std::optional(QuantType::kInt8) : std::nullopt;
