@@ -21,7 +21,7 @@ HWY_NOINLINE void quantize_rows(Specialization spec, const QuantOperands& shared
   using Data = typename Specialization::Data;
   const QuantOperands operands = shared;  // A copy, which no store can change.
   const QuantType type = spec.has(kOtherQuantized) ? operands.type : QuantType::kInt8;
-  sweep_tile(extent, [&](std::int64_t row, auto positions) ONEPASS_LAMBDA {
+  sweep_tile_with_pairs(extent, [&](std::int64_t row, auto positions) ONEPASS_LAMBDA {
     const QuantRow<Specialization, Phase::kWrite> terms(spec, operands, extent, row);
     const Normalizer norm = states.norm(row);
     const float first = states.at(RowStates::kMultiplier, row);

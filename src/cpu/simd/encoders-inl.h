@@ -52,6 +52,7 @@ using ShortBytes = U8;
 
 /// The vector that holds a position's quantized values.
 HWY_INLINE U8 quantized_tag(Whole /*at*/) { return {}; }
+HWY_INLINE U8 quantized_tag(Pair /*at*/) { return {}; }
 HWY_INLINE ShortBytes quantized_tag(Short /*at*/) { return {}; }
 
 /// 0x80 where the value is negative. Saturation keeps the sign of a float's bits.
@@ -168,6 +169,17 @@ HWY_INLINE void store_quantized(Whole at, std::byte* row, QuantType type, Bytes 
     hn::StoreU(hn::LowerHalf(half, quantized), half, as<std::uint8_t>(row + at.index / 2));
   } else {
     put(quantized, row + at.index, stream);
+  }
+}
+HWY_INLINE void store_quantized(Pair at, std::byte* row, QuantType type, Bytes quantized,
+                                bool /*stream*/) {
+  if (type == QuantType::kInt4) {
+    const hn::Rebind<std::uint8_t, F32> quarter;
+    hn::StoreU(hn::ResizeBitCast(quarter, quantized), quarter,
+               as<std::uint8_t>(row + at.index / 2));
+  } else {
+    const hn::Half<U8> half;
+    hn::StoreU(hn::LowerHalf(half, quantized), half, as<std::uint8_t>(row + at.index));
   }
 }
 #if ONEPASS_AVX512

@@ -95,6 +95,18 @@ HWY_INLINE Floats load(Short at, const Operand& operand) {
   const Vector zero = hn::Zero(F32());
   return floats(load_vector<Format>(at, operand), zero, zero, zero);
 }
+template <class Format>
+HWY_INLINE Floats load(Pair at, const Operand& operand) {
+  const auto one = [&](std::int64_t index) ONEPASS_LAMBDA {
+    if constexpr (std::is_same_v<Format, Mixed>) {
+      return load_vector<Mixed>(Short{index, lanes()}, operand);
+    } else {
+      return Format::widen(operand.data + index * Format::kSize);
+    }
+  };
+  const Vector zero = hn::Zero(F32());
+  return floats(one(at.index), one(at.index + lanes()), zero, zero);
+}
 
 /// One chunk of a kernel's own float32 table, which is padded to whole chunks.
 HWY_INLINE Floats load_table(const float* from) {
@@ -129,6 +141,11 @@ HWY_INLINE void store(Short at, const Operand& operand, Floats all, bool /*strea
   __builtin_prefetch(operand.data + operand.ahead + at.index * size_in<Format>(operand.dtype), 1,
                      2);
   store_vector<Format>(at, operand, part<0>(all));
+}
+template <class Format>
+HWY_INLINE void store(Pair at, const Operand& operand, Floats all, bool stream) {
+  store<Format>(Short{at.index, lanes()}, operand, all, stream);
+  store_vector<Format>(Short{at.index + lanes(), lanes()}, operand, part<1>(all));
 }
 
 /// Whether sweep_output moves the whole chunks of an output's rows onto cache lines.
@@ -174,7 +191,7 @@ HWY_INLINE void sweep_output(Extent extent, const Operand& y, const Body& body) 
     body(row, wholes);
     shorts(wholes.last, extent.columns);
   }
-  if (!shifts) sweep_ends(extent, body);
+  if (!shifts) sweep_ends(extent, chunk(), body);
 }
 
 /// Starts to fetch what the next call will need at this position. A kernel with kSweeps sweeps

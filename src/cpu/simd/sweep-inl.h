@@ -36,6 +36,11 @@ struct Short {
   std::int64_t count;
 };
 
+/// A position with two full vectors, which are the first two parts of a Floats.
+struct Pair {
+  std::int64_t index;
+};
+
 /// Calls body(at) for each position in [first, last), where `at` is a Whole or a Tail.
 template <class Body>
 HWY_INLINE void sweep(std::int64_t first, std::int64_t last, const Body& body) {
@@ -59,12 +64,16 @@ template <class Body>
 HWY_INLINE void sweep(Short position, const Body& body) {
   body(position);
 }
-
-/// Calls body(row, position) for the Shorts that follow each row's whole chunks. It goes column by
-/// column, so that a narrow row costs only its vectors.
 template <class Body>
-HWY_INLINE void sweep_ends(Extent extent, const Body& body) {
-  for (auto index = extent.columns - extent.columns % chunk(); index < extent.columns;
+HWY_INLINE void sweep(Pair position, const Body& body) {
+  body(position);
+}
+
+/// Calls body(row, position) for the Shorts that follow each row's last multiple of `step`. It goes
+/// column by column, so that a narrow row costs only its vectors.
+template <class Body>
+HWY_INLINE void sweep_ends(Extent extent, std::int64_t step, const Body& body) {
+  for (auto index = extent.columns - extent.columns % step; index < extent.columns;
        index += lanes()) {
     const Short position{index, std::min(lanes(), extent.columns - index)};
     for (std::int64_t row = 0; row < extent.rows; ++row) body(row, position);
@@ -79,12 +88,24 @@ HWY_INLINE void sweep_tile(Extent extent, std::int64_t run, const Body& body) {
     const Wholes positions{first, std::min(whole, first + run * chunk())};
     for (std::int64_t row = 0; row < extent.rows; ++row) body(row, positions);
   }
-  sweep_ends(extent, body);
+  sweep_ends(extent, chunk(), body);
 }
 
 template <class Body>
 HWY_INLINE void sweep_tile(Extent extent, const Body& body) {
   sweep_tile(extent, extent.columns, body);
+}
+
+/// Like sweep_tile, with a Pair in place of a row's first two Shorts. It pays where a position has
+/// a high fixed cost, as arithmetic on bytes has.
+template <class Body>
+HWY_INLINE void sweep_tile_with_pairs(Extent extent, const Body& body) {
+  const std::int64_t whole = extent.columns - extent.columns % chunk();
+  for (std::int64_t row = 0; row < extent.rows && whole > 0; ++row) body(row, Wholes{0, whole});
+  if (extent.columns - whole >= 2 * lanes()) {
+    for (std::int64_t row = 0; row < extent.rows; ++row) body(row, Pair{whole});
+  }
+  sweep_ends(extent, 2 * lanes(), body);
 }
 
 /// The first `count` elements of `head`, and the others of `rest`.
