@@ -124,8 +124,9 @@ def _llama_cpp(workload: Workload, folder: Path) -> Build | None:
     _write_gguf(workload.model, file := folder / "model.gguf")
 
     def build(threads: int) -> Runner:
+        # Flash attention is the faster form and llama.cpp's default, but not its Python class's.
         engine = llama_cpp.Llama(
-            str(file), n_threads=threads, n_threads_batch=threads, verbose=False
+            str(file), n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
         )
         batch = llama_cpp.llama_batch_init(engine.n_batch, 0, 1)
 
