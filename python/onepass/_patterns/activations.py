@@ -1,83 +1,95 @@
-"""Names an activation by its values, however a graph spells it."""
+"""Names an activation by its operations and their constants, however a graph arranges them."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
+from onepass._patterns.polynomials import (
+    NoNormalFormError,
+    Polynomial,
+    X,
+    add,
+    agree,
+    as_number,
+    call,
+    constant,
+    multiply,
+    power,
+)
 from onepass._patterns.terms import FLOATS, Term, operand
 
-_erf = np.vectorize(math.erf)
+_ONE = constant(1.0)
+_CUBIC = multiply(math.sqrt(8 / math.pi), add(X, multiply(0.044715, X, X, X)))
 
 
-def _sigmoid(x: Any) -> Any:
-    return 1 / (1 + np.exp(-x))
+def _sigmoids(x: Polynomial) -> list[Polynomial]:
+    return [
+        call("sigmoid", x),
+        multiply(0.5, add(_ONE, call("tanh", multiply(0.5, x)))),
+        power(add(_ONE, call("exp", multiply(-1.0, x))), -1),
+    ]
 
 
-def _gelu_tanh(x: Any) -> Any:
-    return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
-
-
-_ACTIVATIONS: dict[str, Callable[..., Any]] = {
-    "silu": lambda x: x * _sigmoid(x),
-    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
-    "gelu_tanh": _gelu_tanh,
-    "relu": lambda x: np.maximum(x, 0),
-    "sigmoid": _sigmoid,
+_SPELLINGS: dict[str, list[Polynomial]] = {
+    "silu": [multiply(X, sigmoid) for sigmoid in _sigmoids(X)],
+    "gelu": [multiply(0.5, X, add(_ONE, call("erf", multiply(math.sqrt(0.5), X))))],
+    "gelu_tanh": [multiply(X, sigmoid) for sigmoid in _sigmoids(_CUBIC)],
+    "relu": [multiply(0.5, add(X, call("abs", X)))],
+    "sigmoid": _sigmoids(X),
 }
-FUNCTIONS: dict[str, Callable[..., Any]] = _ACTIVATIONS | {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "pow": np.power,
-    "neg": np.negative,
-    "abs": np.abs,
-    "square": np.square,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "reciprocal": lambda x: 1 / x,
-    "exp": np.exp,
-    "tanh": np.tanh,
-    "erf": _erf,
-}
+"""Besides the operation of the same name."""
+_EXPONENTS = {"square": 2.0, "sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0}
+FUNCTIONS = (
+    *_SPELLINGS, *_EXPONENTS, "add", "sub", "mul", "div", "pow", "neg", "abs", "exp", "tanh", "erf",
+)  # fmt: skip
+"""The operations on single elements that an activation may be made of."""
 
-_LARGE = np.geomspace(10, 1e30, 30)
-POINTS = np.concatenate([-_LARGE, np.linspace(-9, 9, 145), _LARGE])
-"""Where activations are compared: far enough out to show a clamp."""
 _MOST_TERMS = 24
-_TOLERANCES = {"float32": 4e-7, "float16": 5e-4, "bfloat16": 4e-3}
-
-
-@functools.cache
-def _expected() -> Any:
-    with np.errstate(all="ignore"):
-        return np.array([function(POINTS) for function in _ACTIVATIONS.values()])
-
-
-def name_of(values: Any, dtype: str = "float32") -> str | None:
-    """The activation that has these values at `POINTS`, as nearly as constants of `dtype` allow."""
-    with np.errstate(all="ignore"):
-        errors = (np.abs(values - _expected()) / np.maximum(1, np.abs(_expected()))).max(-1)
-    return [*_ACTIVATIONS][errors.argmin()] if errors.min() <= _TOLERANCES[dtype] else None
+_TOLERANCES = {"float32": 1e-6, "float16": 5e-4, "bfloat16": 4e-3}
+"""How far a product of rounded constants may be from the exact one."""
 
 
 def _is_elementwise(term: Term) -> bool:
     return term.is_float_cast or (term.dtype in FLOATS and term.op in (*FUNCTIONS, "clamp"))
 
 
-def _evaluate(steps: list[Term], x: Term) -> Any:
-    values: dict[Term, Any] = {x: POINTS}
-    with np.errstate(all="ignore"):
+def _apply(term: Term, a: Polynomial, b: Polynomial = ()) -> Polynomial:
+    match term.op:
+        case "cast":
+            return a
+        case "add":
+            return add(a, b)
+        case "sub":
+            return add(a, multiply(-1.0, b))
+        case "neg":
+            return multiply(-1.0, a)
+        case "mul":
+            return multiply(a, b)
+        case "div":
+            return multiply(a, power(b, -1))
+        case "pow":
+            return power(a, as_number(b))
+        case "clamp" if (term.attrs["low"], term.attrs["high"]) == (0, math.inf):
+            return call("relu", a)
+    return power(a, _EXPONENTS[term.op]) if term.op in _EXPONENTS else call(term.op, a)
+
+
+def _name(steps: list[Term], x: Term, tolerance: float) -> str | None:
+    """The activation that these terms, from the last to the first, compute of x."""
+    values = {x: X}
+    try:
         for term in reversed(steps):
-            arguments: list[Any] = [values.get(argument, argument.number) for argument in term.args]
-            if term.op == "clamp":
-                values[term] = np.clip(arguments[0], term.attrs["low"], term.attrs["high"])
-            else:
-                values[term] = FUNCTIONS.get(term.op, np.asarray)(*arguments)
-    return values[steps[0]]
+            arguments = (values[a] if a.number is None else constant(a.number) for a in term.args)
+            values[term] = _apply(term, *arguments)
+    except NoNormalFormError:
+        return None
+    for name, spellings in _SPELLINGS.items():
+        if any(agree(values[steps[0]], exact, tolerance) for exact in (call(name, X), *spellings)):
+            return name
+    return None
 
 
 def activations(root: Term, *, loosely: bool = False) -> Iterator[tuple[str, Term]]:
@@ -85,7 +97,7 @@ def activations(root: Term, *, loosely: bool = False) -> Iterator[tuple[str, Ter
 
     `loosely` also allows for constants that were rounded to 16 bits.
     """
-    dtype = "float32"
+    tolerance = _TOLERANCES["float32"]
     frontier = {root}
     steps: list[Term] = []
     while frontier and len(steps) < _MOST_TERMS:
@@ -94,8 +106,40 @@ def activations(root: Term, *, loosely: bool = False) -> Iterator[tuple[str, Ter
             return
         steps.append(latest)
         if loosely and any(a.number is not None for a in latest.args):
-            dtype = max(dtype, latest.dtype, key=_TOLERANCES.__getitem__)
+            tolerance = max(tolerance, _TOLERANCES[latest.dtype])
         frontier = frontier - {latest} | {a for a in latest.args if a.number is None}
-        if len(frontier) == 1 and (name := name_of(_evaluate(steps, *frontier), dtype)):
-            yield name, operand(*frontier)
+        if len(frontier) == 1 and (name := _name(steps, x := next(iter(frontier)), tolerance)):
+            yield name, operand(x)
             return
+
+
+_SIZES = np.concatenate(
+    [np.geomspace(1e-30, 0.1, 30), np.linspace(0.125, 9, 72), np.geomspace(10, 1e38, 38)]
+)
+POINTS = np.concatenate([-_SIZES[::-1], [0.0], _SIZES])
+"""Where `name_of` compares: near enough to zero and far enough out to show a floor or a cap."""
+
+
+@functools.cache
+def _expected() -> dict[str, NDArray[np.float64]]:
+    def sigmoid(x: NDArray[np.float64]) -> NDArray[np.float64]:
+        return 1 / (1 + np.exp(-x))
+
+    x = POINTS
+    with np.errstate(all="ignore"):
+        return {
+            "silu": x * sigmoid(x),
+            "gelu": x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2,
+            "gelu_tanh": x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+            "relu": np.maximum(x, 0),
+            "sigmoid": sigmoid(x),
+        }
+
+
+def name_of(values: NDArray[np.float64]) -> str | None:
+    """The activation that has these float64 values at `POINTS`."""
+    cancellation = np.where(np.abs(POINTS) < 1000, 1e-15 * np.abs(POINTS), 0)
+    for name, exact in _expected().items():
+        if (np.abs(values - exact) <= 4e-7 * np.abs(exact) + cancellation).all():
+            return name
+    return None

@@ -15,7 +15,7 @@ Size = int | str | None
 class Term:
     """One value. `op` is empty where no pattern looks inside it, and else one of these.
 
-    - Element by element: the keys of `activations.FUNCTIONS`, and "round".
+    - Element by element: `activations.FUNCTIONS`, and "round".
     - "cast", to `dtype`. "clamp", with the attributes `low` and `high`.
     - "mean" and "amax", with `last` (over the last axis alone) and `keepdims`.
     - "unsqueeze" and "squeeze", of the last axis. "half" of the last axis, with `second`.

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
+from transformers.activations import ACT2FN
 
 import onepass.torch
 from onepass.torch import _backend
@@ -277,3 +278,28 @@ def test_a_compiled_lstm_trains_and_takes_packed_sequences():
     with torch.enable_grad():
         compiled(x)[0].sum().backward()
     assert model.weight_hh_l0.grad.any()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gelu", "gelu_new", "gelu_fast", "gelu_python", "gelu_accurate", "gelu_pytorch_tanh",
+        "silu", "relu", "sigmoid",
+    ],
+)  # fmt: skip
+def test_the_activations_of_transformers_make_gates(name):
+    activation = ACT2FN[name]
+    assert fused(lambda a, b: activation(a) * b, ROWS, ROWS) == ["gated_activation"]
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        lambda a: a.clamp(min=1e-8),
+        lambda a: a.relu() + 1e-20,
+        lambda a: a.sigmoid().clamp(min=1e-9),
+        lambda a: functional.gelu(a).clamp(max=1e35),
+    ],
+)
+def test_a_gate_keeps_its_floor_or_cap(activation):
+    assert fused(lambda a, b: activation(a) * b, ROWS, ROWS, tolerance=0) == []
