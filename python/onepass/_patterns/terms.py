@@ -8,7 +8,11 @@ FLOATS = ("float32", "float16", "bfloat16")
 LONGEST_CHAIN = 16
 """How many casts or clamps in a row are looked through, so that each look costs little."""
 Size = int | str | None
-"""A number, a symbol, or unknown."""
+"""A number, a symbol, or unknown. A symbol may be a product of others, such as "12*batch"."""
+
+
+class Mismatch(Exception):
+    """Why some terms are not the pattern that they resemble."""
 
 
 @dataclass(eq=False, repr=False)
@@ -22,6 +26,12 @@ class Term:
     - "layer_norm", "rms_norm" and "group_norm" of x, with `epsilon`, with `last` or `num_groups`,
       and with `gamma` and `beta`, each None or one of `args`.
     - "linear", a layer that is to go into int8, with `layer`, whose `shape` is `[N, K]`.
+    - "reshape" and "expand" of one argument, to `shape`. "transpose", with `perm`. "slice", with
+      `axis` and a Python slice as `part`. "concat", with `axis`.
+    - "matmul". "softmax" of the last axis. "isnan". "where", of a condition and two values.
+    - "attention" of q, k and v as `[B, H, S, D]`, and perhaps of a mask that is added, or is true
+      where a key is seen. It has `scale` (None for the usual), `softcap` (0 for none) and
+      `causal`, by which the first query lines up with the first key.
     """
 
     op: str = ""
@@ -34,6 +44,8 @@ class Term:
     source: Any = None
     """The front end's own object."""
     is_output: bool = False
+    is_hidden: bool = False
+    """Whether it is computed from the hidden states, unlike a weight, a mask or a rotary table."""
     users: list["Term"] = field(default_factory=list)
     waits_for: list["Term"] = field(default_factory=list)
     """What must come before it, besides `args`. For a fusion's result, all its inputs."""
