@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onepass.onnx._fuse.graph import dtype_name
 from onepass.onnx._fuse.weights import RecurrentWeights
 from onepass.onnx._model.constants import Constants, signature
 from onepass.onnx._model.editor import Editor
+from onepass.onnx._model.reader import dtype_name
 from onepass.onnx._model.view import attribute, input_of, is_standard, sizes
 
 

@@ -11,12 +11,13 @@ from onepass._patterns import Fusion, Term, find
 from onepass._report import Entry, Report
 from onepass.onnx._attention.rewrite import rewrite
 from onepass.onnx._fuse import cell_nodes, pattern_nodes, rivals, single_nodes
-from onepass.onnx._fuse.graph import Reader
 from onepass.onnx._fuse.stored_nodes import repair
 from onepass.onnx._fuse.weights import RecurrentWeights
 from onepass.onnx._model import budget, shapes
 from onepass.onnx._model.commit import commit
+from onepass.onnx._model.definitions import unknown_part
 from onepass.onnx._model.editor import Editor
+from onepass.onnx._model.reader import Reader
 from onepass.onnx._model.storage import Stored, given
 from onepass.onnx._model.view import View, name_of
 
@@ -80,6 +81,12 @@ class Pass:
             weights.note(self.report, name_of(node), op_type)
 
     def finish(self) -> Report:
+        self.report.skipped += [
+            Entry(name_of(node), node.op_type, reason)
+            for graph in self.graphs
+            for node in graph
+            if (reason := unknown_part(node))
+        ]
         if repaired := repair(self.editor):
             self.report.notes.append(
                 f"{repaired} fused nodes had an attribute that ONNX Runtime can refuse, and were"

@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onepass._patterns import FLOATS
-from onepass.onnx._fuse.graph import dtype_name
 from onepass.onnx._fuse.weights import RecurrentWeights
 from onepass.onnx._model.constants import Constants
 from onepass.onnx._model.editor import Editor
+from onepass.onnx._model.reader import dtype_name
 from onepass.onnx._model.view import (
     attribute,
     input_of,

@@ -4,11 +4,11 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onepass.onnx._fuse.graph import dtype_name
 from onepass.onnx._fuse.pattern_nodes import typed_node
 from onepass.onnx._fuse.weights import RecurrentWeights
 from onepass.onnx._model.constants import Constants
 from onepass.onnx._model.editor import OUTPUTS, Editor, data_type
+from onepass.onnx._model.reader import dtype_name
 from onepass.onnx._model.view import DOMAIN, attribute
 
 _TYPED = {

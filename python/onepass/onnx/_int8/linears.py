@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onepass._patterns import FLOATS, Term
-from onepass.onnx._fuse.graph import Description, Reader, dtype_name
 from onepass.onnx._model.constants import Constants
+from onepass.onnx._model.reader import Description, Reader, dtype_name
 from onepass.onnx._model.view import attribute, input_of, is_contrib, is_standard, sizes
 
 

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 import onnx_ir as ir
 
 from onepass._report import Entry
-from onepass.onnx._fuse.graph import dtype_name
 from onepass.onnx._model.constants import Constants
+from onepass.onnx._model.reader import dtype_name
 from onepass.onnx._model.storage import nodes_in
 from onepass.onnx._model.view import name_of, sizes
 

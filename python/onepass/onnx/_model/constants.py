@@ -9,9 +9,17 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
-from onepass.onnx._model import budget
+from onepass.onnx._model import algebra, budget
 from onepass.onnx._model.storage import bytes_of
-from onepass.onnx._model.view import View, attribute, input_of, is_standard, sizes, subgraphs
+from onepass.onnx._model.view import (
+    View,
+    attribute,
+    has_type,
+    input_of,
+    is_standard,
+    sizes,
+    subgraphs,
+)
 
 _MOVES = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Concat", "Slice", "Gather"}
 """These only move the elements of their first input, or for Concat of all."""
@@ -62,8 +70,11 @@ def _has_tokens(array: Any) -> bool:
 class Constants:
     """Evaluates on demand. In a shape, each unknown size is a token: a very negative number."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, *, presumes: bool = False) -> None:
         self.view, self.opset = view, view.opset
+        self.presumes = presumes
+        """Whether the shapes presume that a dynamic size is never enlarged by a broadcast. That
+        suits the rewrites whose nodes check it when they run."""
         self.assumed: set[ir.Value] = set()
         """The values whose shapes rest on a declaration that nothing enforces."""
         self.allowance = budget.computed_bytes(view.stored)
@@ -120,7 +131,7 @@ class Constants:
 
     def _charge_runtime(self, node: ir.Node) -> None:
         inputs = [value for value in node.inputs if value is not None]
-        if is_standard(node, "Shape", "Size"):
+        if has_type(node, "Shape", "Size"):
             is_fixed = count_of(inputs[0]) is not None
         else:
             is_fixed = all(v in self._fixed or v in self.view.initializers for v in inputs)
@@ -192,12 +203,12 @@ class Constants:
         known = [s if is_sure and isinstance(s, int) else self._token(s, s) for s in shape]
         return np.array(known, np.int64)
 
-    def as_sizes(self, value: ir.Value | None) -> list[Any] | None:
+    def as_sizes(self, value: ir.Value | None, rank: int = 1) -> list[Any] | None:
         """The entries of a shape: numbers, symbols, and None for what is not known at all."""
-        is_shape = value is not None and is_small(value) and len(sizes(value) or ()) == 1
+        is_shape = value is not None and is_small(value) and len(sizes(value) or ()) == rank
         if not is_shape or (array := self.with_tokens(value)) is None or array.dtype != np.int64:
             return None
-        return [self._sizes.get(entry, entry) for entry in array.tolist()]
+        return [self._sizes.get(entry, entry) for entry in array.ravel().tolist()]
 
     @staticmethod
     def _read_by(node: Any) -> Any:
@@ -249,10 +260,13 @@ class Constants:
                 [] if shape is None else [shape[attribute(node, "start") : attribute(node, "end")]]
             )
         arrays = {f"{k}": self.with_tokens(v) for k, v in enumerate(self._read_by(node)) if v}
+        if (result := self._of_sizes(node, [*arrays.values()])) is not None:
+            return [result] if result.shape == sizes(node.outputs[0]) else []
         moves = node.op_type in _MOVES or (node.op_type, attribute(node, "to")) == ("Cast", 7)
         moves = moves and all(map(is_small, node.outputs))
         for index, array in enumerate(arrays.values()):
             is_moved = moves and (index == 0 or node.op_type == "Concat")
+            is_moved |= node.op_type == "Where" and all(map(is_small, node.outputs))
             if array is None or (_has_tokens(array) and not is_moved):
                 return []
         with warnings.catch_warnings():
@@ -265,9 +279,41 @@ class Constants:
                 return []
         return results if [r.shape for r in results] == [*map(sizes, node.outputs)] else []
 
+    def _of_sizes(self, node: ir.Node, arrays: list[Any]) -> Any:
+        """The result of arithmetic on sizes, some of which are tokens; or None."""
+        if node.op_type not in ("Add", "Mul", "Div", "Equal") or any(a is None for a in arrays):
+            return None
+        if len(arrays) != 2 or not any(map(_has_tokens, arrays)) or not is_small(node.outputs[0]):
+            return None
+        pairs, entries = np.broadcast(*arrays), list[int]()
+        for pair in pairs:
+            a, b = (self._sizes.get(entry, entry) for entry in map(int, pair))
+            size: int | str | None = None
+            if node.op_type == "Equal":  # Exporters look for the -1 of PyTorch's `expand`.
+                is_decided = b == -1 and a is not None
+                size = int(a == b) if is_decided else None
+            elif any(
+                int(entry) in self._sizes and not isinstance(each, str)
+                for entry, each in zip(pair, (a, b), strict=True)
+            ):
+                return None  # A size that is only declared must not become a constant.
+            elif node.op_type == "Add":
+                size = a if b == 0 else b if a == 0 else None
+            else:
+                size = (
+                    algebra.product([a, b]) if node.op_type == "Mul" else algebra.quotient([a], [b])
+                )
+            if size is None:
+                return None
+            entries.append(size if isinstance(size, int) else self._token(size, size))
+        return np.array(entries, bool if node.op_type == "Equal" else np.int64).reshape(pairs.shape)
+
     def _run(self, node: Any, arrays: dict[str, Any]) -> list[Any]:
         if node.op_type == "CastLike":
             return [arrays["0"].astype(node.inputs[1].dtype.numpy())]
+        if node.op_type == "Unsqueeze" and "axes" in node.attributes:
+            # ONNX's evaluator misplaces several axes at once, and fails on a scalar.
+            return [np.expand_dims(arrays["0"], tuple(attribute(node, "axes")))]
         if (key := signature(self.view, node)) not in self._evaluators:
             proto = anonymous(self.view, node)
             self._evaluators[key] = ReferenceEvaluator(proto, opsets={"": self.opset})

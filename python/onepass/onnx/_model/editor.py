@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onepass import _table
 from onepass.onnx._model.storage import PREFIX
-from onepass.onnx._model.view import DOMAIN, View
+from onepass.onnx._model.view import DOMAIN, View, attribute
 
 MASK = "is_real"
 """In the name of the first value that packing makes of a padding mask."""
@@ -25,6 +25,12 @@ OUTPUTS = {
 
 def data_type(name: str) -> ir.DataType:
     return ir.DataType.from_numpy(np.dtype(name))
+
+
+def named_inputs(node: ir.Node) -> dict[str, ir.Value]:
+    """Those of one of our nodes, if it names them, as the passes' nodes do."""
+    pairs = zip(str(attribute(node, "inputs", "")).split(), node.inputs, strict=False)
+    return {name: value for name, value in pairs if value is not None}
 
 
 class Editor:

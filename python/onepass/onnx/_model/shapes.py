@@ -4,22 +4,21 @@ ONNX's inference of a whole model has no bound on its cost, and trusts what the 
 """
 
 import itertools
-import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
 
-from onepass.onnx._model import budget
+from onepass.onnx._model import algebra, budget
 from onepass.onnx._model.constants import Constants, anonymous, count_of, is_small, signature
+from onepass.onnx._model.definitions import unknown_part
+from onepass.onnx._model.inferred import other_results, standard_shape
 from onepass.onnx._model.view import (
-    DOMAIN,
     View,
     attribute,
+    has_type,
     input_of,
-    is_contrib,
     is_standard,
     name_of,
     opsets_of,
@@ -48,12 +47,12 @@ class _Type(NamedTuple):
     """The `TypeProto` of what is not a tensor."""
 
 
-def _parsed(proto: onnx.TypeProto) -> _Type:
+def _parsed(proto: onnx.TypeProto, named: Callable[[str], str | None] = algebra.symbol) -> _Type:
     if not proto.HasField("tensor_type"):
         return _Type(other=proto.SerializeToString())
     tensor = proto.tensor_type
     shape = tuple(
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else named(d.dim_param)
         for d in tensor.shape.dim
     )
     return _Type(tensor.elem_type, shape if tensor.HasField("shape") else None)
@@ -73,34 +72,9 @@ def _common(a: _Type, b: _Type) -> _Type:
     )
 
 
-def _reshaped(old: Sequence[Any] | None, target: list[Any], copies_zero: bool) -> list[Any]:
-    new = [
-        (old[axis] if old and axis < len(old) else None) if size == 0 and copies_zero else size
-        for axis, size in enumerate(target)
-    ]
-    rest = None
-    if old is not None and None not in new:
-        had, has = (Counter(s for s in shape if isinstance(s, str)) for shape in (old, new))
-        whole, part = (
-            abs(math.prod(s for s in shape if isinstance(s, int))) for shape in (old, new)
-        )
-        if had == has and part and whole % part == 0:
-            rest = whole // part
-        elif not has - had and (had - has).total() == 1 and whole == part:
-            (rest,) = had - has  # type: ignore[assignment]
-    return [rest if size == -1 else size for size in new]
-
-
-def _expanded(old: Sequence[Any], target: list[Any]) -> list[Any]:
-    pairs = itertools.zip_longest(old[::-1], target[::-1], fillvalue=1)
-    return [b if a == 1 else a if b in (1, a) or isinstance(a, int) else None for a, b in pairs][
-        ::-1
-    ]
-
-
 class _Inference:
-    def __init__(self, view: View) -> None:
-        self.view, self.constants = view, Constants(view)
+    def __init__(self, view: View, presumes: bool) -> None:
+        self.view, self.constants = view, Constants(view, presumes=presumes)
         self.functions = {(f.domain, f.name, f.overload): f for f in view.stored.proto.functions}
         self.types: dict[ir.Value | None, _Type] = {}
         self.results: dict[object, list[_Type] | None] = {}
@@ -159,7 +133,7 @@ class _Inference:
             found = self.node(node, opsets)
             is_assumed = not self.constants.assumed.isdisjoint(node.inputs)
             # The size of a constant is what keeps its evaluation within the budget.
-            is_exact = is_standard(node, node.op_type) and bool(node.inputs or found)
+            is_exact = not node.domain and bool(node.inputs or found)
             is_exact &= all(map(self.constants.origin, filter(None, node.inputs)))
             for index, value in enumerate(node.outputs):
                 kind = found[index] if index < len(found) else _Type()
@@ -201,20 +175,18 @@ class _Inference:
         key = node.domain, version, signature(self.view, node), *inputs, *known
         if key not in self.results:
             self.results[key] = self.by_schema(node, version, inputs, data)
-        if (found := self.results[key]) is not None:
+        if (found := self.results[key]) is not None and not unknown_part(node):
             self.view.checked.add(node)
         return self.refined(node, found or [], inputs)
 
     def check_counts(self, node: ir.Node) -> None:
         """ONNX's rules, which ONNX Runtime also runs, make lists of these lengths."""
         shape = (
-            input_of(node, _SHAPE_INPUTS[node.op_type])
-            if is_standard(node, *_SHAPE_INPUTS)
-            else None
+            input_of(node, _SHAPE_INPUTS[node.op_type]) if has_type(node, *_SHAPE_INPUTS) else None
         )
         if shape and (count_of(shape) or 0) > budget.MOST_AXES:
             raise self.too_many_axes(f"the result of {name_of(node)}")
-        if is_standard(node, "Split", "Scan"):
+        if has_type(node, "Split", "Scan"):
             count = attribute(node, "num_outputs") or attribute(node, "num_scan_inputs", 0)
             if not isinstance(count, int) or not 0 <= count <= len((*node.inputs, *node.outputs)):
                 raise self.view.refuse(f"{name_of(node)} counts {count} values, and has fewer")
@@ -257,35 +229,26 @@ class _Inference:
             except Exception:
                 tensors = {}
                 continue
-            return [_parsed(found.get(name, onnx.TypeProto())) for name in proto.output]
+            return [
+                _parsed(found.get(name, onnx.TypeProto()), lambda own: own or None)
+                for name in proto.output
+            ]
         return []
 
     def refined(self, node: ir.Node, found: list[_Type], inputs: list[_Type]) -> list[_Type]:
         """Where ONNX gives up, and so would on all that follows."""
-        if is_standard(node, *_LIKE_INPUT):
+        if has_type(node, *_LIKE_INPUT):
             return inputs[:1]
         if is_standard(node, *_ONE_TYPE) and not (found and found[0].dtype):
             return [_Type(next((kind.dtype for kind in inputs if kind.dtype), 0))]
-        if (node.domain, node.op_type) == (DOMAIN, "Attention") and len(inputs) > 2:
-            is_alike = inputs[0].shape == inputs[1].shape == inputs[2].shape
-            return inputs[:1] if is_alike else found
-        if is_contrib(node, "DynamicQuantizeMatMul") and len(inputs) > 1:
-            rows, weight = inputs[0].shape, inputs[1].shape
-            is_plain = rows and weight and len(weight) == 2
-            return [_Type(1, (*rows[:-1], weight[1]) if is_plain else None)]  # type: ignore[index]
-        if not found or not is_standard(node, "STFT", "Reshape", "Expand", "ConstantOfShape"):
-            return found
-        shape: Any = found[0].shape
-        if node.op_type == "STFT":
-            shape = shape or (None, None, None, 2)
-        elif (target := self.constants.as_sizes(node.inputs[-1])) is not None:
-            if node.op_type == "Reshape" and len(inputs) > 1:
-                shape = _reshaped(inputs[0].shape, target, not attribute(node, "allowzero"))
-            elif node.op_type == "ConstantOfShape":
-                shape = target
-            elif node.op_type == "Expand" and inputs[0].shape is not None:
-                shape = _expanded(inputs[0].shape, target)
-        return [_Type(found[0].dtype, None if shape is None else tuple(shape))]
+        if node.domain and (others := other_results(node)):
+            kinds = (others.get(index, (None, None)) for index in range(len(node.outputs)))
+            return [_Type(int(t or 0), None if s is None else tuple(s)) for t, s in kinds]
+        if found and is_standard(node, "STFT"):
+            return [_Type(found[0].dtype, found[0].shape or (None, None, None, 2))]
+        if found and (shape := standard_shape(node, self.constants)) is not None:
+            return [_Type(found[0].dtype, tuple(shape))]
+        return found
 
     def control_flow(
         self, node: ir.Node, inner: Any, inputs: list[_Type], opsets: Any
@@ -302,9 +265,9 @@ class _Inference:
         return [_Type(kind.dtype) for kind in results[0][first:]] if is_loop else []
 
 
-def infer(view: View) -> Constants:
+def infer(view: View, *, presumes: bool = False) -> Constants:
     """Annotates the values, and returns the constants that their shapes then tell."""
-    inference = _Inference(view)
+    inference = _Inference(view, presumes)
     # A session refuses inputs of other sizes than these.
     declared = (view.declared.get(value, onnx.TypeProto()) for value in view.graph.inputs)
     inference.graph(view.graph, [*map(_parsed, declared)], view.opsets)

@@ -2,11 +2,12 @@
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import onnx
 import onnx_ir as ir
 
+from onepass.onnx._model.definitions import CONTRIB, unknown_part
 from onepass.onnx._model.storage import Stored
 
 DOMAIN = "ai.onepass"
@@ -14,14 +15,18 @@ Scope = ChainMap[str, ir.Value]
 _OPAQUE = (onnx.AttributeProto.SPARSE_TENSOR, onnx.AttributeProto.SPARSE_TENSORS)
 
 
-def is_standard(node: ir.Node | None, *op_types: str) -> bool:
-    """Whether it is a node of ONNX's own domain, and of one of these types."""
-    return node is not None and node.domain == "" and node.op_type in op_types
+def has_type(node: ir.Node | None, *op_types: str, domain: str = "") -> bool:
+    return node is not None and node.domain == domain and node.op_type in op_types
 
 
-def is_contrib(node: ir.Node, op_type: str) -> bool:
-    """Whether it is ONNX Runtime's own node of this type."""
-    return node.domain == "com.microsoft" and node.op_type == op_type
+def is_standard(node: ir.Node | None, *op_types: str) -> TypeGuard[ir.Node]:
+    """Whether it is one of these nodes of ONNX's own, and the patterns know all that it does."""
+    return node is not None and has_type(node, *op_types) and not unknown_part(node)
+
+
+def is_contrib(node: ir.Node | None, *op_types: str) -> TypeGuard[ir.Node]:
+    """The same for ONNX Runtime's own nodes."""
+    return node is not None and has_type(node, *op_types, domain=CONTRIB) and not unknown_part(node)
 
 
 def is_used(value: ir.Value) -> bool:
@@ -48,8 +53,8 @@ def subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
             yield from attr.value
 
 
-def sizes(value: ir.Value) -> tuple[int | str | None, ...] | None:
-    if value.shape is None:
+def sizes(value: ir.Value | None) -> tuple[int | str | None, ...] | None:
+    if value is None or value.shape is None:
         return None
     return tuple(size if isinstance(size, int) else size.value for size in value.shape)
 
@@ -77,7 +82,7 @@ class View:
         """The inputs that have an initializer."""
         self.declared: dict[ir.Value, onnx.TypeProto] = {}
         self.checked: set[ir.Node] = set()
-        """The nodes that inference has found to fit their schemas."""
+        """The nodes that inference has found to fit their schemas, with no unknown part."""
         self.graph = self._graph(stored.proto.graph, ChainMap(), None)
         self._sort(self.graph)
 
@@ -163,6 +168,7 @@ class View:
             outputs=[scope[name] if name else ir.Value(name="") for name in proto.output],
             name=proto.name if isinstance(proto.name, str) else repr(proto.name),
         )
+        node.version = self.opsets.get(node.domain)
         self.protos[node] = proto
         return node
 

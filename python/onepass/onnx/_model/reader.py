@@ -8,7 +8,15 @@ import onnx_ir as ir
 
 from onepass._patterns import Term, ordered
 from onepass.onnx._model.constants import Constants
-from onepass.onnx._model.view import attribute, input_of, is_standard, is_used, sizes, subgraphs
+from onepass.onnx._model.view import (
+    attribute,
+    input_of,
+    is_contrib,
+    is_standard,
+    is_used,
+    sizes,
+    subgraphs,
+)
 
 _ELEMENTWISE = (
     "Add", "Sub", "Mul", "Div", "Pow", "Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Tanh", "Erf",
@@ -57,6 +65,10 @@ class Reader:
         return ordered(self._terms)
 
     def describe(self, node: ir.Node, index: int) -> Description | None:
+        if is_contrib(node, "Gelu", "FastGelu") and [*map(bool, node.inputs)] == [True]:
+            return self.first(node, "gelu" if node.op_type == "Gelu" else "gelu_tanh")
+        if is_standard(node, "SimplifiedLayerNormalization") and len(node.inputs) == 2:
+            return self.LayerNormalization(node, index)  # ONNX has no schema for it.
         if node.domain or node not in self.constants.view.checked:
             return None
         if node.op_type in _ELEMENTWISE:
