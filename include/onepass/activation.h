@@ -18,9 +18,10 @@ enum class Activation : std::uint8_t {
   kSilu,
   kRelu,
   kSigmoid,
+  kQuickGelu,  ///< x * sigmoid(1.702 x)
 };
 
-/// "none", "gelu_tanh", "gelu", "silu", "relu" or "sigmoid".
+/// "none", "gelu_tanh", "gelu", "silu", "relu", "sigmoid" or "quick_gelu".
 ONEPASS_API std::string_view name_of(Activation activation);
 
 /// The activation with this name, which is not "none". Throws Error if there is none.

@@ -14,5 +14,6 @@
 #include "onepass/norm.h"
 #include "onepass/quant.h"
 #include "onepass/recurrent.h"
+#include "onepass/rotary.h"
 #include "onepass/shape.h"
 #include "onepass/tensor.h"

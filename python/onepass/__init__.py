@@ -5,7 +5,7 @@ Results are PyTorch tensors when the first argument is one, and NumPy arrays oth
 
 from onepass import _core, _redispatch
 from onepass._activations import bias_gate_gelu, gated_activation
-from onepass._attention import attention
+from onepass._attention import attention, real_tokens, rotary
 from onepass._layers import GRU, LSTM, DynamicRnnV2Result, dynamic_rnn_v2
 from onepass._layouts import from_layout, to_layout
 from onepass._linear import QuantizedLinear, QuantizedLinearGroup, QuantizedMLP
@@ -56,8 +56,10 @@ __all__ = [
     "infer",
     "layer_norm",
     "plan",
+    "real_tokens",
     "release_memory",
     "rms_norm",
+    "rotary",
     "set_num_threads",
     "smoothing_scale",
     "to_layout",

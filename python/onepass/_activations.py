@@ -16,8 +16,8 @@ def gated_activation(
 ) -> Array:
     """Activates one half of `x + bias` and multiplies it by the other half.
 
-    `activation` is "gelu_tanh", "gelu", "silu", "relu" or "sigmoid", and `gate` ("first" or
-    "second") is the half that it applies to. With `up`, computes
+    `activation` is "gelu_tanh", "gelu", "silu", "relu", "sigmoid" or "quick_gelu", and `gate`
+    ("first" or "second") is the half that it applies to. With `up`, computes
     `activation(x + bias) * (up + up_bias)` instead.
     """
     return _core.gated_activation(x, bias, activation, gate, up, up_bias, out)

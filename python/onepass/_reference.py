@@ -110,6 +110,8 @@ def activate(x: Values, activation: str) -> Values:
         factor = np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
     elif activation == "gelu_tanh":
         factor = sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+    elif activation == "quick_gelu":
+        factor = sigmoid(1.702 * x)
     else:
         factor = sigmoid(x)
     return wide(x * factor)
@@ -145,6 +147,26 @@ def gated(gate: Values, up: Values, activation: str) -> Expected:
     return Expected(
         activate(gate, activation) * up, 2e-6 * np.maximum(1, np.abs(gate)) * np.abs(up)
     )
+
+
+def attention(
+    q: Values, k: Values, v: Values, *, mask: Values | None = None, softcap: float = 0.0
+) -> Expected:
+    """attention, for `[B, S, H, D]`."""
+    q, k, v = (wide(each).swapaxes(1, 2) for each in (q, k, v))
+    keys = k.swapaxes(2, 3) / math.sqrt(q.shape[-1])
+    scores = softcap * np.tanh(q @ keys / softcap) if softcap else q @ keys
+    terms = np.where(mask, 0, -np.inf) if mask is not None and mask.dtype == bool else wide(mask)
+    terms = np.broadcast_to(terms, scores.shape)
+    hidden = terms <= -9984
+    terms = np.where(hidden & ~hidden.all(-1, keepdims=True), -np.inf, terms)
+    # A term that swallows every score does so in float32 too, and leaves equal weights.
+    size = np.where(terms > -1e30, np.abs(q) @ np.abs(keys) + np.abs(terms), 0)
+    scores = scores + terms
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(float).min))
+    y = weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1)
+    slack = 1e-6 * (2 + size.max(-1, keepdims=True)) * np.abs(v).max(2, keepdims=True)
+    return Expected(y.swapaxes(1, 2), slack.swapaxes(1, 2))
 
 
 def _round_to(values: Values, dst_type: str) -> Values:

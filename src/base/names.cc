@@ -44,6 +44,7 @@ constexpr auto kActivations = std::to_array<Name<Activation>>({
     {Activation::kSilu, "silu"},
     {Activation::kRelu, "relu"},
     {Activation::kSigmoid, "sigmoid"},
+    {Activation::kQuickGelu, "quick_gelu"},
 });
 
 constexpr auto kGates =

@@ -18,22 +18,20 @@ ConstTensor half_of(ConstTensor tensor, bool second) {
   return tensor;
 }
 
-struct NoOptions {};
-
-TensorType infer_gelu_gate(const BiasGateGeluInputs& in, const NoOptions& /*options*/) {
+TensorType infer_gelu_gate(const BiasGateGeluInputs& in, const table::NoOptions& /*options*/) {
   return infer_bias_gate_gelu(in);
 }
 
-void run_gelu_gate(const BiasGateGeluInputs& in, const Tensor& y, const NoOptions& /*options*/,
-                   const Context& context) {
+void run_gelu_gate(const BiasGateGeluInputs& in, const Tensor& y,
+                   const table::NoOptions& /*options*/, const Context& context) {
   bias_gate_gelu(in, y, context);
 }
 
 }  // namespace
 
 void check_activation(const Checker& check, Activation activation) {
-  if (activation == Activation::kNone || activation > Activation::kSigmoid) {
-    check.bad_value("activation must be gelu_tanh, gelu, silu, relu or sigmoid, got ",
+  if (activation == Activation::kNone || activation > Activation::kQuickGelu) {
+    check.bad_value("activation must be gelu_tanh, gelu, silu, relu, sigmoid or quick_gelu, got ",
                     name_of(activation));
   }
 }

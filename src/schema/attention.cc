@@ -1,4 +1,4 @@
-// attention: its checks, and its table entry.
+// attention and real_tokens: their checks, and their table entries.
 
 #include "schema/attention.h"
 
@@ -53,6 +53,9 @@ void check_options(const AttentionOptions& options) {
                          ", got ", shared);
   }
   kAttention.finite("scale", options.scale.value_or(1));
+  kAttention.finite("softcap", options.softcap);
+  if (options.softcap < 0)
+    kAttention.bad_value("softcap must not be negative, got ", options.softcap);
 }
 
 /// Nothing if no rank is known.
@@ -69,28 +72,47 @@ std::optional<bool> is_packed(const AttentionInputs& in) {
   return packed;
 }
 
-/// The positions that a bias has room for.
-std::int64_t positions_in(const Shape& bias) {
+void check_mask(const Checker& check, const ConstTensor& mask, const Shape& shape) {
+  if (mask.dtype > DType::kBFloat16 && mask.dtype != DType::kBool) {
+    check.bad_type("mask must be bool, float32, float16 or bfloat16, got ", mask.dtype);
+  }
+  if (mask) check.broadcasts({"mask", TensorType{DType::kFloat32, mask.shape}}, shape);
+}
+
+/// The positions that a bias or a mask has room for.
+std::int64_t positions_in(const Shape& terms) {
   std::int64_t room = INT64_MAX;
-  for (int axis = -1; axis >= -std::min(bias.rank(), 2); --axis) {
-    if (bias[axis] != 1) room = std::min(room, bias[axis]);
+  for (int axis = -1; axis >= -std::min(terms.rank(), 2); --axis) {
+    if (terms[axis] != 1) room = std::min(room, terms[axis]);
   }
   return room;
 }
 
 void check_positions(const AttentionInputs& in, std::int64_t longest) {
-  const std::int64_t room = positions_in(in.bias.shape);
-  if (!in.positions && longest > room) {
-    kAttention.bad_value("the last two axes of bias must cover the longest sequence, of ", longest,
-                         " tokens, got ", in.bias.shape);
-  }
-  for (std::int64_t i = 0; in.positions.data != nullptr && i < in.positions.shape[0]; ++i) {
-    const std::int64_t position = integer_at(in.positions, i);
-    if (position < 0 || position >= room) {
-      kAttention.bad_value("positions[", i, "] must index the last two axes of bias, which is ",
-                           in.bias.shape, ", got ", position);
+  for (const auto& [name, terms] : {Argument{"bias", in.bias}, Argument{"mask", in.mask}}) {
+    if (!terms) continue;
+    const std::int64_t room = positions_in(terms.shape);
+    if (!in.positions && longest > room) {
+      kAttention.bad_value("the last two axes of ", name, " must cover the longest sequence, of ",
+                           longest, " tokens, got ", terms.shape);
+    }
+    for (std::int64_t i = 0; in.positions.data != nullptr && i < in.positions.shape[0]; ++i) {
+      const std::int64_t position = integer_at(in.positions, i);
+      if (position < 0 || position >= room) {
+        kAttention.bad_value("positions[", i, "] must index the last two axes of ", name,
+                             ", which is ", terms.shape, ", got ", position);
+      }
     }
   }
+}
+
+TensorType infer_tokens(const RealTokensInputs& in, const table::NoOptions& /*options*/) {
+  return infer_real_tokens(in);
+}
+
+void run_tokens(const RealTokensInputs& in, const Tensor& y, const table::NoOptions& /*options*/,
+                const Context& context) {
+  real_tokens(in, y, context);
 }
 
 }  // namespace
@@ -116,15 +138,16 @@ AttentionShape check_attention(const AttentionInputs& in, const AttentionOptions
   }
   check.integers({"lengths", in.lengths});
   check.integers({"positions", in.positions});
-  if (in.positions && !(in.bias && packed.value_or(true))) {
-    check.bad_value("positions need a bias, and packed sequences");
+  if (in.positions && !((in.bias || in.mask) && packed.value_or(true))) {
+    check.bad_value("positions need a bias or a mask, and packed sequences");
   }
   queries = check.matches({"positions", in.positions}, {queries})[0];
   keys = ragged ? queries : keys;
   sequences = check.matches({"lengths", in.lengths}, {sequences})[0];
   if (packed.value_or(false) && !in.lengths) sequences = 1;
-  check.broadcasts({"bias", in.bias},
-                   {sequences, heads, ragged ? kUnknown : queries, ragged ? kUnknown : keys});
+  const Shape scores{sequences, heads, ragged ? kUnknown : queries, ragged ? kUnknown : keys};
+  check.broadcasts({"bias", in.bias}, scores);
+  check_mask(check, in.mask, scores);
 
   const bool joins_heads = in.q.shape.rank() < 4 && v[2] != kUnknown;
   Shape y = in.q.shape.with(-1, joins_heads ? heads * v[2] : v[2]);
@@ -165,6 +188,37 @@ TensorType infer_attention(const AttentionInputs& in, const AttentionOptions& op
   return check_attention(in, options).y;
 }
 
+Shape four_axes(const Shape& shape) {
+  if (!shape.has_rank()) return {kUnknown, kUnknown, kUnknown, kUnknown};
+  const auto size = [&](int axis) { return -axis > shape.rank() ? 1 : shape[axis]; };
+  return {size(-4), size(-3), size(-2), size(-1)};
+}
+
+TensorType infer_real_tokens(const RealTokensInputs& in) {
+  kRealTokens.required({"mask", in.mask});
+  if (in.mask.shape.rank() > 4) {
+    kRealTokens.bad_value("mask must broadcast to [B, H, S, S], got ", in.mask.shape);
+  }
+  const Shape mask = four_axes(in.mask.shape);
+  check_mask(kRealTokens, in.mask, mask.with(2, mask[3] == 1 ? kUnknown : mask[3]));
+  if (!in.wanted) return {DType::kBool, {mask[0], mask[3]}};
+  if (in.wanted.dtype != DType::kBool) {
+    kRealTokens.bad_type("wanted must be bool, got ", in.wanted.dtype);
+  }
+  const Shape wanted = kRealTokens.matches({"wanted", in.wanted}, {kUnknown, kUnknown});
+  const auto both = [&](std::int64_t a, std::int64_t b) {
+    if (a == 1 || b == 1) return a == 1 ? b : a;
+    if (a != b && a != kUnknown && b != kUnknown) {
+      kRealTokens.bad_value("wanted must be [B, S] for a mask of ", in.mask.shape, ", got ",
+                            wanted);
+    }
+    return std::max(a, b);
+  };
+  const std::int64_t tokens = both(mask[3], wanted[1]);
+  if (wanted[1] != 1) both(mask[2], wanted[1]);
+  return {DType::kBool, {both(mask[0], wanted[0]), tokens}};
+}
+
 namespace table {
 
 std::vector<Operator> attention_operators() {
@@ -180,11 +234,19 @@ std::vector<Operator> attention_operators() {
                           {"num_heads", &Option::num_heads, Need::kRequired},
                           {"num_kv_heads", &Option::num_kv_heads},
                           {"scale", &Option::scale},
-                          {"causal", &Option::causal}},
+                          {"causal", &Option::causal},
+                          {"mask", &Input::mask},
+                          {"softcap", &Option::softcap}},
            .outputs = {{"y"}},
            .functions = functions_of<infer_attention, attention>(),
            .independent = Independent::kNothing,
-           .resized_axes = 1}};
+           .resized_axes = 1},
+          {.name = "real_tokens",
+           .parameters = {{"mask", &RealTokensInputs::mask, Need::kRequired},
+                          {"wanted", &RealTokensInputs::wanted}},
+           .outputs = {{"y"}},
+           .functions = functions_of<infer_tokens, run_tokens>(),
+           .independent = Independent::kNothing}};
 }
 
 }  // namespace table

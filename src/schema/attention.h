@@ -10,6 +10,7 @@
 namespace onepass {
 
 inline constexpr Checker kAttention("attention");
+inline constexpr Checker kRealTokens("real_tokens");
 
 /// Any size may be kUnknown.
 struct AttentionShape {
@@ -25,6 +26,9 @@ struct AttentionShape {
 };
 
 AttentionShape check_attention(const AttentionInputs& in, const AttentionOptions& options);
+
+/// A bias's or a mask's shape as [B, H, queries, keys], with 1 for the axes that it leaves out.
+Shape four_axes(const Shape& shape);
 
 struct SequenceTotals {
   std::int64_t longest;  ///< queries

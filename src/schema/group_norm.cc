@@ -41,8 +41,8 @@ NormResults<TensorType> infer_group_norm(const GroupNormInputs& in,
   kGroupNorm.fits("x's samples and groups", {shape[0], groups});
   kGroupNorm.epsilon(options.epsilon);
   kGroupNorm.finite("gamma_offset", options.gamma_offset);
-  if (options.activation >= Activation::kSigmoid) {
-    kGroupNorm.bad_value("activation must be none, silu, gelu, gelu_tanh or relu, got ",
+  if (options.activation == Activation::kSigmoid || options.activation > Activation::kQuickGelu) {
+    kGroupNorm.bad_value("activation must be none, silu, gelu, gelu_tanh, quick_gelu or relu, got ",
                          name_of(options.activation));
   }
   const TensorType stats =

@@ -16,12 +16,13 @@ std::vector<Operator> group_norm_operators();
 std::vector<Operator> recurrent_operators();
 std::vector<Operator> layout_operators();
 std::vector<Operator> attention_operators();
+std::vector<Operator> rotary_operators();
 
 namespace {
 
 constexpr std::array kFamilies{norm_operators,       quantize_operators,  activation_operators,
                                group_norm_operators, recurrent_operators, layout_operators,
-                               attention_operators};
+                               attention_operators,  rotary_operators};
 
 /// Front ends write through an entry, so one that does not fit its functions must never be used.
 void verify(const Operator& op) {

@@ -42,6 +42,9 @@ enum class Role : std::uint8_t {
 template <class Owner>
 inline Owner defaults{};
 
+/// The options of an operator that has none.
+struct NoOptions {};
+
 /// An input or an option: a member of the structure that the operator's functions take.
 struct Parameter {
   template <class Owner, class T>

@@ -179,7 +179,7 @@ CASES = [
         [X],
         {"activation": "tanh"},
         ValueError,
-        "activation must be one of gelu_tanh, gelu, silu, relu, sigmoid, got 'tanh'",
+        "activation must be one of gelu_tanh, gelu, silu, relu, sigmoid, quick_gelu, got 'tanh'",
     ),
     (
         "gated_activation",

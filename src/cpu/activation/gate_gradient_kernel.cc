@@ -39,7 +39,7 @@ void gate_gradient(const GateGradientOperands& o, Extent extent) {
   using enum Activation;
   with_float32_or_mixed({o.dy.dtype, o.gate.dtype, o.up.dtype, o.dgate.dtype, o.dup.dtype},
                         [&]<class Format>(Format) ONEPASS_LAMBDA {
-                          with_activation<kGeluTanh, kGelu, kSilu, kRelu, kSigmoid>(
+                          with_activation<kGeluTanh, kGelu, kSilu, kRelu, kSigmoid, kQuickGelu>(
                               o.activation, [&](auto activation) ONEPASS_LAMBDA {
                                 differentiate_rows<activation(), Format>(o, extent);
                               });

@@ -62,7 +62,7 @@ void gate(const GateOperands& operands, Extent extent) {
       options_of(operands), {operands.gate.dtype, operands.up.dtype},
       {operands.gate_bias.dtype, operands.up_bias.dtype}, [&]<class Any>(Any any) ONEPASS_LAMBDA {
         const Specialization<Gated, typename Any::Data, typename Any::Parameter> spec{any.options};
-        with_activation<kGeluTanh, kGelu, kSilu, kRelu, kSigmoid>(
+        with_activation<kGeluTanh, kGelu, kSilu, kRelu, kSigmoid, kQuickGelu>(
             operands.activation, [&](auto activation) ONEPASS_LAMBDA {
               gate_rows<activation()>(spec, operands, extent);
             });
@@ -77,7 +77,7 @@ void epilogue(const GateOperands& operands, Extent extent) {
   const DType type = common_type(
       {operands.gate.dtype, operands.up.dtype, operands.residual.dtype, operands.y.dtype},
       DType::kNone);
-  with_activation<kNone, kGeluTanh, kGelu, kSilu, kRelu, kSigmoid>(
+  with_activation<kNone, kGeluTanh, kGelu, kSilu, kRelu, kSigmoid, kQuickGelu>(
       operands.activation, [&](auto activation) ONEPASS_LAMBDA {
         if (type == DType::kFloat32 && (options & (kGateBias | kUpBias)) == 0) {
           gate_rows<activation()>(Plain{options}, operands, extent);

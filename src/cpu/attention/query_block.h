@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cpu/attention/blocking.h"
+#include "cpu/attention/mask_index.h"
 #include "cpu/gemm/float_product.h"
 #include "cpu/simd/line.h"
 #include "runtime/buffer.h"
@@ -13,24 +15,11 @@
 
 namespace onepass {
 
-/// Some queries of one sequence, in heads that share their keys.
-struct QueryBlock {
-  std::int64_t sequence;
-  std::int64_t start;    ///< of the sequence among packed tokens
-  std::int64_t queries;  ///< in the sequence, without its padding
-  std::int64_t keys;
-  std::int64_t first;  ///< query
-  std::int64_t count;  ///< with padding
-  std::int64_t head;
-  std::int64_t heads;
-};
-
 /// What the blocks of one call share. Its arguments must have been checked.
 class QueryBlocks {
  public:
-  /// No block has more than `most_lanes` queries over all its heads.
   QueryBlocks(const AttentionInputs& in, const Tensor& y, const AttentionShape& shape,
-              const AttentionOptions& options, std::int64_t most_lanes);
+              const AttentionOptions& options, const MaskIndex& mask);
 
   std::int64_t scratch_bytes() const;
   void run(QueryBlock block, std::byte* scratch) const;
@@ -47,6 +36,20 @@ class QueryBlocks {
     std::int64_t head_stride;
   };
 
+  /// The keys that some lanes see, numbered as they pass by.
+  struct Span {
+    std::int64_t first;
+    std::int64_t end;
+  };
+
+  /// What the lanes of a strip see.
+  struct Reach {
+    Span any;
+    Span all;
+    bool needs_mask;  ///< The mask says more than the lanes' spans do.
+    bool has_sums;
+  };
+
   /// One task's scratch. A lane is one query in one head.
   struct Space {
     float* rows;     ///< [lane][depth]: on the way in and out
@@ -54,13 +57,28 @@ class QueryBlocks {
     float* sums;     ///< [strip][value depth][lane in the strip]
     float* maxima;
     float* totals;
-    float* keys;    ///< [key][depth]
-    float* values;  ///< [key][value depth]
-    float* scores;  ///< [key][lane in the strip]
+    Span* spans;     ///< [lane]
+    Reach* reaches;  ///< [strip]
+    float* keys;     ///< [key][depth]
+    float* values;   ///< [key][value depth]
+    float* scores;   ///< [key][lane in the strip]
     float* keep;
-    float* last;
-    float* bias_rows;  ///< [lane in the strip][key]
-    float* bias;       ///< like the scores
+    float* firsts;
+    float* ends;
+    std::int64_t* places;  ///< [key]
+    float* term_rows;      ///< [lane in the strip][key]
+    float* bias;           ///< like the scores
+    float* mask;
+  };
+
+  /// One pass of the keys before a block's queries.
+  struct Pass {
+    const QueryBlock& block;
+    const Space& space;
+    /// It is for the blind lanes: those whose keys are all hidden, some by finite terms. Those
+    /// terms are only added, and no key is dropped.
+    bool is_blind;
+    const std::int64_t* kept;  ///< the keys' tokens, unless all pass by
   };
 
   /// Some lanes, and some keys.
@@ -69,23 +87,29 @@ class QueryBlocks {
     std::int64_t lanes;
     std::int64_t key;
     std::int64_t keys;
+    std::int64_t staged;  ///< the row of the first key in scratch
   };
 
   Space allocate_space(Arena& arena) const;
-  /// How many keys the lanes before `end` can see.
-  std::int64_t keys_seen(const QueryBlock& block, std::int64_t end) const;
   void read_queries(const QueryBlock& block, const Space& space) const;
-  void read_bias(const QueryBlock& block, const Space& space, const Strip& strip) const;
-  void attend(const QueryBlock& block, const Space& space, const Strip& strip) const;
-  void write_results(const QueryBlock& block, const Space& space) const;
+  /// Sets the spans and the reaches, and returns whether any lane is blind.
+  bool find_spans(const Pass& pass) const;
+  void pass_keys(const Pass& pass) const;
+  void read_keys(const Pass& pass, Span keys) const;
+  /// Into `term_rows`.
+  void read_terms(const Pass& pass, const Terms& terms, const Strip& strip) const;
+  void attend(const Pass& pass, const Strip& strip, Reach& reach) const;
+  void write_results(const Pass& pass) const;
 
   const AttentionInputs& in_;
   const AttentionShape& shape_;
+  const MaskIndex& mask_;
+  Terms bias_;
   Heads q_, k_, v_, y_;
   float scale_;
+  double softcap_;
   bool causal_;
-  std::int64_t capacity_;  ///< in lanes
-  std::int64_t depth_;     ///< rounded up, as transposing needs
+  std::int64_t depth_;  ///< rounded up, as transposing needs
   std::int64_t value_depth_;
   cpu::ProductWidths widths_ = cpu::product_widths();
 };

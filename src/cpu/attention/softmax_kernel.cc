@@ -4,8 +4,11 @@
 #define HWY_TARGET_INCLUDE "cpu/attention/softmax_kernel.cc"
 #include <hwy/foreach_target.h>
 
+#include <algorithm>
+#include <cfloat>
 #include <limits>
 
+#include "cpu/attention/mask_kernels.h"
 #include "cpu/attention/softmax_kernels.h"
 #include "cpu/simd/activations-inl.h"
 
@@ -20,6 +23,19 @@ ONEPASS_LIFT(larger, hn::Max)
 /// For x up to 0. It is exactly 1 there, and exactly 0 from -87.7 down.
 HWY_INLINE Floats exponential(Floats x) { return exp2_plus<5>(at_least(-88.0F, x), kLog2E, 0.0F); }
 
+/// One vector of each of four keys.
+HWY_INLINE Floats load_keys(const float* at, std::int64_t stride) {
+  return floats(hn::LoadU(F32(), at), hn::LoadU(F32(), at + stride),
+                hn::LoadU(F32(), at + 2 * stride), hn::LoadU(F32(), at + 3 * stride));
+}
+
+HWY_INLINE void store_keys(Floats keys, float* at, std::int64_t stride) {
+  hn::StoreU(part<0>(keys), F32(), at);
+  hn::StoreU(part<1>(keys), F32(), at + stride);
+  hn::StoreU(part<2>(keys), F32(), at + 2 * stride);
+  hn::StoreU(part<3>(keys), F32(), at + 3 * stride);
+}
+
 void softmax_step(const Columns& shared, const Softmax& softmax) {
   const Columns scores = shared;
   const std::int64_t stride = scores.stride;
@@ -29,22 +45,16 @@ void softmax_step(const Columns& shared, const Softmax& softmax) {
     for (float* at = first + scores.rows * stride; at != end; at += stride) {
       hn::StoreU(hn::Set(F32(), kHidden), F32(), at);
     }
-    const auto four_keys = [&](const float* at) ONEPASS_LAMBDA {
-      return floats(hn::LoadU(F32(), at), hn::LoadU(F32(), at + stride),
-                    hn::LoadU(F32(), at + 2 * stride), hn::LoadU(F32(), at + 3 * stride));
-    };
     const Vector before = hn::LoadU(F32(), softmax.maxima + column);
     Floats tops = floats(before, before, before, before);
-    for (const float* at = first; at != end; at += 4 * stride) tops = larger(tops, four_keys(at));
+    for (const float* at = first; at != end; at += 4 * stride)
+      tops = larger(tops, load_keys(at, stride));
     const Vector top =
         hn::Max(hn::Max(part<0>(tops), part<1>(tops)), hn::Max(part<2>(tops), part<3>(tops)));
     Floats sums = splat(0);
     for (float* at = first; at != end; at += 4 * stride) {
-      const Floats weights = exponential(sub(four_keys(at), top));
-      hn::StoreU(part<0>(weights), F32(), at);
-      hn::StoreU(part<1>(weights), F32(), at + stride);
-      hn::StoreU(part<2>(weights), F32(), at + 2 * stride);
-      hn::StoreU(part<3>(weights), F32(), at + 3 * stride);
+      const Floats weights = exponential(sub(load_keys(at, stride), top));
+      store_keys(weights, at, stride);
       sums = add(sums, weights);
     }
     const Vector sum =
@@ -77,13 +87,58 @@ void add_scores(const Columns& scores, const float* bias) {
           ONEPASS_LAMBDA { return hn::Add(score, hn::LoadU(F32(), bias + offset)); });
 }
 
-void mask_scores(const Columns& scores, const float* last) {
+void add_mask(const Columns& scores, const float* mask) {
   change_columns(
-      scores, [&](std::int64_t column) ONEPASS_LAMBDA { return hn::LoadU(F32(), last + column); },
-      [](Vector score, Vector limit, std::int64_t row, std::int64_t /*offset*/) ONEPASS_LAMBDA {
-        return hn::IfThenElse(hn::Gt(hn::Set(F32(), static_cast<float>(row)), limit),
-                              hn::Set(F32(), kHidden), score);
+      scores, [](std::int64_t /*column*/) ONEPASS_LAMBDA { return hn::Set(F32(), kHidingTerm); },
+      [&](Vector score, Vector limit, std::int64_t /*row*/, std::int64_t offset) ONEPASS_LAMBDA {
+        const Vector term = hn::LoadU(F32(), mask + offset);
+        return hn::IfThenElse(hn::Le(term, limit), hn::Set(F32(), kHidden), hn::Add(score, term));
       });
+}
+
+void hide_scores(const Columns& shared, const float* firsts, const float* ends) {
+  const Columns scores = shared;
+  for (std::int64_t column = 0; column < scores.count; column += lanes()) {
+    const Vector first = hn::LoadU(F32(), firsts + column);
+    const Vector end = hn::LoadU(F32(), ends + column);
+    for (std::int64_t row = 0; row < scores.rows; ++row) {
+      float* const at = scores.data + row * scores.stride + column;
+      const Vector key = hn::Set(F32(), static_cast<float>(row));
+      const auto is_seen = hn::And(hn::Ge(key, first), hn::Lt(key, end));
+      hn::StoreU(hn::IfThenElse(is_seen, hn::LoadU(F32(), at), hn::Set(F32(), kHidden)), F32(), at);
+    }
+  }
+}
+
+HWY_INLINE Vector if_below_one(Vector x, Vector yes, Vector no) {
+  return hn::IfThenElse(hn::Lt(x, hn::Set(F32(), 1)), yes, no);
+}
+ONEPASS_LIFT(where_below_one, if_below_one)
+ONEPASS_LIFT(magnitudes, hn::Abs)
+ONEPASS_LIFT(with_signs, hn::CopySignToAbs)
+
+/// tanh(x) is Lambert's continued fraction below 1, where its five terms are within a relative
+/// 6e-8, and (1 - e^-2x) / (1 + e^-2x) from there on, where that does not cancel.
+void cap_scores(const Columns& shared, double cap) {
+  const Columns scores = shared;
+  const std::int64_t stride = scores.stride;
+  const auto limit = static_cast<float>(cap);
+  const auto inverse = static_cast<float>(std::min<double>(1 / cap, FLT_MAX));
+  for (std::int64_t column = 0; column < scores.count; column += lanes()) {
+    for (std::int64_t row = 0; row < scores.rows; row += 4) {
+      float* const at = scores.data + row * stride + column;
+      const Floats score = load_keys(at, stride);
+      const Floats x = mul(magnitudes(score), inverse);
+      const Floats square = mul(x, x);
+      const Floats decay = exponential(mul(x, -2.0F));
+      const Floats above =
+          where_below_one(x, mul(score, polynomial(square, 1.0F, 1.0F / 9, 1.0F / 945)),
+                          with_signs(mul(sub(1.0F, decay), limit), score));
+      const Floats below =
+          where_below_one(x, polynomial(square, 1.0F, 4.0F / 9, 1.0F / 63), add(1.0F, decay));
+      store_keys(div(above, below), at, stride);
+    }
+  }
 }
 
 template <class Factor>
@@ -120,9 +175,15 @@ void add_scores(const Columns& scores, const float* bias) {
   ONEPASS_DISPATCH(add_scores)(scores, bias);
 }
 
-void mask_scores(const Columns& scores, const float* last) {
-  ONEPASS_DISPATCH(mask_scores)(scores, last);
+void add_mask(const Columns& scores, const float* mask) {
+  ONEPASS_DISPATCH(add_mask)(scores, mask);
 }
+
+void hide_scores(const Columns& scores, const float* firsts, const float* ends) {
+  ONEPASS_DISPATCH(hide_scores)(scores, firsts, ends);
+}
+
+void cap_scores(const Columns& scores, double cap) { ONEPASS_DISPATCH(cap_scores)(scores, cap); }
 
 void multiply_columns(const Columns& columns, float factor) {
   ONEPASS_DISPATCH(multiply_columns)(columns, factor);

@@ -29,8 +29,14 @@ void softmax_step(const Columns& scores, const Softmax& softmax);
 /// scores += bias, which has the same stride.
 void add_scores(const Columns& scores, const float* bias);
 
-/// Sets the scores to -Inf in the rows past each column's `last`.
-void mask_scores(const Columns& scores, const float* last);
+/// Like add_scores, but a term that hides its key makes the score -Inf.
+void add_mask(const Columns& scores, const float* mask);
+
+/// Sets the scores to -Inf outside each column's rows [first, end).
+void hide_scores(const Columns& scores, const float* firsts, const float* ends);
+
+/// scores = cap * tanh(scores / cap). The scores have room as for softmax_step.
+void cap_scores(const Columns& scores, double cap);
 
 void multiply_columns(const Columns& columns, float factor);
 

@@ -34,10 +34,11 @@ struct Terms {
     Floats dt = load<Format>(at, o.dy.row(row));
     if (o.activation == kNone) return dt;
     const Floats t = mul_add(n, of(o.gamma, at), of(o.beta, at));
-    with_activation<kSilu, kGelu, kGeluTanh, kRelu>(o.activation, [&](auto tag) ONEPASS_LAMBDA {
-      Floats unused = t;
-      dt = mul(dt, differentiate<tag()>(t, unused));
-    });
+    with_activation<kSilu, kGelu, kGeluTanh, kRelu, kQuickGelu>(
+        o.activation, [&](auto tag) ONEPASS_LAMBDA {
+          Floats unused = t;
+          dt = mul(dt, differentiate<tag()>(t, unused));
+        });
     return dt;
   }
 

@@ -49,6 +49,7 @@ HWY_INLINE Floats one_plus_exp2(Floats x, Slope slope) {
 }
 
 inline constexpr float kLog2E = 1.44269504F;
+inline constexpr float kQuickSlope = 1.702F;
 
 /// The degree that keeps an activation within the contract once it is rounded to a format.
 template <class Format>
@@ -71,6 +72,8 @@ HWY_INLINE Floats inverse_factor(Floats x) {
     return one_plus_exp2<kDegree>(
         x, polynomial(mul(x, x), -2.30220633F, -0.104845052F, 1.03303761e-4F, 1.56145345e-4F,
                       -1.08699655e-5F, 3.39940633e-7F, -3.98820744e-9F));
+  } else if constexpr (kActivation == Activation::kQuickGelu) {
+    return one_plus_exp2<kDegree>(at_least(-52.11F, at_most(47.0F, x)), -kQuickSlope * kLog2E);
   } else {
     return one_plus_exp2<kDegree>(at_least(-88.7F, at_most(80.0F, x)), -kLog2E);
   }
@@ -107,6 +110,9 @@ HWY_INLINE Floats differentiate(Floats x, Floats& value) {
     value = kActivation == Activation::kSigmoid ? factor : mul(x, factor);
     if constexpr (kActivation == Activation::kSigmoid) return bell;
     if constexpr (kActivation == Activation::kSilu) return mul_add(x, bell, factor);
+    if constexpr (kActivation == Activation::kQuickGelu) {
+      return mul_add(mul(x, bell), kQuickSlope, factor);
+    }
     const Floats square = at_most(176.0F, mul(x, x));
     if constexpr (kActivation == Activation::kGelu) {
       return mul_add(mul(x, 0.39894228F), exp2_plus<kDegree>(square, -0.5F * kLog2E, 0.0F), factor);
@@ -129,7 +135,7 @@ template <class Body>
 HWY_INLINE void with_norm_activation(DType dtype, Activation activation, const Body& body) {
   using enum Activation;
   with_format(dtype, [&](auto format) ONEPASS_LAMBDA {
-    with_activation<kNone, kSilu, kGelu, kGeluTanh, kRelu>(
+    with_activation<kNone, kSilu, kGelu, kGeluTanh, kRelu, kQuickGelu>(
         activation, [&](auto tag) ONEPASS_LAMBDA { body(format, tag); });
   });
 }

@@ -4,8 +4,8 @@
 #include <limits>
 #include <utility>
 
-#include "cpu/simd/line.h"
-#include "cpu/transformer/rotary.h"
+#include "base/strided.h"
+#include "cpu/rotary/rotary_tables.h"
 #include "runtime/float_mode.h"
 #include "runtime/launch.h"
 #include "runtime/parallel.h"
@@ -17,8 +17,6 @@ namespace {
 /// Whole sequences go through the layer together until each thread has about so many tokens. That
 /// repays reading the weights, and keeps the results between the operators in the caches.
 constexpr std::int64_t kTokensPerTask = 256;
-/// Nanoseconds that one core takes to rotate an element.
-constexpr double kPerRotated = 0.2;
 
 std::int64_t tokens_of(const ConstTensor& x) {
   return x.shape.slice(0, x.shape.rank() - 1).elements();
@@ -133,25 +131,18 @@ void TransformerLayer::rotate(const TransformerInputs& in, const Projections<Ten
   const FloatMode mode;
   const std::int64_t tokens = tokens_of(in.x);
   const double work = kPerRotated * static_cast<double>(tokens * (widths_[0] + widths_[1]));
-  parallel_for(
-      context, std::min(tasks, task_count(context, work)), tokens,
-      [&](int task, std::int64_t token) {
-        float* const cos = tables + task * round_up(2 * head_size_, kCacheLine);
-        float* const sin = cos + head_size_;
-        const auto read = [&](const ConstTensor& table, float* to) {
-          const std::int64_t length = table.shape[1];
-          Line(table, token / length % table.shape[0], token % length, 0).read(head_size_, to);
-        };
-        read(in.cos, cos);
-        read(in.sin, sin);
-        for (std::size_t index = 0; index < 2; ++index) {
-          const Tensor& heads = out[index];
-          const std::int64_t size = size_of(heads.dtype);
-          cpu::rotate_halves({bytes_of(heads) + token * widths_[index] * size, head_size_ * size, 0,
-                              heads.dtype, false},
-                             {widths_[index] / head_size_, head_size_}, cos, sin);
-        }
-      });
+  parallel_for(context, std::min(tasks, task_count(context, work)), tokens,
+               [&](int task, std::int64_t token) {
+                 const std::int64_t length = in.x.shape[1];
+                 for (std::size_t index = 0; index < 2; ++index) {
+                   const std::int64_t size = size_of(out[index].dtype);
+                   const cpu::Operand heads{bytes_of(out[index]) + token * widths_[index] * size,
+                                            head_size_ * size, 0, out[index].dtype, false};
+                   RotaryTables{in.cos, in.sin, head_size_, false}.rotate(
+                       token / length, token % length, heads, heads, widths_[index] / head_size_,
+                       tables + task * round_up(2 * head_size_, kCacheLine));
+                 }
+               });
 }
 
 void TransformerLayer::first_half(const TransformerInputs& in, const Projections<Tensor>& out,

@@ -67,6 +67,8 @@ SAMPLES = {
         2,
         1,
     ),
+    "real_tokens": lambda: (plain(2, 1, 5, 5) > 1, plain(1, 5) > 1),
+    "rotary": lambda: (plain(2, 3, 8), plain(1, 3, 2), plain(1, 3, 2), None, None, 2),
     "int8_linear": lambda: (plain(3, 8), quantized(5, 8), plain(5), plain(8), plain(5)),
     "quantized_linear": lambda: (quantized(3, 8), plain(3), plain(5, 8), plain(5)),
 }

@@ -85,10 +85,18 @@ def _fake_attention(fake: Function, q: Tensor, k: Tensor, v: Tensor, *rest: Any)
     return fake(q, k, v.new_empty(*v.shape[:-1], int(v.shape[-1])), *rest)
 
 
+def _fake_real_tokens(fake: Function, mask: Tensor, wanted: Tensor | None) -> Any:
+    """The result's axes are not the mask's first."""
+    sizes = (1,) * 4 + tuple(mask.shape)
+    shape = torch.broadcast_shapes((sizes[-4], sizes[-1]), () if wanted is None else wanted.shape)
+    return fake(mask, wanted).new_empty(shape)
+
+
 _OWN_FAKES: dict[str, Function] = {
     "group_norm": _fake_group_norm,
     "dynamic_rnn_v2": _fake_dynamic_rnn,
     "attention": _fake_attention,
+    "real_tokens": _fake_real_tokens,
 }
 
 

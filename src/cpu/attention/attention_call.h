@@ -1,0 +1,51 @@
+#pragma once
+
+// attention's plan, for its own driver and for callers that share out the pieces themselves.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cpu/attention/blocking.h"
+#include "cpu/attention/mask_index.h"
+#include "cpu/attention/query_block.h"
+#include "onepass/context.h"
+
+namespace onepass {
+
+/// The time of a call on one core, in nanoseconds, as task_count takes it.
+double attention_work(const AttentionShape& shape, const SequenceTotals& totals);
+
+/// One call, whose arguments have been checked. `in` and `shape` must outlive it. Scratch starts on
+/// a cache line, and `prepare` and `run` must be under FloatMode.
+class AttentionCall {
+ public:
+  /// Cuts the call finely enough for so many tasks.
+  AttentionCall(const AttentionInputs& in, const Tensor& y, const AttentionOptions& options,
+                const AttentionShape& shape, const SequenceTotals& totals, int tasks);
+  AttentionCall(const AttentionCall&) = delete;
+  AttentionCall& operator=(const AttentionCall&) = delete;
+
+  /// Neither depends on the values of a tensor.
+  std::int64_t shared_bytes() const { return blocking_.index_bytes() + mask_bytes_; }
+  std::int64_t task_bytes() const { return blocks_.scratch_bytes(); }
+
+  /// Reads the lengths, the positions and the mask, but not q, k or v, and returns the number of
+  /// pieces. With one task it stays on this thread.
+  std::int64_t prepare(std::byte* shared, const Context& context = {}, int tasks = 1);
+
+  /// Instead of `prepare`, for a second object of the same call: it takes what the first prepared.
+  std::int64_t join(std::byte* shared);
+
+  /// For each piece, in any order and on any threads.
+  void run(std::int64_t piece, std::byte* own) const { blocks_.run(blocking_[piece], own); }
+
+ private:
+  const AttentionInputs& in_;
+  const AttentionShape& shape_;
+  Blocking blocking_;
+  MaskIndex mask_;
+  QueryBlocks blocks_;
+  std::int64_t mask_bytes_ = 0;
+};
+
+}  // namespace onepass
