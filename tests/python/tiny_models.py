@@ -54,3 +54,13 @@ def inputs_for(model):
     return inputs | (
         {"decoder_input_ids": tokens[:, :3]} if model.config.is_encoder_decoder else {}
     )
+
+
+def saved_bert(folder, name="BertModel", **options):
+    """Writes one with a tokenizer for the letters a to e, and returns the folder's name."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcde"]
+    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
+    tokenizer.save_pretrained(folder)
+    config = transformers.BertConfig(**TEXT, initializer_range=0.1, **options)
+    getattr(transformers, name)(config).save_pretrained(folder)
+    return str(folder)

@@ -35,14 +35,24 @@ def with_signature(forward: Any, stock: Any) -> Any:
     return copy
 
 
+def _has_another_layout(cls: type) -> bool:
+    """True below `ABC` or `Generic`. Setting `__class__` needs a first base of the same layout."""
+    base = cls.__base__
+    return base is not None and ("__slots__" in vars(cls) or _has_another_layout(base))
+
+
 @functools.cache
 def fused_class(kind: str, stock: Any) -> type:
     """A subclass of `stock` with the same name, which Transformers and others look at."""
     if public := _PUBLIC.get((kind, stock)):
         return public
     members = {"stock_class": stock, "__module__": stock.__module__, "__doc__": stock.__doc__}
+    members["__qualname__"] = stock.__qualname__
     members["forward"] = with_signature(_MIXINS[kind].forward, stock.forward)
-    return type(stock.__name__, (_MIXINS[kind], stock), members)
+    bases = [_MIXINS[kind], stock]
+    if _has_another_layout(stock):
+        bases.insert(0, type(stock.__name__, (stock,), {"__module__": stock.__module__}))
+    return type(stock.__name__, tuple(bases), members)
 
 
 def is_our_class(cls: Any) -> bool:

@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 from onepass.torch import fuse, quantize, unfuse
+from onepass.torch._padding import Packing
 from tiny_models import DECODER, TEXT, inputs_for, tiny
 from torch_helpers import kernel_calls, randomized
 
@@ -50,7 +51,7 @@ def test_an_encoder_runs_on_its_real_tokens(name, implementation):
     expected = stock(TOKENS, MASK)[0]
     for model, kernel, tolerance in (
         (converted(stock, fuse, skip_padding=True), "attention", 1e-5),
-        (converted(stock, quantize), "transformer_layer", 0.03),
+        (converted(stock, quantize, skip_padding=True), "transformer_layer", 0.03),
     ):
         model(TOKENS, MASK)
         with kernel_calls() as calls:
@@ -64,7 +65,7 @@ def test_an_encoder_runs_on_its_real_tokens(name, implementation):
 
 @pytest.mark.parametrize("name", ENCODERS)
 def test_a_sentence_has_the_same_bits_alone_and_in_a_batch(name):
-    model = converted(build(name), quantize)
+    model = converted(build(name), quantize, skip_padding=True)
     tokens = torch.randint(3, 99, (70, 20))
     lengths = torch.randint(2, 21, (70,))
     together = model(tokens, torch.arange(20) < lengths[:, None])[0]
@@ -74,13 +75,12 @@ def test_a_sentence_has_the_same_bits_alone_and_in_a_batch(name):
 
 
 def test_the_batch_is_packed_once(monkeypatch):
-    from onepass.torch._transformer.padding import Packing
-
-    model, counts = converted(build("Bert", TEXT | {"num_hidden_layers": 4}), quantize), Counter()
+    stock, counts = build("Bert", TEXT | {"num_hidden_layers": 4}), Counter()
+    model = converted(stock, quantize, skip_padding=True)
     for name in ("pack", "unpack"):
         real = getattr(Packing, name)
         monkeypatch.setattr(Packing, name, lambda *a, n=name, f=real: counts.update([n]) or f(*a))
-    model(TOKENS, MASK)
+    model(TOKENS[:2], MASK[:2])
     assert counts == {"pack": 1, "unpack": 1}
 
 
@@ -108,19 +108,6 @@ def test_a_mask_that_is_not_padding_and_padding_that_is_kept():
     close(converted(stock, fuse, skip_padding=True)(TOKENS, mask)[0], stock(TOKENS, mask)[0], 1e-5)
     kept = converted(stock, quantize, skip_padding=False)
     close(kept(TOKENS, MASK)[0][:4], stock(TOKENS, MASK)[0][:4], 0.03)
-
-
-def test_packed_rows_that_escape_act_as_the_padded_tensor():
-    model = converted(build("Bert"), quantize)
-    first, second = model.encoder.layer
-    x, mask = torch.randn(5, 9, 48), REAL[:, None, None]
-    plain = first(x, mask) + 0
-    assert torch.equal(torch.from_numpy(first(x, mask).numpy()), plain)
-    assert torch.equal(pickle.loads(pickle.dumps(first(x, mask))), plain)
-    changed = first(x, mask)
-    changed.mul_(2)
-    assert torch.equal(second(changed, mask), second(plain * 2, mask))
-    assert torch.equal(second(first(x, mask), None), second(plain, None))
 
 
 @pytest.mark.parametrize(
@@ -162,7 +149,7 @@ def test_float_layers_train_copy_and_unfuse():
 def test_16_bits_skipped_layers_and_no_no_grad(dtype):
     stock = build("Bert")
     expected = stock(TOKENS, MASK)[0][REAL]
-    model = converted(stock.to(dtype), quantize, skip=["*.0.output.dense"])
+    model = converted(stock.to(dtype), quantize, skip=["*.0.output.dense"], skip_padding=True)
     close(model(TOKENS, MASK)[0][REAL].float(), expected, 0.04)
     with torch.enable_grad():
         found = model(TOKENS, MASK)[0]

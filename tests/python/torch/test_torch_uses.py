@@ -66,6 +66,16 @@ T5 = transformers.T5Config(d_model=8, d_ff=12, feed_forward_proj="gated-gelu")
 WAV2VEC2 = transformers.Wav2Vec2Config(conv_dim=[8] * 7)
 ROWS, STEP, IMAGES = [(3, 2, 8)], [(3, 8)], [(2, 8, 3, 4)]
 
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = BertLayer(transformers.BertConfig(**SIZES, attn_implementation="eager"))
+
+    def forward(self, x):
+        return self.layer(x, torch.tensor([0.0, -1e9]).expand(3, 1, 2, 2))
+
+
 SUBJECTS = {
     "layer_norm": Subject(lambda: nn.LayerNorm(8), ROWS),
     "rms_norm": Subject(lambda: nn.RMSNorm(8), ROWS),
@@ -88,6 +98,7 @@ SUBJECTS = {
         ROWS,
         partial(fuse, skip_padding=True),
     ),
+    "scope": Subject(Encoder, ROWS, partial(fuse, skip_padding=None)),
     "lstm": Subject(lambda: nn.LSTM(8, 6, 2, batch_first=True), ROWS),
     "gru": Subject(lambda: nn.GRU(8, 6, bidirectional=True), ROWS),
     "lstm_cell": Subject(lambda: nn.LSTMCell(8, 6), STEP),

@@ -7,7 +7,7 @@ from torch import nn
 from onepass._layers import check_quantize
 from onepass._report import Entry, Report
 from onepass.torch._fuse.recipes import Recipe, recipes
-from onepass.torch._modules import probe, recurrent_mixins
+from onepass.torch._modules import probe, recurrent_mixins, scopes
 from onepass.torch._modules.mixin import Fused, UnfitError
 from onepass.torch._modules.swap import has_foreign_forward, is_recurrent, restore_stock, set_class
 from onepass.torch._ops import packing
@@ -77,6 +77,8 @@ def _decide(model: nn.Module, report: Report) -> list[tuple[str, Any, Recipe | N
     acyclic = probe.without_cycles(model)
     for name, module in model.named_modules():
         try:
+            if isinstance(module, scopes.Scope):
+                continue
             if isinstance(module, Fused):
                 chosen.append((name, module, None))
             elif any(base.__name__ == "ScriptModule" for base in type(module).__mro__):
@@ -91,7 +93,7 @@ def _decide(model: nn.Module, report: Report) -> list[tuple[str, Any, Recipe | N
     return chosen
 
 
-def _skip_padding(model: nn.Module, report: Report) -> None:
+def _skip_padding(model: nn.Module, option: bool | None, report: Report) -> None:
     layers = set()
     for name, module, structure in layer.find_layers(model):
         is_encoder = not structure.heads.causal and structure.rotary is None
@@ -101,21 +103,23 @@ def _skip_padding(model: nn.Module, report: Report) -> None:
             report.fused.append(Entry(name, type(module).__name__, layer.SkipsPadding.does))
         if is_encoder:
             layers.add(module)
-    layer.mark(model, layers, skip_padding=True)
+    scopes.allow_skipping(model, layers, option, report)
     if not layers:
         report.notes.append(_NO_ENCODER_NOTE)
 
 
-def fuse(model: nn.Module, quantize: str | None = None, *, skip_padding: bool = False) -> Report:
+def fuse(
+    model: nn.Module, quantize: str | None = None, *, skip_padding: bool | None = False
+) -> Report:
     """Makes a model's norms, gated blocks and recurrent layers run on onepass, in place.
 
     Each module stays the same object, with its parameters and hooks. `quantize="int8"` applies to
-    LSTM and GRU layers and cells, and fusing again packs their weights again. With `skip_padding`,
-    an encoder's layers run on the real tokens alone, and give zeros at padded positions. Returns
-    what was fused, and what was skipped and why.
+    LSTM and GRU layers and cells, and fusing again packs their weights again. `skip_padding` has
+    the meanings that it has for `quantize`. Returns what was fused, and what was skipped and why.
     """
     check_model("fuse", model)
     check_quantize("fuse", quantize)
+    scopes.check_option("fuse", skip_padding)
     report = Report()
     with probe.probing():
         chosen = _decide(model, report)
@@ -134,8 +138,8 @@ def fuse(model: nn.Module, quantize: str | None = None, *, skip_padding: bool = 
     if weights := [weight for module in recurrent for weight in module.parameters(recurse=False)]:
         packing.forget(weights)
         report.notes.append(_PACKED_NOTE)
-    if skip_padding:
-        _skip_padding(model, report)
+    if skip_padding is not False:
+        _skip_padding(model, skip_padding, report)
     if quantize and not recurrent:
         report.notes.append(_NO_INT8_NOTE)
     return report

@@ -15,8 +15,8 @@ from onepass.torch._int8.operators import without_gradient
 from onepass.torch._int8.program import Program
 from onepass.torch._int8.tracing import trace
 from onepass.torch._modules.mixin import Fused, is_fused, stock_forward, stock_type, usable
+from onepass.torch._padding import Lazy, computed
 from onepass.torch._transformer import layer
-from onepass.torch._transformer.padding import Padded
 
 _PROGRAMS = "_onepass_programs"
 _CACHES = _PROGRAMS, layer.RUNNERS
@@ -77,8 +77,8 @@ class Block(Fused):
             return stock_forward(self)(*args, **kwargs)
         if (result := self._as_a_layer(values, kwargs)) is not None:
             return result
-        if type(values[0]) is Padded and args:
-            return Block.forward(self, values[0].unpacked(), *args[1:], **kwargs)
+        if type(values[0]) is Lazy and args and layer.is_marked(self):
+            return Block.forward(self, computed(values[0]), *args[1:], **kwargs)
         if torch.is_grad_enabled():
             with torch.no_grad():
                 guarded = self._guarded(values, args, kwargs)
@@ -95,10 +95,10 @@ class Block(Fused):
         """None unless it is a transformer layer that can run this call at once."""
         choice = layer.choice_for(self, values, names)
         if choice is None or not torch.is_grad_enabled():
-            return choice and choice.run(self, values, may_hand_on=True)
+            return choice and choice.run(self, values)
         if choice.runner is None or choice.runner.native is None:
             return None
-        call = partial(choice.run, self, values, may_hand_on=False)
+        call = partial(choice.run, self, values)
         return without_gradient(call, (*values, *choice.floats))
 
     def _guarded(self: Any, values: Any, args: Any, kwargs: Any) -> _Guarded | None:

@@ -18,6 +18,7 @@ from onepass.torch._modules import recurrent_mixins
 from onepass.torch._modules.mixin import Fused, stock_forward
 from onepass.torch._modules.swap import restore_stock
 from onepass.torch._ops import layer_operators, rnn_stack
+from onepass.torch._padding import Lazy, computed, map_rows
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 SHARED = "_onepass_shared"
@@ -232,6 +233,8 @@ class Linear(Int8):
         x, *others = (*args, *named.values()) or (None,)
         if others or not isinstance(x, Tensor) or self._runs_stock(x):
             return stock_forward(self)(*args, **named)
+        if type(x) is Lazy:
+            return map_rows(x, partial(Linear.forward, self))
         is_autocast = torch.is_autocast_enabled("cpu")
         if is_compiling() or is_autocast or not _core.are_plain(x):
             return self._dispatched(x, torch.get_autocast_dtype("cpu") if is_autocast else x.dtype)
@@ -278,6 +281,7 @@ class _Recurrent(Int8):
         return RecurrentLayout(self._layout(), shapes)
 
     def forward(self: Any, input: Any, hx: Any = None) -> Any:
+        input = computed(input)
         x = input.data if isinstance(input, nn.utils.rnn.PackedSequence) else input
         if self._runs_stock(x):
             self._list_weights()

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from onepass.torch._int8.weights import weights_of
 from onepass.torch._ops import rnn_stack
+from onepass.torch._padding import Lazy, with_guard
 
 _LIBRARY = torch.library.Library("_onepass_int8", "DEF")
 NO_GRADIENT = (
@@ -112,6 +113,21 @@ class _Refusing(torch.autograd.Function):
         raise RuntimeError(NO_GRADIENT)
 
 
+class _RefusingInPlace(_Refusing):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *_sources: Tensor) -> Tensor:  # type: ignore[override]
+        ctx.mark_dirty(result)
+        return result
+
+
+def _refusing(result: Tensor, needy: Sequence[Tensor]) -> Tensor:
+    # A lazy source must be free to die, or its padding would be computed.
+    sources = [x for x in needy if type(x) is not Lazy] or [torch.empty(0, requires_grad=True)]
+    if type(result) is not Lazy:
+        return _Refusing.apply([result], *sources)[0]  # type: ignore[no-any-return]
+    return with_guard(result, torch.enable_grad()(lambda y: _RefusingInPlace.apply(y, *sources)))
+
+
 def without_gradient(call: Callable[[], Any], sources: Sequence[Any]) -> Any:
     """Runs `call` as under no_grad. If a source needs a gradient, a backward pass is an error."""
     with torch.no_grad():
@@ -120,7 +136,7 @@ def without_gradient(call: Callable[[], Any], sources: Sequence[Any]) -> Any:
     if not needy:
         return result
     if isinstance(result, Tensor):
-        return _Refusing.apply([result], *needy)[0]
+        return _refusing(result, needy)
     leaves, structure = pytree.tree_flatten(result)
     given = set(map(id, sources))
     made = [
@@ -128,5 +144,5 @@ def without_gradient(call: Callable[[], Any], sources: Sequence[Any]) -> Any:
         for leaf in leaves
         if isinstance(leaf, Tensor) and leaf.is_floating_point() and id(leaf) not in given
     ]
-    marked = dict(zip(map(id, made), _Refusing.apply(made, *needy), strict=True))
+    marked = {id(leaf): _refusing(leaf, needy) for leaf in made}
     return pytree.tree_unflatten([marked.get(id(leaf), leaf) for leaf in leaves], structure)

@@ -12,12 +12,12 @@ from onepass._report import Entry, Report
 from onepass.torch._fuse import fuse
 from onepass.torch._int8 import blocks, calibration, candidates, checkpoints
 from onepass.torch._int8.layers import Int8, Linear, check_finite
-from onepass.torch._modules import probe
+from onepass.torch._modules import probe, scopes
 from onepass.torch._modules.mixin import Fused, UnfitError, stock_type
 from onepass.torch._modules.swap import is_recurrent, set_class
 from onepass.torch._ops import packing
 from onepass.torch._stored import fused_class, has_our_class
-from onepass.torch._transformer.layer import find_layers, mark
+from onepass.torch._transformer.layer import find_layers
 from onepass.torch._transformer.structure import Structure
 
 Chosen = list[tuple[str, Any, str]]
@@ -108,21 +108,21 @@ def _holders(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
             yield name, module, next((m for m in layers if isinstance(m, Linear)), layers[0])
 
 
-def _summary(structure: Structure, skip_padding: bool) -> str:
-    if structure.heads.causal or structure.rotary is not None or not skip_padding:
-        return "a transformer layer"
-    return "a transformer layer, on the real tokens alone"
+def _can_skip(structure: Structure) -> bool:
+    return not structure.heads.causal and structure.rotary is None
 
 
 def _make_blocks(
-    model: nn.Module, holders: Sequence[tuple[str, Any, Any]], report: Report, skip_padding: bool
+    model: nn.Module, holders: Sequence[tuple[str, Any, Any]], report: Report, option: bool | None
 ) -> None:
     holding = {module for _, module, _ in holders}
     found = [
         (module, structure) for _, module, structure in find_layers(model) if module in holding
     ]
-    whole = {module: _summary(structure, skip_padding) for module, structure in found}
-    mark(model, set(whole), skip_padding=skip_padding)
+    whole = {module: "a transformer layer" for module, _ in found}
+    encoders = {module for module, structure in found if _can_skip(structure)}
+    scopes.allow_skipping(model, whole.keys() - encoders, False, report)
+    scopes.allow_skipping(model, encoders, option, report)
     entries = {entry.name: entry for entry in report.fused}
     for name, module, layer in holders:
         if isinstance(module, nn.TransformerEncoder):
@@ -130,7 +130,7 @@ def _make_blocks(
         is_foreign = isinstance(module, Fused) and not has_our_class(module)
         if isinstance(module, Int8):
             entries.pop(name, None)
-        elif is_foreign or "forward" in vars(module):
+        elif is_foreign or "forward" in vars(module) or isinstance(module, scopes.Scope):
             continue
         elif summary := whole.get(module) or blocks.describe(module, layer._shown_dtype()):
             vars(module).pop("_onepass", None)
@@ -145,16 +145,18 @@ def quantize(
     *,
     calibration: Iterable[Any] | None = None,
     skip: Iterable[str] = (),
-    skip_padding: bool = True,
+    skip_padding: bool | None = None,
 ) -> Report:
     """Puts a model's linear and recurrent layers in int8, in place and for inference.
 
     It frees their float weights, and does all that `fuse` does. `calibration` holds sample inputs,
     each a dict of keywords or a tuple, and lowers the error further. `skip` holds glob patterns
-    over the names of modules to leave in float. An encoder gives zeros at padded positions, unless
-    `skip_padding` is false.
+    over the names of modules to leave in float. Padding is skipped where nothing reads it. With
+    `skip_padding=True` a result has zeros at padded positions, and with False they are always
+    computed.
     """
     fuse.check_model("quantize", model)
+    scopes.check_option("quantize", skip_padding)
     report = Report(bytes_before=_size(model))
     with probe.probing():
         chosen = _choose(model, _skipped(model, skip), report)
@@ -170,7 +172,7 @@ def quantize(
     if any(map(is_recurrent, model.modules())):
         report.notes += fused.notes
     holders = list(_holders(model))
-    _make_blocks(model, holders, report, bool(skip_padding))
+    _make_blocks(model, holders, report, skip_padding)
     if chosen:
         checkpoints.prepare(model, [module for _, module, _ in holders])
 

@@ -1,5 +1,5 @@
 """The mixins that make a stock module run the kernels. Importing one enrolls it under its kind."""
 
-from onepass.torch._modules import block_mixins, norm_mixins, recurrent_mixins
+from onepass.torch._modules import block_mixins, norm_mixins, recurrent_mixins, scopes
 
-__all__ = ["block_mixins", "norm_mixins", "recurrent_mixins"]
+__all__ = ["block_mixins", "norm_mixins", "recurrent_mixins", "scopes"]

@@ -24,6 +24,7 @@ from onepass.torch._modules.mixin import (
 from onepass.torch._modules.norm_mixins import normalize_groups, takes_groups
 from onepass.torch._ops.autograd import learning
 from onepass.torch._ops.operators import learn
+from onepass.torch._padding import Lazy, computed
 
 
 @functools.cache
@@ -47,6 +48,9 @@ class Block(Fused):
         if kwargs:
             rest = names[len(args) :]
             tensors = (*args, *map(kwargs.get, rest)) if kwargs.keys() == {*rest} else ()
+        if len(tensors) == len(names) and Lazy in map(type, tensors):
+            # Its kernel must run, for the same bits as with the padding.
+            return Block.forward(self, *map(computed, tensors))
         if len(tensors) == len(names) and able(tensors[0]) and self._runs_alone():
             # Children are taken from `_modules`: an attribute costs as much as a short kernel.
             return self._fused(self._modules, *tensors)

@@ -1,5 +1,7 @@
 """`forward` for the norms."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ from onepass import _core
 from onepass.torch._modules.mixin import Fused, able, is_fused, stock_forward, usable, weight_of
 from onepass.torch._ops.autograd import learning
 from onepass.torch._ops.operators import learn
+from onepass.torch._padding import Lazy, computed, map_rows
 
 
 def _covers(module: Any, x: Tensor) -> bool:
@@ -22,10 +25,18 @@ def _is_channels_last(x: Tensor) -> bool:
     return x.dim() in formats and x.is_contiguous(memory_format=formats[x.dim()])
 
 
+def _on_lazy(forward: Callable[..., Tensor], norm: torch.nn.Module, x: Lazy) -> Tensor:
+    if is_row_norm(norm):
+        return map_rows(x, partial(forward, norm), norm.parameters())
+    return forward(norm, computed(x))
+
+
 class LayerNorm(Fused):
     kind = does = "layer_norm"
 
     def forward(self: Any, input: Tensor) -> Any:
+        if type(input) is Lazy:
+            return _on_lazy(LayerNorm.forward, self, input)
         weight, bias = weight_of(self, "weight"), weight_of(self, "bias")
         if is_fused(self) and usable(input, weight, bias) and _covers(self, input):
             axis = -len(self.normalized_shape)
@@ -48,6 +59,8 @@ class RMSNorm(Fused):
 
     def forward(self: Any, x: Any = None, *, input: Any = None) -> Any:
         x = input if x is None else x  # PyTorch says x here, and input in its other norms.
+        if type(x) is Lazy:
+            return _on_lazy(RMSNorm.forward, self, x)
         weight = weight_of(self, "weight")
         if is_fused(self) and able(x, weight) and _covers(self, x):
             # PyTorch's default is that of the type it computes in.
@@ -85,6 +98,7 @@ class GroupNorm(Fused):
     kind = does = "group_norm"
 
     def forward(self: Any, input: Tensor) -> Any:
+        input = computed(input)
         if is_fused(self) and takes_groups(self, input):
             return normalize_groups(self, input)
         return stock_forward(self)(input)
@@ -95,6 +109,7 @@ class InstanceNorm(Fused):
     does = "group_norm"
 
     def forward(self: Any, input: Tensor) -> Any:
+        input = computed(input)
         weight, bias, channels = (
             weight_of(self, "weight"),
             weight_of(self, "bias"),
@@ -126,6 +141,8 @@ class CustomRMSNorm(Fused):
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         weight = weight_of(self, "weight")
         x: Any = args[0] if len(args) == 1 and not kwargs else None
+        if type(x) is Lazy:
+            return _on_lazy(CustomRMSNorm.forward, self, x)
         is_called = is_fused(self) and x is not None
         if is_called and able(x, weight) and x.shape[-1:] == weight.shape:
             name, offset, *keeps_order = self._onepass

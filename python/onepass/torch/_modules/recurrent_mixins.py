@@ -15,6 +15,7 @@ from onepass.torch._modules.mixin import Fused, is_fused, stock_forward, weight_
 from onepass.torch._ops import layer_operators, rnn_stack, rnn_training
 from onepass.torch._ops.autograd import learning
 from onepass.torch._ops.packing import packed
+from onepass.torch._padding import computed
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -118,6 +119,7 @@ class _Layers(_Recurrent):
     def forward(self: Any, input: Any, hx: Any = None) -> Any:
         if not is_fused(self):
             return stock_forward(self)(input, hx)
+        input = computed(input)
         states, weights = self._given_states(hx), self._weights()
         if is_compiling():
             if isinstance(input, Tensor) and self._fits(input, states, weights):

@@ -1,7 +1,6 @@
 """The mixin of a transformer layer, and the choice between its runner and its own code."""
 
 import inspect
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,15 +10,12 @@ from torch.nn.modules import module as modules
 
 from onepass import _core
 from onepass.torch._modules.mixin import Fused, is_fused, stock_forward, stock_type
-from onepass.torch._transformer.padding import Padded, unpacked
+from onepass.torch._padding import OPTION, Lazy, computed
 from onepass.torch._transformer.recording import is_int8
 from onepass.torch._transformer.runner import Runner
 from onepass.torch._transformer.structure import Structure, could_be_a_layer, recognize
 
 RUNNERS = "_onepass_runners"
-_FEEDS_A_LAYER = "_onepass_feeds_a_layer"
-"""Set on a recognized layer, to whether another follows it in the same list."""
-_SKIPS_PADDING = "_onepass_skips_padding"
 
 
 class _Hooks:
@@ -54,8 +50,8 @@ class Choice:
 
     def __init__(self, layer: nn.Module, values: Sequence[Any], names: Sequence[str]) -> None:
         inner = list(layer.modules())[1:]
-        self.inner_hooks, self.own_hooks = _Hooks(inner), _Hooks([layer])
-        self.tables: list[dict[Any, Any]] = [layer._modules, layer._forward_hooks]
+        self.inner_hooks = _Hooks(inner)
+        self.tables: list[dict[Any, Any]] = [layer._modules]
         for m in inner:
             self.tables += (
                 vars(m),
@@ -69,7 +65,7 @@ class Choice:
             layer
         )
         if is_eligible and (found := recognize(layer, values, names)):
-            runner = Runner(found[0], found[1].update, values, vars(layer)[_SKIPS_PADDING])
+            runner = Runner(found[0], found[1].update, values)
             self.runner = runner if runner.is_able else None
             self.tables += found[1].read
         # The layer's own attributes hold this object, so keeping their table would make a cycle.
@@ -78,12 +74,11 @@ class Choice:
         self.copies = [v for t in (vars(layer), *self.tables) for n, v in t.items() if n != RUNNERS]
         self.floats = [p for p in layer.parameters() if type(p) is nn.Parameter]
 
-    def run(self, layer: Any, values: Sequence[Any], *, may_hand_on: bool) -> Any:
+    def run(self, layer: Any, values: Sequence[Any]) -> Any:
         """None if the layer's own code has to run."""
         if self.runner is None or self.inner_hooks.act():
             return None
-        hands_on = may_hand_on and layer.__dict__[_FEEDS_A_LAYER] and not self.own_hooks.act()
-        return self.runner(values, hands_on)
+        return self.runner(layer, values)
 
 
 def _kind(value: Any) -> Any:
@@ -95,14 +90,16 @@ def _kind(value: Any) -> Any:
 def choice_for(layer: Any, values: Sequence[Any], names: Any) -> Choice | None:
     """`values` are a call's arguments, of which the last are the keywords `names`."""
     own, x = layer.__dict__, values[0]
-    if _FEEDS_A_LAYER not in own or layer.training or torch.is_autocast_enabled("cpu"):
+    if OPTION not in own or layer.training or torch.is_autocast_enabled("cpu"):
         return None
     if modules._global_forward_hooks or modules._global_forward_pre_hooks:
         return None
-    if type(x) is not Padded and not (type(x) is Tensor and x.dim() == 3 and x.is_cpu):
+    if type(x) is not Lazy and not (type(x) is Tensor and x.is_cpu):
+        return None
+    if len(shape := x.shape) != 3:
         return None
     choices = own.setdefault(RUNNERS, {})
-    key = x.dtype, x.shape[1] == 1, *names, *map(_kind, values[1:])
+    key = x.dtype, shape[1] == 1, *names, *map(_kind, values[1:])
     choice: Choice | None = choices.get(key)
     if choice is None or _core.fingerprint([own, *choice.tables]) != choice.fingerprint:
         if choice is not None:
@@ -139,19 +136,8 @@ def find_layers(model: nn.Module) -> Iterator[tuple[str, Any, Structure]]:
             yield name, module, structure
 
 
-def mark(model: nn.Module, layers: set[nn.Module], *, skip_padding: bool) -> None:
-    """Lets these layers use runners, and hand packed rows to those that follow them."""
-    for layer in layers:
-        vars(layer).update({_FEEDS_A_LAYER: False, _SKIPS_PADDING: skip_padding})
-    for module in model.modules():
-        is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-        for first, second in itertools.pairwise(module._modules.values() if is_list else ()):
-            if first in layers and second in layers:
-                vars(first)[_FEEDS_A_LAYER] = True
-
-
 def is_marked(module: nn.Module) -> bool:
-    return _FEEDS_A_LAYER in vars(module)
+    return OPTION in vars(module)
 
 
 class SkipsPadding(Fused):
@@ -165,10 +151,10 @@ class SkipsPadding(Fused):
         if values and is_fused(self) and not torch.compiler.is_compiling():
             choice = choice_for(self, values, kwargs)
             if choice is not None and not _learns(values, choice):
-                result = choice.run(self, values, may_hand_on=True)
+                result = choice.run(self, values)
                 if result is not None:
                     return result
-            args = tuple(map(unpacked, args))
+            args = tuple(map(computed, args))
         return stock_forward(self)(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -178,6 +164,5 @@ class SkipsPadding(Fused):
 
 def _learns(values: Sequence[Any], choice: Choice) -> bool:
     return torch.is_grad_enabled() and any(
-        type(value) is not Padded and isinstance(value, Tensor) and value.requires_grad
-        for value in (*values, *choice.floats)
+        isinstance(value, Tensor) and value.requires_grad for value in (*values, *choice.floats)
     )

@@ -2,20 +2,39 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import compress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from onepass import _core
 from onepass._linear import QuantizedLinearGroup, QuantizedMLP
 from onepass.torch._modules.norm_mixins import row_norm_of
 from onepass.torch._ops.formulas import ACTIVATIONS
-from onepass.torch._transformer.padding import Padded, packing_of, unpacked
+from onepass.torch._padding import Lazy, Packing, computed, run_layer
 from onepass.torch._transformer.recording import is_int8
 from onepass.torch._transformer.structure import Structure, additive
 
 _are_plain = _core.are_plain
+_HIDDEN = -9984.0
+"""A float mask hides a key with this or less. It is -10000, as bfloat16 rounds that."""
+
+
+def _real_tokens(mask: Tensor) -> Tensor | None:
+    """None unless all that a `[B, 1, S, S]` mask does is to hide some keys from every query."""
+    if mask.shape[2] not in (1, mask.shape[3]) or mask.numel() == 0:
+        return None
+    if mask.stride(2) != 0 and not torch.equal(mask, mask[:, :, :1].expand_as(mask)):
+        return None
+    first = mask[:, 0, 0]
+    if mask.dtype == torch.bool:
+        return first
+    return first == 0 if ((first == 0) | (first <= _HIDDEN)).all() else None
+
+
+def _bias(terms: Sequence[Tensor]) -> Tensor | None:
+    return reduce(torch.add, map(additive, terms)) if terms else None
 
 
 def _native(s: Structure) -> Any:
@@ -40,9 +59,7 @@ def _native(s: Structure) -> Any:
 class Runner:
     """It holds while nothing in the layer is set."""
 
-    def __init__(
-        self, structure: Structure, update: Any, values: Sequence[Any], skips_padding: bool
-    ) -> None:
+    def __init__(self, structure: Structure, update: Any, values: Sequence[Any]) -> None:
         self._structure = s = structure
         self._update, self.native = update, _native(structure)
         self._norms = [
@@ -51,38 +68,36 @@ class Runner:
         is_encoder = s.rotary is None and s.cache is None
         self.is_able = is_encoder or self.native is not None
         masks = [place for place in s.terms if values[place].shape[1] == 1]
-        self._mask = (
-            masks[0] if skips_padding and masks and is_encoder and not s.heads.causal else None
-        )
-        self._biases = [place for place in s.terms if place != self._mask]
+        self._mask = masks[0] if masks and is_encoder and not s.heads.causal else None
+        self._are_biases = [place != self._mask for place in s.terms]
 
-    def __call__(self, values: Sequence[Any], hands_on: bool) -> Any:
-        """None if it cannot take these tensors. With `hands_on` the result may stay packed."""
+    def __call__(self, layer: nn.Module, values: Sequence[Any]) -> Any:
+        """None if it cannot take these tensors."""
         s, x = self._structure, values[0]
-        packing, rows = None, None
-        if type(x) is Padded and self._mask is not None and x.packing.mask is values[self._mask]:
-            packing, rows = x.packing, x.rows
-        x = unpacked(x) if rows is None else rows
         tables = (None, None) if s.rotary is None else values[s.rotary]
-        if not _are_plain(x, *self._norms, *tables):
+        like_x = torch.empty(0, dtype=x.dtype, device="cpu") if type(x) is Lazy else x
+        if not _are_plain(like_x, *self._norms, *tables):
             return None
-        if not all(type(values[place]) is Tensor and values[place].is_cpu for place in s.terms):
+        terms = [values[place] for place in s.terms]
+        if not all(type(term) is Tensor and term.is_cpu for term in terms):
             return None
-        if packing is None and self._mask is not None and x.numel() > 0:
-            packing = packing_of(values[self._mask], x)
-        terms = s.terms if packing is None else self._biases
-        bias = reduce(torch.add, [additive(values[place]) for place in terms]) if terms else None
         if s.cache is not None:
-            y = self._with_cache(x, bias, tables, values[s.cache], self._update(values))
-        elif packing is None:
-            y = self._whole(x, None, bias, None, tables)
+            rest = self._update(values)
+            y = self._with_cache(computed(x), _bias(terms), tables, values[s.cache], rest)
+        elif self._mask is None:
+            y = self._whole(computed(x), None, _bias(terms), None, tables)
         else:
-            x = packing.pack(x) if rows is None else x
-            y = self._whole(
-                x, packing.lengths, bias, None if bias is None else packing.positions, tables
-            )
-            y = Padded(y, packing) if hands_on else packing.unpack(y)
+            mask = values[self._mask]
+            y = run_layer(layer, x, mask, terms, _real_tokens, self._on_rows, self._on_all)
         return y if s.nones is None else (y, *[None] * s.nones)
+
+    def _on_rows(self, rows: Tensor, packing: Packing, terms: Any) -> Any:
+        bias = _bias(list(compress(terms, self._are_biases)))
+        positions = None if bias is None else packing.positions
+        return self._whole(rows, packing.lengths, bias, positions, (None, None))
+
+    def _on_all(self, x: Tensor, terms: Any) -> Any:
+        return self._whole(x, None, _bias(terms), None, (None, None))
 
     def _with_cache(self, x: Tensor, bias: Any, tables: Any, cache: Any, rest: Any) -> Any:
         q, k, v = _core.transformer_project(self.native, x, self._norms, *tables)

@@ -1,0 +1,105 @@
+"""The mixin of the modules around layers that skip padding. No lazy tensor leaves the outermost."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+
+from torch import nn
+from torch.compiler import is_compiling
+
+from onepass._report import Entry, Report
+from onepass.torch._modules.mixin import Fused, is_fused, stock_forward, stock_type
+from onepass.torch._modules.swap import set_class
+from onepass.torch._padding import OPTION, run_in_scope
+from onepass.torch._stored import fused_class, has_our_class
+
+_METHODS = "encode", "predict"
+"""Besides `forward`. They pool or score what the model returns, and drop the rest."""
+_MIXIN_NAMES = "kind", "does", "stock_class", "is_reversible"
+_NOTES = {
+    None: "Padding is skipped where nothing reads it, as under a classifier or masked pooling. It "
+    "is computed if a result holds it, unless you pass skip_padding=True and take zeros there.",
+    True: "Results have zeros at padded positions, because of skip_padding=True.",
+}
+
+
+def _scoped(name: str, stock: type) -> Callable[..., object]:
+    @functools.wraps(getattr(stock, name))
+    def method(self: nn.Module, /, *args: object, **kwargs: object) -> object:
+        call = functools.partial(getattr(stock, name), self, *args, **kwargs)
+        return call() if is_compiling() else run_in_scope(self, name, call)
+
+    return method
+
+
+def _methods(stock: type) -> list[str]:
+    return [n for n in _METHODS if inspect.isfunction(inspect.getattr_static(stock, n, None))]
+
+
+class Scope(Fused):
+    kind = "scope"
+    does = "ends the skipping of padding"
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        super().__init_subclass__(**kwargs)
+        if "stock_class" in vars(cls):
+            for name in _methods(cls.stock_class):
+                setattr(cls, name, _scoped(name, cls.stock_class))
+
+    def forward(self: nn.Module, /, *args: object, **kwargs: object) -> object:  # type: ignore[misc]
+        if is_compiling() or not is_fused(self):
+            return stock_forward(self)(*args, **kwargs)
+        call = functools.partial(stock_forward(self), *args, **kwargs)
+        return run_in_scope(self, "forward", call)
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    """Why a mixin cannot go before its class."""
+    stock = stock_type(module)
+    if isinstance(module, Fused) and not has_our_class(module):
+        return "it is a subclass of a onepass module"
+    if nn.utils.parametrize.is_parametrized(module):
+        return "its weights are parametrized"
+    if any(getattr(stock, n) is not getattr(object, n) for n in ("__reduce__", "__reduce_ex__")):
+        return "it has its own way of pickling"
+    for name in _MIXIN_NAMES:
+        if hasattr(stock, name) or name in {
+            *module._modules,
+            *module._parameters,
+            *module._buffers,
+        }:
+            return f"it has its own {name}"
+    return None
+
+
+def allow_skipping(
+    model: nn.Module, layers: Collection[nn.Module], option: bool | None, report: Report
+) -> None:
+    """Gives layers their `skip_padding`, and makes a scope of each module around them."""
+    for layer in layers:
+        vars(layer)[OPTION] = option
+    if option is False or not layers:
+        return
+    for name, module in model.named_modules():
+        stock = stock_type(module)
+        is_called = getattr(stock, "forward", None) is not nn.Module.forward or _methods(stock)
+        if module in layers or not is_called or not any(m in layers for m in module.modules()):
+            continue
+        reason = _obstacle(module)
+        if reason is None:
+            try:
+                scope = fused_class(Scope.kind, stock)
+            except Exception as error:  # Its `__init_subclass__` may raise anything.
+                reason = f"its class takes no subclass ({error})"
+            else:
+                set_class(module, scope)
+                report.fused = [entry for entry in report.fused if entry.name != name]
+        if reason is not None:
+            detail = f"padding is not skipped through it, since {reason}"
+            report.skipped.append(Entry(name, stock.__name__, detail))
+    report.notes.append(_NOTES[option])
+
+
+def check_option(caller: str, option: object) -> None:
+    if option is not None and type(option) is not bool:
+        raise TypeError(f"{caller}: skip_padding must be None, True or False, got {option!r}")
