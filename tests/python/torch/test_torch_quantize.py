@@ -37,12 +37,6 @@ CALLS = {
 }
 
 
-def real(y, model):
-    """The results at the real tokens of `inputs_for`."""
-    mask = inputs_for(model).get("attention_mask")
-    return y[mask == 1] if mask is not None and y.shape[:2] == mask.shape else y
-
-
 @pytest.mark.usefixtures("no_grad")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_runs_its_blocks_in_few_calls(family):
@@ -54,7 +48,7 @@ def test_each_family_runs_its_blocks_in_few_calls(family):
     report = quantize(model)
     with kernel_calls() as calls:
         found = model(**inputs)[0]
-    assert error(real(found, model), real(exact, model)) < 0.04
+    assert error(found, exact) < 0.04
     assert not report.left_in_float
     counts = Counter(calls)
     norms = counts["add_layer_norm_dynamic_quant"] + counts["add_rms_norm_dynamic_quant"]
@@ -64,7 +58,7 @@ def test_each_family_runs_its_blocks_in_few_calls(family):
     assert not counts["dequantized_weight"]
     # The stock code around single int8 layers differs only where a value rounds the other way.
     unfuse(model)
-    assert error(real(model(**inputs)[0], model), real(found, model)) < 0.02
+    assert error(model(**inputs)[0], found) < 0.02
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -76,7 +70,7 @@ def test_half_precision(family, dtype):
         quantize(model)
         found = model(**inputs_for(model))[0]
     assert found.dtype == dtype == model.dtype
-    assert error(real(found, model), real(exact, model)) < 0.04
+    assert error(found, exact) < 0.04
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "whisper"])

@@ -90,7 +90,7 @@ def _ours(model: Any, workload: Workload | None) -> None:
     import onepass.torch
 
     samples = None if workload is None else list(map(_tensors, workload.calibration))
-    onepass.torch.quantize(model, calibration=samples)
+    onepass.torch.quantize(model, calibration=samples, skip_padding=True)
 
 
 def _has_padding(workload: Workload) -> bool:

@@ -15,7 +15,7 @@ from onepass.torch._int8.operators import without_gradient
 from onepass.torch._int8.program import Program
 from onepass.torch._int8.tracing import trace
 from onepass.torch._modules.mixin import Fused, is_fused, stock_forward, stock_type, usable
-from onepass.torch._padding import Lazy, computed
+from onepass.torch._padding import Lazy, computed, map_rows
 from onepass.torch._transformer import layer
 
 _PROGRAMS = "_onepass_programs"
@@ -27,12 +27,16 @@ class _Guarded:
 
     def __init__(self, block: nn.Module, args: Any, kwargs: Any, dtype: torch.dtype) -> None:
         self.program: Program | None = None
+        self.is_row_wise = False
         self.tables: list[dict[Any, Any]] = []
         members = list(block.modules())
         if any(m._onepass is None for m in members if isinstance(m, Int8)):
             self.tables = [vars(m) for m in members if isinstance(m, Int8)]
         elif (found := trace(block, args, kwargs, dtype)) is not None:
             self.program = Program(found, fusions.find(found))
+            self.is_row_wise = found.structure.is_leaf() and all(
+                node.op in ("input", "linear", "norm", "activation") for node in found.nodes
+            )
             for m in members:
                 self.tables += m._modules, m._parameters, m._forward_hooks, m._forward_pre_hooks
                 self.tables += [] if m in found.called or m is block else [vars(m)]
@@ -77,8 +81,8 @@ class Block(Fused):
             return stock_forward(self)(*args, **kwargs)
         if (result := self._as_a_layer(values, kwargs)) is not None:
             return result
-        if type(values[0]) is Lazy and args and layer.is_marked(self):
-            return Block.forward(self, computed(values[0]), *args[1:], **kwargs)
+        if Lazy in map(type, values):
+            return self._on_lazy(args, kwargs)
         if torch.is_grad_enabled():
             with torch.no_grad():
                 guarded = self._guarded(values, args, kwargs)
@@ -90,6 +94,17 @@ class Block(Fused):
         elif (guarded := self._guarded(values, args, kwargs)) and guarded.program:
             return guarded.program(values)
         return stock_forward(self)(*args, **kwargs)
+
+    def _on_lazy(self: Any, args: Any, kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and not layer.is_marked(self):
+            like_x = [torch.empty(0, dtype=args[0].dtype, device="cpu")]
+            with torch.no_grad():
+                guarded = self._guarded(like_x, like_x, {})
+            if guarded and guarded.is_row_wise:
+                return map_rows(args[0], partial(Block.forward, self), guarded.floats)
+            return stock_forward(self)(*args)
+        named = {name: computed(value) for name, value in kwargs.items()}
+        return Block.forward(self, *map(computed, args), **named)
 
     def _as_a_layer(self, values: Any, names: Any) -> Any:
         """None unless it is a transformer layer that can run this call at once."""
