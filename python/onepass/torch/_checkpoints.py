@@ -3,6 +3,7 @@
 Pickles name this module's three hooks, so they may not move.
 """
 
+import inspect
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -17,6 +18,22 @@ def refuse_save_pretrained(*_args: Any, **_kwargs: Any) -> NoReturn:
     )
 
 
+def is_for_a_float_model() -> bool:
+    """Whether a framework is taking a `state_dict` for a folder that it will load in float.
+
+    A module that `quantize` was not given has no guard, and nothing else tells its parts of that.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        name, package = frame.f_code.co_name, frame.f_globals.get("__package__") or ""
+        saves = name == "save_pretrained" and not package.startswith("peft")  # It saves adapters.
+        saves |= name == "save" and package.startswith("sentence_transformers")
+        if saves and isinstance(frame.f_locals.get("self"), nn.Module):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def _transient_buffers(model: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str]]:
     """Those that a stock `state_dict` leaves out, each with its key and its owner."""
     for path, module in model.named_modules():
@@ -26,6 +43,8 @@ def _transient_buffers(model: nn.Module, prefix: str) -> Iterator[tuple[str, nn.
 
 
 def after_saving(ties: dict[str, str], model: nn.Module, state: Any, prefix: str, _: Any) -> None:
+    if is_for_a_float_model():
+        return
     # safetensors refuses a tensor that has two names.
     for alias, first in ties.items():
         a, b = state.get(prefix + alias), state.get(prefix + first)

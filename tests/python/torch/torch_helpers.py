@@ -64,3 +64,10 @@ def randomized(module):
         for parameter in module.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
     return module.eval()
+
+
+def assert_results(cases):
+    """A spawned process imports this file quickly."""
+    with torch.no_grad():
+        for call, arguments, expected in cases:
+            torch.testing.assert_close(call(*arguments), expected, rtol=0, atol=0)

@@ -47,9 +47,8 @@ def _check_is_stock(module: nn.Module) -> None:
 
 
 def _swap(module: Any, recipe: Recipe) -> None:
-    set_class(module, fused_class(recipe.kind, module.__class__))
-    if recipe.settings is not None:
-        module._onepass = recipe.settings
+    settings = {} if recipe.settings is None else {"_onepass": recipe.settings}
+    set_class(module, fused_class(recipe.kind, module.__class__), vars(module) | settings)
 
 
 def _probed(module: nn.Module, candidates: list[Recipe]) -> Recipe:

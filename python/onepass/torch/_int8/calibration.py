@@ -38,17 +38,27 @@ class _Observer:
 @contextmanager
 def _observed(model: nn.Module, observer: _Observer) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
-    hooks = [m.register_forward_pre_hook(observer, with_kwargs=True) for m in observer.groups]
+
+    def undo() -> None:
+        for layer in observer.groups:
+            # Not through the hooks' handles, of which an interrupt could lose one.
+            for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is observer]:
+                layer._forward_pre_hooks_with_kwargs.pop(key, None)
+                del layer._forward_pre_hooks[key]
+        for module, training in modes.items():
+            module.training = training
+
     try:
+        for layer in observer.groups:
+            layer.register_forward_pre_hook(observer, with_kwargs=True)
         for module in modes:
             module.training = False
         with torch.no_grad():
             yield
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for module, training in modes.items():
-            module.training = training
+        undo()
+    except BaseException:
+        undo()
+        raise
 
 
 def _run(model: nn.Module, inputs: Any) -> None:

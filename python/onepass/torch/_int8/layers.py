@@ -1,8 +1,10 @@
 """The mixins of the linear and recurrent modules whose weights are int8."""
 
+import pickle
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch.compiler import is_compiling
 
 from onepass import _core
 from onepass._quantizers import smoothing_scale
+from onepass.torch._checkpoints import is_for_a_float_model
 from onepass.torch._int8 import operators
 from onepass.torch._int8.stand_in import StandIn
 from onepass.torch._int8.weights import Layout, LinearLayout, RecurrentLayout, Stored, Weights
@@ -26,6 +29,26 @@ SHARED = "_onepass_shared"
 _LARGEST = 1e36
 """Beyond this a rotated weight might overflow."""
 _STATE = "_onepass", "_onepass_handle", "_onepass_shown"
+_SAVED_IN_FLOAT = (
+    "onepass: this checkpoint holds the int8 layers' rounded weights as floats, so that a float "
+    "model can load it. To keep them in int8, save the state_dict."
+)
+
+
+class _Pickled(dict[str, Tensor]):
+    """A stored form that is made for one pickle, which holds it as a plain dict."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (dict(self),)
+
+
+def _by_value(temporary: object) -> tuple[object, ...]:
+    """torch.multiprocessing would share its memory, which is gone before a child opens it."""
+    return pickle.loads, (pickle.dumps(temporary),)
+
+
+ForkingPickler.register(_Pickled, _by_value)
+ForkingPickler.register(StandIn, _by_value)
 
 
 def check_finite(name: str, tensor: Tensor) -> None:
@@ -124,7 +147,10 @@ class Int8(Fused):
 
     def _save_to_state_dict(self: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
-        if not self._is_intact():
+        needs_floats = not keep_vars and is_for_a_float_model()
+        if needs_floats:
+            warnings.warn(_SAVED_IN_FLOAT, stacklevel=1)
+        if needs_floats or not self._is_intact():
             for key in (prefix + name for name in self._parameters):
                 if isinstance(destination.get(key), StandIn):
                     destination[key] = destination[key].floats()
@@ -189,7 +215,7 @@ class Int8(Fused):
         state["_parameters"] = {name: empty.get(name) for name in self._parameters}
         if "_flat_weights" in state:
             state["_flat_weights"] = [empty[name] for name in self._flat_weights_names]
-        return state | {"_onepass": {} if weights is None else weights.stored()}
+        return state | {"_onepass": {} if weights is None else _Pickled(weights.stored())}
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         """`_onepass` is the stored form, or None for a module that runs its stock code."""

@@ -95,9 +95,7 @@ def _convert(module: Any, kind: str, smooth_scale: Any) -> None:
     for tensor in floats.values():
         if tensor.is_cpu and tensor.is_contiguous() and not tensor.untyped_storage().resizable():
             _core.page_out(tensor.data_ptr(), tensor.nbytes)
-    vars(module).clear()
-    vars(module).update(vars(converted))
-    set_class(module, type(converted))
+    set_class(module, type(converted), vars(converted))
 
 
 def _holders(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
@@ -133,8 +131,8 @@ def _make_blocks(
         elif is_foreign or "forward" in vars(module) or isinstance(module, scopes.Scope):
             continue
         elif summary := whole.get(module) or blocks.describe(module, layer._shown_dtype()):
-            vars(module).pop("_onepass", None)
-            set_class(module, fused_class(blocks.Block.kind, stock_type(module)))
+            kept = {key: value for key, value in vars(module).items() if key != "_onepass"}
+            set_class(module, fused_class(blocks.Block.kind, stock_type(module)), kept)
             entries[name] = Entry(name, type(module).__name__, summary)
     report.fused = list(entries.values())
     report.skipped = [entry for entry in report.skipped if entry.name not in entries]
@@ -163,7 +161,7 @@ def quantize(
     scales = {} if calibration is None else _calibrated(model, calibration, chosen, report)
 
     fused = fuse.fuse(model)
-    with torch.no_grad():
+    with checkpoints.guarded(model, {module for _, module, _ in chosen}), torch.no_grad():
         for name, module, kind in chosen:
             _convert(module, kind, scales.get(module))
             report.quantized.append(Entry(name, type(module).__name__, type(module).does))
@@ -173,8 +171,6 @@ def quantize(
         report.notes += fused.notes
     holders = list(_holders(model))
     _make_blocks(model, holders, report, skip_padding)
-    if chosen:
-        checkpoints.prepare(model, [module for _, module, _ in holders])
 
     report.bytes_after = _size(model)
     report.weights = sum(weight.numel() for weight in _weights(model))

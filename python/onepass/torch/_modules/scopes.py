@@ -76,10 +76,15 @@ def allow_skipping(
     model: nn.Module, layers: Collection[nn.Module], option: bool | None, report: Report
 ) -> None:
     """Gives layers their `skip_padding`, and makes a scope of each module around them."""
+    if layers and option is not False:
+        _make_scopes(model, layers, report)
+        report.notes.append(_NOTES[option])
+    # Last, since a layer without scopes would write zeros for the model's own code to read.
     for layer in layers:
         vars(layer)[OPTION] = option
-    if option is False or not layers:
-        return
+
+
+def _make_scopes(model: nn.Module, layers: Collection[nn.Module], report: Report) -> None:
     for name, module in model.named_modules():
         stock = stock_type(module)
         is_called = getattr(stock, "forward", None) is not nn.Module.forward or _methods(stock)
@@ -89,6 +94,8 @@ def allow_skipping(
         if reason is None:
             try:
                 scope = fused_class(Scope.kind, stock)
+            except MemoryError:
+                raise
             except Exception as error:  # Its `__init_subclass__` may raise anything.
                 reason = f"its class takes no subclass ({error})"
             else:
@@ -97,7 +104,6 @@ def allow_skipping(
         if reason is not None:
             detail = f"padding is not skipped through it, since {reason}"
             report.skipped.append(Entry(name, stock.__name__, detail))
-    report.notes.append(_NOTES[option])
 
 
 def check_option(caller: str, option: object) -> None:

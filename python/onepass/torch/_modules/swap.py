@@ -2,6 +2,7 @@
 
 import types
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -16,12 +17,25 @@ def has_foreign_forward(module: nn.Module) -> bool:
     return bool(vars(module).get("forward", own) != own)
 
 
-def set_class(module: Any, kind: type) -> None:
+def set_class(module: Any, kind: type, attributes: Mapping[str, object] | None = None) -> None:
+    """With `attributes`, those replace its own. An interrupt never leaves it half changed."""
+    kept = dict(vars(module) if attributes is None else attributes)
     if not has_foreign_forward(module):
-        vars(module).pop("forward", None)
-    vars(module).pop("__module__", None)
-    module.__class__ = kind
-    pass_for_stock(module)
+        kept.pop("forward", None)
+    kept.pop("__module__", None)
+
+    def commit() -> None:
+        module.__class__ = kind
+        vars(module).update(kept)
+        for name in vars(module).keys() - kept.keys():
+            del vars(module)[name]
+        pass_for_stock(module)
+
+    try:
+        commit()
+    except (KeyboardInterrupt, MemoryError):
+        commit()
+        raise
 
 
 def is_recurrent(module: nn.Module) -> bool:
