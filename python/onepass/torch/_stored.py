@@ -3,7 +3,9 @@
 Pickles call `restore` by this module's name, so neither may move.
 """
 
+import copyreg
 import functools
+import operator
 import types
 from typing import Any
 
@@ -41,6 +43,18 @@ def _has_another_layout(cls: type) -> bool:
     return base is not None and ("__slots__" in vars(cls) or _has_another_layout(base))
 
 
+def _reduce_class(cls: Any) -> Any:
+    return (operator.getitem, ([cls.stock_class], 0)) if is_our_class(cls) else cls.__qualname__
+
+
+@functools.cache
+def _metaclass(usual: type[type]) -> type[type]:
+    """Pickle finds a class by its name, as for a class method. Ours is saved as the stock one."""
+    metaclass = type(usual.__name__, (usual,), {})
+    copyreg.pickle(metaclass, _reduce_class)
+    return metaclass
+
+
 @functools.cache
 def fused_class(kind: str, stock: Any) -> type:
     """A subclass of `stock` with the same name, which Transformers and others look at."""
@@ -53,7 +67,7 @@ def fused_class(kind: str, stock: Any) -> type:
     if _has_another_layout(stock):
         empty = type(stock.__name__, (stock,), {"__module__": stock.__module__})
         bases = empty, *_MIXINS[kind].__mro__[:-1], stock
-    return type(stock.__name__, bases, members)
+    return _metaclass(type(stock))(stock.__name__, bases, members)
 
 
 def is_our_class(cls: Any) -> bool:

@@ -497,6 +497,8 @@ def test_scopes_cannot_be_seen_and_are_undone():
     assert inspect.signature(model.forward) == inspect.signature(stock.forward)
     assert model.config_class is stock.config_class
     assert type(model) is not type(stock)
+    # start_multi_process_pool sends a class method to its workers.
+    assert pickle.loads(pickle.dumps(type(model).from_pretrained)) == type(stock).from_pretrained
     unfuse(model)
     assert list(map(type, model.modules())) == list(map(type, stock.modules()))
 
