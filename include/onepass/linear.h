@@ -77,6 +77,7 @@ class ONEPASS_API QuantizedLinear {
   std::int64_t packed_bytes() const;
 
  private:
+  friend class PackedLinear;
   friend class QuantizedLinearGroup;
   friend class QuantizedMlp;
 

@@ -16,7 +16,7 @@ constexpr double kWorkPerTask = 3000;
 /// Tasks beyond this many share their shares.
 constexpr int kMaxShares = 64;
 
-struct alignas(kCacheLine) Share {
+struct alignas(kCacheLine) OwnPieces {
   std::int64_t next;  // claimed through atomic builtins, so that unused shares cost no set-up
   std::int64_t end;
 };
@@ -75,11 +75,11 @@ void parallel_for(const Context& context, int tasks, std::int64_t pieces,
   const auto start = [&](int share) {
     return pieces / count * share + pieces % count * share / count;
   };
-  std::array<Share, kMaxShares> shares;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  std::array<OwnPieces, kMaxShares> shares;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   for (int i = 0; i < count; ++i) shares[static_cast<std::size_t>(i)] = {start(i), start(i + 1)};
   run_tasks(context, tasks, [&](int task) {
     for (int i = 0; i < count; ++i) {
-      Share& share = shares[static_cast<std::size_t>((task + i) % count)];
+      OwnPieces& share = shares[static_cast<std::size_t>((task + i) % count)];
       while (__atomic_load_n(&share.next, __ATOMIC_RELAXED) < share.end) {
         const std::int64_t piece = __atomic_fetch_add(&share.next, 1, __ATOMIC_RELAXED);
         if (piece < share.end) body(task, piece);

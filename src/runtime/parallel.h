@@ -24,4 +24,12 @@ void run_tasks(const Context& context, int tasks, FunctionRef<int> body);
 void parallel_for(const Context& context, int tasks, std::int64_t pieces,
                   FunctionRef<int, std::int64_t> body);
 
+/// Takes a number of pieces and body(task, piece), and returns when all of them have run.
+using Share = FunctionRef<std::int64_t, FunctionRef<int, std::int64_t>>;
+
+/// The Share of a single task.
+inline constexpr auto kInTurn = [](std::int64_t pieces, FunctionRef<int, std::int64_t> body) {
+  for (std::int64_t piece = 0; piece < pieces; ++piece) body(0, piece);
+};
+
 }  // namespace onepass

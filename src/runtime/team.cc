@@ -1,7 +1,9 @@
 #include "runtime/team.h"
 
+#include <algorithm>
 #include <memory>
 #include <thread>
+#include <utility>
 
 #include "runtime/buffer.h"
 #include "runtime/crowding.h"
@@ -27,6 +29,7 @@ void relax() {
 /// One for each slice of a team. Its counters are apart, since others poll only `done`.
 struct Member::Shared {
   alignas(kCacheLine) std::atomic<std::int64_t> claimed = 0;  ///< phases
+  std::atomic<std::int64_t> next = 0;  ///< of its share, with pieces counted through all phases
   alignas(kCacheLine) std::atomic<std::int64_t> done = 0;
   // In a team's first entry only:
   alignas(kCacheLine) std::atomic<int> survivor = -1;  ///< the member that goes on alone
@@ -86,6 +89,30 @@ void Member::phase(FunctionRef<int> piece) {
   }
   covering_ = covered;
   ++phase_;
+}
+
+void Member::share(std::int64_t pieces, FunctionRef<int, std::int64_t> body) {
+  if (shared_ == nullptr) {
+    for (std::int64_t piece = 0; piece < pieces; ++piece) body(0, piece);
+    return;
+  }
+  if (pieces == 0) return;
+  const std::int64_t before = std::exchange(pieces_, pieces_ + pieces);
+  phase([&](int slice) {
+    for (int offset = 0; offset < slices_; ++offset) {
+      const int owner = (slice + offset) % slices_;
+      const std::int64_t first = before + ceil_div(pieces * owner, slices_);
+      const std::int64_t end = before + ceil_div(pieces * (owner + 1), slices_);
+      if (first == end) continue;
+      std::atomic<std::int64_t>& next = shared_[owner].next;
+      for (std::int64_t seen = next.load(std::memory_order_relaxed); seen < end;) {
+        const std::int64_t piece = std::max(seen, first);
+        if (!next.compare_exchange_weak(seen, piece + 1, std::memory_order_relaxed)) continue;
+        body(slice, piece - before);
+        seen = piece + 1;
+      }
+    }
+  });
 }
 
 void run_teams(const Context& context, const Teams& teams, std::byte* scratch,

@@ -32,6 +32,10 @@ class Member {
   /// Returns once piece(slice) has run for every slice, on whichever members claimed them.
   void phase(FunctionRef<int> piece);
 
+  /// A phase of any number of pieces, with body(slice, piece) for each. As in parallel_for, a
+  /// slice works through its own share of them, and then helps with the others' shares.
+  void share(std::int64_t pieces, FunctionRef<int, std::int64_t> body);
+
   /// False once it has left the rest of the chain to another member. phase() then does nothing.
   bool active() const { return active_; }
 
@@ -48,6 +52,7 @@ class Member {
   int slices_;
   int index_;
   std::int64_t phase_ = 0;
+  std::int64_t pieces_ = 0;  ///< that have been shared so far
   bool active_ = true;
   bool covering_ = false;  ///< whether it had to run another's piece in the last phase
   std::chrono::steady_clock::time_point joined_{};

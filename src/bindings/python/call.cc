@@ -82,7 +82,7 @@ View Call::view(std::string_view name, nb::handle object, Access access) {
   });
   check_.fits(name, array.view.shape);
   elements_ = std::max(elements_, array.view.shape.elements());
-  borrowed_.at(borrowed_count_++) = std::move(array.owner);
+  borrowed_.append() = std::move(array.owner);
   return array.view;
 }
 
@@ -178,8 +178,8 @@ nb::handle Call::given_output(std::size_t index) const {
 }
 
 Tensor Call::output(std::string_view name, const TensorType& type, const Strides& strides) {
-  const nb::handle given = given_output(result_count_);
-  nb::object& result = results_.at(result_count_++);
+  const nb::handle given = given_output(results_.size());
+  nb::object& result = results_.append();
   if (!given.is_none()) {
     result = nb::borrow(given);
     return view<Tensor>(join("output ", name), given, Access::kWrite);
@@ -202,8 +202,8 @@ Tensor Call::output(std::string_view name, const TensorType& type, const Strides
 }
 
 nb::object Call::run(FunctionRef<const Context&> op) {
-  if (is_sequence(out_) && nb::len(out_) != result_count_) {
-    check_.bad_value("out must have one entry for each of the ", result_count_, " results, got ",
+  if (is_sequence(out_) && nb::len(out_) != results_.size()) {
+    check_.bad_value("out must have one entry for each of the ", results_.size(), " results, got ",
                      nb::len(out_));
   }
   if (kind_ == Kind::kInfer) return results();
@@ -231,16 +231,17 @@ nb::object Call::run(FunctionRef<const Context&> op) {
     op(context);
   }
   ++calls;
-  for (std::size_t index = 0; !out_.is_none() && index < result_count_; ++index) {
+  for (std::size_t index = 0; !out_.is_none() && index < results_.size(); ++index) {
     if (torch::is_tensor(given_output(index))) torch::mark_written(given_output(index));
   }
   return results();
 }
 
 nb::object Call::results() {
-  if (result_count_ == 1) return std::move(results_[0]);
-  nb::tuple_builder tuple(result_count_);
-  for (std::size_t index = 0; index < result_count_; ++index) tuple.put(std::move(results_[index]));
+  if (results_.size() == 1) return std::move(results_[0]);
+  nb::tuple_builder tuple(results_.size());
+  for (std::size_t index = 0; index < results_.size(); ++index)
+    tuple.put(std::move(results_[index]));
   return tuple.commit();
 }
 

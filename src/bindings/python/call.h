@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "base/checker.h"
 #include "base/function_ref.h"
@@ -78,7 +79,24 @@ class Call {
  private:
   enum class Kind : std::uint8_t { kUndecided, kNumPy, kTorch, kInfer, kPlan };
 
-  static constexpr std::size_t kMaxArrays = 9;
+  /// A list that allocates only when it is longer than any operator needs.
+  template <std::size_t kInline>
+  class Objects {
+   public:
+    std::size_t size() const { return size_; }
+    nb::object& operator[](std::size_t index) {
+      return index < kInline ? first_[index] : rest_[index - kInline];
+    }
+    nb::object& append() {
+      if (size_ >= kInline) rest_.emplace_back();
+      return (*this)[size_++];
+    }
+
+   private:
+    std::array<nb::object, kInline> first_;
+    std::vector<nb::object> rest_;
+    std::size_t size_ = 0;
+  };
 
   /// Runs `function`, and puts the operator and the argument before the message of any Error.
   template <class Function>
@@ -103,10 +121,8 @@ class Call {
   nb::handle out_;
   Kind kind_ = Kind::kUndecided;
   std::int64_t elements_ = 0;  ///< in the largest array
-  std::array<nb::object, 2 * kMaxArrays> borrowed_;
-  std::size_t borrowed_count_ = 0;
-  std::array<nb::object, kMaxArrays> results_;
-  std::size_t result_count_ = 0;
+  Objects<18> borrowed_;
+  Objects<9> results_;
 };
 
 /// How many operators this thread has run.
@@ -121,6 +137,7 @@ void bind_smoothing(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_recurrent(nb::module_& module);
 void bind_transformer(nb::module_& module);
+void bind_program(nb::module_& module);
 void bind_gradients(nb::module_& module);
 void bind_torch(nb::module_& module);
 void bind_roofline(nb::module_& module);

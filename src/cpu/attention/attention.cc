@@ -12,11 +12,11 @@
 namespace onepass {
 namespace {
 
-/// Nanoseconds on one core: for a multiplication, for an element that is staged, and for a byte of
-/// a mask that is scanned.
+/// Nanoseconds on one core: for a multiplication, and for an element that is staged.
 constexpr double kPerProduct = 0.025;
 constexpr double kPerHeadElement = 0.25;
-constexpr double kPerMaskByte = 0.05;
+/// One task scans a mask of fewer bytes sooner than several would.
+constexpr std::int64_t kLeastSharedMask = 1 << 16;
 
 }  // namespace
 
@@ -29,10 +29,10 @@ double attention_work(const AttentionShape& shape, const SequenceTotals& totals)
 
 AttentionCall::AttentionCall(const AttentionInputs& in, const Tensor& y,
                              const AttentionOptions& options, const AttentionShape& shape,
-                             const SequenceTotals& totals, int tasks)
+                             std::int64_t longest, int tasks)
     : in_(in),
       shape_(shape),
-      blocking_(in, shape, totals.longest, tasks),
+      blocking_(in, shape, longest, tasks),
       mask_(in, shape),
       blocks_(in, y, shape, options, mask_) {
   if (!in.mask) return;
@@ -41,22 +41,37 @@ AttentionCall::AttentionCall(const AttentionInputs& in, const Tensor& y,
   mask_bytes_ = counter.used();
 }
 
-std::int64_t AttentionCall::join(std::byte* shared) {
+std::int64_t AttentionCall::prepare(std::byte* shared, Share share) {
+  const std::int64_t pieces = blocking_.adopt(shared);
+  const auto once = [&](const auto& body) {
+    share(1, [&](int /*task*/, std::int64_t /*piece*/) { body(); });
+  };
+  if (!in_.mask || pieces == 0) {
+    if (blocking_.index_bytes() > 0) once([&] { blocking_.index(); });
+    return pieces;
+  }
   Arena arena(shared + blocking_.index_bytes());
-  if (in_.mask) mask_.allocate(arena);
-  return blocking_.adopt(shared);
-}
-
-std::int64_t AttentionCall::prepare(std::byte* shared, const Context& context, int tasks) {
-  blocking_.index(shared);
-  const std::int64_t pieces = join(shared);
-  if (!in_.mask || pieces == 0) return pieces;
-  mask_.clear();
-  const auto bytes = static_cast<double>(in_.mask.shape.elements() * size_of(in_.mask.dtype));
-  parallel_for(context, tasks == 1 ? 1 : std::min(tasks, task_count(context, kPerMaskByte * bytes)),
-               pieces, [&](int /*task*/, std::int64_t piece) { mask_.scan(blocking_[piece]); });
-  for (std::int64_t index = 0; index < shape_.sequences; ++index) {
-    mask_.finish(blocking_.sequence(index));
+  mask_.allocate(arena);
+  const auto start = [&] {
+    blocking_.index();
+    mask_.clear();
+  };
+  const auto scan = [&](int /*task*/, std::int64_t piece) { mask_.scan(blocking_[piece]); };
+  const auto finish = [&] {
+    for (std::int64_t index = 0; index < shape_.sequences; ++index) {
+      mask_.finish(blocking_.sequence(index));
+    }
+  };
+  if (in_.mask.shape.elements() * size_of(in_.mask.dtype) < kLeastSharedMask) {
+    once([&] {
+      start();
+      kInTurn(pieces, scan);
+      finish();
+    });
+  } else {
+    once(start);
+    share(pieces, scan);
+    once(finish);
   }
   return pieces;
 }
@@ -76,14 +91,16 @@ void attention(const AttentionInputs& in, const Tensor& y, const AttentionOption
 
   const FloatMode mode;
   const int tasks = task_count(context, attention_work(shape, totals));
-  AttentionCall call(in, y, options, shape, totals, tasks);
+  AttentionCall call(in, y, options, shape, totals.longest, tasks);
   const std::int64_t task_bytes = call.task_bytes();
   const Plan plan{Strategy::kNormal, tasks, scratch_size(call.shared_bytes() + tasks * task_bytes)};
   launch(kAttention, in.q, plan, context, [&](std::byte* scratch) {
     std::byte* const spaces = scratch + call.shared_bytes();
-    parallel_for(
-        context, tasks, call.prepare(scratch, context, tasks),
-        [&](int task, std::int64_t piece) { call.run(piece, spaces + task * task_bytes); });
+    const auto share = [&](std::int64_t pieces, FunctionRef<int, std::int64_t> body) {
+      parallel_for(context, tasks, pieces, body);
+    };
+    share(call.prepare(scratch, share),
+          [&](int task, std::int64_t piece) { call.run(piece, spaces + task * task_bytes); });
   });
 }
 

@@ -8,7 +8,7 @@
 #include "cpu/attention/blocking.h"
 #include "cpu/attention/mask_index.h"
 #include "cpu/attention/query_block.h"
-#include "onepass/context.h"
+#include "runtime/parallel.h"
 
 namespace onepass {
 
@@ -21,7 +21,7 @@ class AttentionCall {
  public:
   /// Cuts the call finely enough for so many tasks.
   AttentionCall(const AttentionInputs& in, const Tensor& y, const AttentionOptions& options,
-                const AttentionShape& shape, const SequenceTotals& totals, int tasks);
+                const AttentionShape& shape, std::int64_t longest, int tasks);
   AttentionCall(const AttentionCall&) = delete;
   AttentionCall& operator=(const AttentionCall&) = delete;
 
@@ -30,11 +30,9 @@ class AttentionCall {
   std::int64_t task_bytes() const { return blocks_.scratch_bytes(); }
 
   /// Reads the lengths, the positions and the mask, but not q, k or v, and returns the number of
-  /// pieces. With one task it stays on this thread.
-  std::int64_t prepare(std::byte* shared, const Context& context = {}, int tasks = 1);
-
-  /// Instead of `prepare`, for a second object of the same call: it takes what the first prepared.
-  std::int64_t join(std::byte* shared);
+  /// pieces. Only the phases that it hands to `share` touch the scratch, so each member of a team
+  /// may call it on an object of its own.
+  std::int64_t prepare(std::byte* shared, Share share);
 
   /// For each piece, in any order and on any threads.
   void run(std::int64_t piece, std::byte* own) const { blocks_.run(blocking_[piece], own); }

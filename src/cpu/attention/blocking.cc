@@ -33,22 +33,24 @@ std::int64_t Blocking::index_bytes() const {
   return is_ragged() ? round_up((shape_.sequences + 1) * kStartBytes, kCacheLine) : 0;
 }
 
-void Blocking::index(std::byte* scratch) const {
-  if (!is_ragged()) return;
-  auto* const starts = reinterpret_cast<Start*>(scratch);
-  starts[0] = {};
+std::int64_t Blocking::adopt(std::byte* scratch) {
+  if (!is_ragged()) return blocks_;
+  starts_ = {reinterpret_cast<Start*>(scratch), static_cast<std::size_t>(shape_.sequences + 1)};
+  std::int64_t blocks = 0;
   for (std::int64_t i = 0; i < shape_.sequences; ++i) {
-    const std::int64_t length = integer_at(in_.lengths, i);
-    starts[i + 1] = {starts[i].token + length,
-                     starts[i].block + ceil_div(length, height_) * head_sets_};
+    blocks += ceil_div(integer_at(in_.lengths, i), height_) * head_sets_;
   }
+  return blocks;
 }
 
-std::int64_t Blocking::adopt(const std::byte* scratch) {
-  if (!is_ragged()) return blocks_;
-  starts_ = {reinterpret_cast<const Start*>(scratch),
-             static_cast<std::size_t>(shape_.sequences + 1)};
-  return starts_.back().block;
+void Blocking::index() const {
+  if (!is_ragged()) return;
+  starts_[0] = {};
+  for (std::size_t i = 1; i < starts_.size(); ++i) {
+    const std::int64_t length = integer_at(in_.lengths, static_cast<std::int64_t>(i - 1));
+    starts_[i] = {starts_[i - 1].token + length,
+                  starts_[i - 1].block + ceil_div(length, height_) * head_sets_};
+  }
 }
 
 QueryBlock Blocking::sequence(std::int64_t index) const {

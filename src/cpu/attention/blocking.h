@@ -32,10 +32,10 @@ class Blocking {
   Blocking(const AttentionInputs& in, const AttentionShape& shape, std::int64_t longest, int tasks);
 
   std::int64_t index_bytes() const;
-  /// Notes in scratch where each sequence starts.
-  void index(std::byte* scratch) const;
-  /// Takes those notes, and returns the number of blocks.
-  std::int64_t adopt(const std::byte* scratch);
+  /// Takes the scratch for its notes, and returns the number of blocks. It does not touch them.
+  std::int64_t adopt(std::byte* scratch);
+  /// Notes where each sequence starts.
+  void index() const;
 
   QueryBlock operator[](std::int64_t number) const;
   /// A sequence, with none of its queries.
@@ -56,7 +56,7 @@ class Blocking {
   std::int64_t heads_ = 1;
   std::int64_t head_sets_ = 1;
   std::int64_t blocks_ = 0;  ///< if no sequence ends inside one
-  std::span<const Start> starts_;
+  std::span<Start> starts_;
 };
 
 }  // namespace onepass

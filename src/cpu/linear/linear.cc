@@ -3,35 +3,16 @@
 #include "onepass/linear.h"
 
 #include "cpu/linear/linear_call.h"
-#include "schema/activation.h"
 #include "schema/linear.h"
 
 namespace onepass {
 namespace {
-
-Projection projection_of(const PackedLinear& layer, Activation activation = Activation::kNone,
-                         std::optional<Gate> gate = {}) {
-  if (!gate) return {{&layer}, layer.shape()[0], activation};
-  const std::int64_t half = layer.shape()[0] / 2;
-  const std::int64_t first = gate == Gate::kSecond ? half : 0;
-  return {{&layer, first}, half, activation, {&layer, half - first}};
-}
 
 /// Every task reads whole rows of y, so only the residual may be the result's memory.
 void check_memory(const Checker& check, const QuantizedLinearInputs& in, const Tensor& out,
                   const TensorType& type, const Context& context) {
   check.memory({{"y", in.y}, {"scale", in.scale}}, {{"out", out, type, false}}, context);
   if (in.residual) check.memory({{"residual", in.residual}}, {{"out", out, type}}, context);
-}
-
-void check_read_alike(const Checker& check, const PackedLinear& first, const PackedLinear& other) {
-  if (first.shape()[1] != other.shape()[1]) {
-    check.bad_value("layers that read the same rows must take as many inputs, got ",
-                    first.shape()[1], " and ", other.shape()[1]);
-  }
-  if (!first.reads_like(other)) {
-    check.bad_value("layers that read the same rows must have the same smooth_scale and rotation");
-  }
 }
 
 }  // namespace
@@ -123,22 +104,14 @@ void QuantizedLinearGroup::operator()(const QuantizedLinearInputs& in, const Res
 QuantizedMlp::QuantizedMlp(const QuantizedLinear& up, const QuantizedLinear& down,
                            Activation activation, std::optional<Gate> gate)
     : up_(up.packed_), down_(down.packed_), activation_(activation), half_(gate) {
-  check_activation(kMlp, activation);
-  const std::int64_t width = activated_width(kMlp, up_->shape()[0], activation, gate);
-  if (down_->shape()[1] != width) {
-    kMlp.bad_value("down must take the ", width, " results of up, got ", down_->shape()[1],
-                   " inputs");
-  }
+  hidden_projection(kMlp, nullptr, *up_, *down_, activation, gate);
 }
 
 QuantizedMlp::QuantizedMlp(const QuantizedLinear& gate, const QuantizedLinear& up,
                            const QuantizedLinear& down, Activation activation)
     : QuantizedMlp(up, down, activation) {
   gate_ = gate.packed_;
-  if (gate_->shape() != up_->shape()) {
-    kMlp.bad_value("gate must have up's shape ", up_->shape(), ", got ", gate_->shape());
-  }
-  check_read_alike(kMlp, *gate_, *up_);
+  hidden_projection(kMlp, gate_.get(), *up_, *down_, activation, {});
 }
 
 std::int64_t QuantizedMlp::packed_bytes() const {

@@ -2,10 +2,8 @@
 
 #include <algorithm>
 
-#include "cpu/quantize/quantize_kernels.h"
 #include "cpu/rows/row_plan.h"
 #include "runtime/float_mode.h"
-#include "runtime/instruction_set.h"
 #include "runtime/launch.h"
 #include "runtime/parallel.h"
 
@@ -14,74 +12,13 @@ namespace {
 
 using cpu::kPanel;
 
-/// Enough rows in a block to repay streaming the weights from the cache, and from memory.
-struct BlockRows {
-  std::int64_t own;
-  std::int64_t shared;
-  std::int64_t tile;  ///< the product is quickest for multiples of this
-};
-
-BlockRows block_rows() {
-  return active_instruction_set().int8 == Int8Unit::kAmx ? BlockRows{64, 192, 16}
-                                                         : BlockRows{48, 64, 4};
-}
-
-/// With fewer rows for each task, the tasks share out the weights instead.
-constexpr std::int64_t kLeastOwnRows = 24;
 /// Rows that are quantized at a time.
 constexpr std::int64_t kStagedRows = 4;
-/// A strip of a block's products stays in the cache. One that starts inside a panel takes another.
-constexpr std::int64_t kStripColumns = 128;
-constexpr std::int64_t kProductStride = odd_lines(4 * (kStripColumns + kPanel)) / 4;
-/// Nanoseconds that one core takes to smooth, rotate and quantize an element.
-constexpr double kPerStagedElement = 0.4;
-
-std::int64_t depth_of(const Projection& projection) {
-  return projection.activated.layer->shape()[1];
-}
-
-std::int64_t weights_of(const Projection& projection) {
-  return projection.width * depth_of(projection) * (projection.up.layer == nullptr ? 1 : 2);
-}
-
 std::int64_t hidden_stride(const Projection& hidden) { return odd_lines(4 * hidden.width) / 4; }
 
 cpu::QuantizedRow& quantized_row(const cpu::Rows& rows, std::int64_t index) {
   return *reinterpret_cast<cpu::QuantizedRow*>(const_cast<std::byte*>(rows.data) +
                                                index * rows.stride);
-}
-
-void quantize_for(const PackedLinear& layer, const cpu::Operand& x, float* scratch,
-                  cpu::QuantizedRow& row) {
-  const float* smooth = layer.smooth_scale();
-  const std::int64_t depth = layer.shape()[1];
-  const float absmax = cpu::smooth_and_rotate(
-      {x, {}, smooth == nullptr ? cpu::Operand{} : cpu::float_rows(smooth), layer.rotates()}, depth,
-      scratch);
-  cpu::encode_row(scratch, depth, absmax, row);
-}
-
-/// Computes `width` of the columns, from `column` on, in `buffer`.
-cpu::Operand multiply(const cpu::Rows& rows, const Projection::Columns& columns,
-                      std::int64_t column, std::int64_t width, float* buffer) {
-  if (columns.layer == nullptr) return {};
-  const std::int64_t first = columns.first + column;
-  cpu::multiply(rows, columns.layer->panels(),
-                {first - first % kPanel, round_up(first + width, kPanel), buffer, kProductStride});
-  return cpu::float_rows(buffer + first % kPanel, kProductStride);
-}
-
-/// Multiplies straight into `to` and returns true, if the product is all that there is to do.
-bool multiply_in_place(const cpu::Rows& rows, const Projection& projection, std::int64_t column,
-                       std::int64_t width, const cpu::Operand& to) {
-  const bool aligned = (reinterpret_cast<std::intptr_t>(to.data) | to.stride) % 4 == 0;
-  if (projection.activation != Activation::kNone || width % kPanel != 0 ||
-      to.dtype != DType::kFloat32 || !aligned) {
-    return false;
-  }
-  cpu::multiply(rows, projection.activated.layer->panels(),
-                {column, column + width, reinterpret_cast<float*>(to.data), to.stride / 4});
-  return true;
 }
 
 /// The width of a projection's strips. Narrow ones share out evenly, but one row runs best through
@@ -229,12 +166,8 @@ cpu::Rows LinearCall::quantized_rows(const Block& block, const Projection& reade
 cpu::GateOperands LinearCall::products(const Block& block, const Space& space,
                                        const Projection& projection, std::int64_t column,
                                        std::int64_t width) {
-  const cpu::Rows rows = quantized_rows(block, projection);
-  cpu::GateOperands operands{};
-  operands.gate = multiply(rows, projection.activated, column, width, space.activated);
-  operands.up = multiply(rows, projection.up, column, width, space.up);
-  operands.activation = projection.activation;
-  return operands;
+  return multiply_strip(quantized_rows(block, projection), projection, column, width,
+                        space.activated, space.up);
 }
 
 void LinearCall::stage_input(const Block& block, const Space& space, std::int64_t first,

@@ -7,25 +7,10 @@
 #include <cstdint>
 #include <optional>
 
-#include "cpu/activation/gate_kernels.h"
-#include "cpu/linear/packed_linear.h"
+#include "cpu/linear/projection.h"
 #include "cpu/rows/row_grid.h"
 
 namespace onepass {
-
-/// activation(some outputs of a layer), times as many outputs of `up` if there is one.
-struct Projection {
-  /// The outputs of a layer from one on.
-  struct Columns {
-    const PackedLinear* layer = nullptr;
-    std::int64_t first = 0;
-  };
-
-  Columns activated;
-  std::int64_t width;
-  Activation activation = Activation::kNone;
-  Columns up{};
-};
 
 /// One call. Its arguments must have been checked, and its layers that share rows must read alike.
 class LinearCall {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "cpu/gemm/packed_matrix.h"
 #include "onepass/linear.h"
@@ -11,6 +12,10 @@ namespace onepass {
 class PackedLinear {
  public:
   PackedLinear(const Checker& check, const QuantizedLinearWeights& weights);
+
+  static const std::shared_ptr<const PackedLinear>& of(const QuantizedLinear& layer) {
+    return layer.packed_;
+  }
 
   const Shape& shape() const { return shape_; }
   const cpu::Panels& panels() const { return matrix_.panels(); }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "cpu/norm/norm_kernels.h"
 #include "cpu/quantize/quantize_kernels.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/row_scale.h"
@@ -121,23 +120,30 @@ StagedNorm::StagedNorm(RowGrid& grid, const AddLayerNormInputs& in, bool centere
       gamma_offset_(static_cast<float>(gamma_offset)) {}
 
 void StagedNorm::normalize(const Tile& tile, Slot sum, const cpu::Operand& values) const {
-  const cpu::SumOperands x{tile[x1_], tile[x2_], {}, tile[sum]};
-  const std::int64_t columns = tile.extent.columns;
+  normalize_staged(
+      {{tile[x1_], tile[x2_], {}, tile[sum]}, {tile[gamma_], tile[beta_], gamma_offset_}, values},
+      centered_, epsilon_, tile.extent);
+}
+
+void normalize_staged(const cpu::NormOperands& operands, bool centered, double epsilon,
+                      cpu::Extent extent) {
+  const cpu::SumOperands& x = operands.x;
+  const std::int64_t columns = extent.columns;
   cpu::RowStates::Storage storage;
   const cpu::RowStates states(storage);
   if (columns <= cpu::kSliceColumns) {
-    cpu::finalize_norms(x, centered_, epsilon_, tile.extent, states);
+    cpu::finalize_norms(x, centered, epsilon, extent, states);
   } else {
     cpu::Moments total{};
     for (std::int64_t first = 0; first < columns; first += cpu::kSliceColumns) {
       cpu::RowPartial slice{};
-      cpu::measure_moments({x.x1.column(first), x.x2.column(first), {}, {}}, centered_,
+      cpu::measure_moments({x.x1.column(first), x.x2.column(first), {}, {}}, centered,
                            {1, std::min(cpu::kSliceColumns, columns - first)}, &slice);
       total.merge(slice.moments);
     }
-    states.set(0, cpu::norm_state(total, epsilon_));
+    states.set(0, cpu::norm_state(total, epsilon));
   }
-  cpu::normalize({x, {tile[gamma_], tile[beta_], gamma_offset_}, values}, tile.extent, states);
+  cpu::normalize(operands, extent, states);
 }
 
 }  // namespace onepass

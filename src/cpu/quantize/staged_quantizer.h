@@ -7,6 +7,7 @@
 
 #include "base/checker.h"
 #include "base/function_ref.h"
+#include "cpu/norm/norm_kernels.h"
 #include "cpu/rows/row_grid.h"
 #include "cpu/simd/operand.h"
 #include "onepass/norm.h"
@@ -55,6 +56,10 @@ class StagedQuantizer {
   std::array<Branch, 2> branches_{};
   std::array<Slot, 2> copies_{};
 };
+
+/// Measures and writes up to kMaxTileRows whole rows, or one that is longer than a slice.
+void normalize_staged(const cpu::NormOperands& operands, bool centered, double epsilon,
+                      cpu::Extent extent);
 
 /// The stage of a quantizer that follows a norm. It gives the bits of that norm's own operator.
 class StagedNorm {

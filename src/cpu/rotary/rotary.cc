@@ -84,9 +84,8 @@ class RotaryCall {
 
 }  // namespace
 
-void RotaryTables::rotate(std::int64_t sequence, std::int64_t position, const cpu::Operand& from,
-                          const cpu::Operand& to, std::int64_t heads, float* scratch) const {
-  const auto read = [&](const ConstTensor& table, float* entries) {
+void RotaryTables::read(std::int64_t sequence, std::int64_t position, float* scratch) const {
+  const auto expand = [&](const ConstTensor& table, float* entries) {
     const auto along = [&](int axis, std::int64_t index) {
       return table.shape[axis] == 1 ? 0 : index * table.stride(axis);
     };
@@ -94,7 +93,7 @@ void RotaryTables::rotate(std::int64_t sequence, std::int64_t position, const cp
         table.shape.rank() == 3 ? along(0, sequence) + along(1, position) : along(0, position);
     const std::int64_t width = table.shape[-1];
     Line(table, offset * size_of(table.dtype)).read(width, entries);
-    if (width == rotated) return entries;
+    if (width == rotated) return;
     if (interleaved) {
       for (std::int64_t column = rotated - 1; column > 0; --column) {
         entries[column] = entries[column / 2];
@@ -102,10 +101,16 @@ void RotaryTables::rotate(std::int64_t sequence, std::int64_t position, const cp
     } else {
       std::copy_n(entries, width, entries + width);
     }
-    return entries;
   };
+  expand(cos, scratch);
+  expand(sin, scratch + rotated);
+}
+
+void RotaryTables::rotate(std::int64_t sequence, std::int64_t position, const cpu::Operand& from,
+                          const cpu::Operand& to, std::int64_t heads, float* scratch) const {
+  read(sequence, position, scratch);
   (interleaved ? cpu::rotate_neighbours : cpu::rotate_halves)(
-      from, to, {heads, rotated}, read(cos, scratch), read(sin, scratch + rotated));
+      from, to, {heads, rotated}, cpu::float_rows(scratch), cpu::float_rows(scratch + rotated));
 }
 
 void rotary(const RotaryInputs& in, const Tensor& y, const RotaryOptions& options,

@@ -11,31 +11,38 @@ HWY_BEFORE_NAMESPACE();
 namespace onepass::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Calls body(format, position, x, y) all over the heads.
+/// One row of each operand.
+struct Head {
+  Operand x, y, cos, sin;
+};
+
+/// Calls body(format, position, head) all over the rows.
 template <class Body>
-HWY_INLINE void sweep_heads(const Operand from, const Operand to, Extent extent, const Body& body) {
-  with_float32_or_mixed({from.dtype, to.dtype}, [&](auto format) ONEPASS_LAMBDA {
-    sweep_tile(extent, [&](std::int64_t head, auto positions) ONEPASS_LAMBDA {
-      sweep(positions,
-            [&](auto at) ONEPASS_LAMBDA { body(format, at, from.row(head), to.row(head)); });
+HWY_INLINE void sweep_heads(const Head all, Extent extent, const Body& body) {
+  with_float32_or_mixed({all.x.dtype, all.y.dtype}, [&](auto format) ONEPASS_LAMBDA {
+    sweep_tile(extent, [&](std::int64_t row, auto positions) ONEPASS_LAMBDA {
+      const Head head{all.x.row(row), all.y.row(row), all.cos.row(row), all.sin.row(row)};
+      sweep(positions, [&](auto at) ONEPASS_LAMBDA { body(format, at, head); });
     });
   });
 }
 
-void rotate_halves(const Operand& from, const Operand& to, Extent extent, const float* cos,
-                   const float* sin) {
+void rotate_halves(const Operand& from, const Operand& to, Extent extent, const Operand& cos,
+                   const Operand& sin) {
   const std::int64_t half = extent.columns / 2;
-  sweep_heads(
-      from, to, {extent.rows, half},
-      [&]<class Format>(Format, auto at, const Operand& x, const Operand& y) ONEPASS_LAMBDA {
-        const auto table = [&](const float* entries)
-                               ONEPASS_LAMBDA { return load<Float32>(at, float_rows(entries)); };
-        const Floats a = load<Format>(at, x);
-        const Floats b = load<Format>(at, x.column(half));
-        store<Format>(at, y, mul_sub(a, table(cos), mul(b, table(sin))), false);
-        store<Format>(at, y.column(half), mul_add(b, table(cos + half), mul(a, table(sin + half))),
-                      false);
-      });
+  sweep_heads({from, to, cos, sin}, {extent.rows, half},
+              [&]<class Format>(Format, auto at, const Head& head) ONEPASS_LAMBDA {
+                const auto table = [&](const Operand& entries, std::int64_t first) ONEPASS_LAMBDA {
+                  return load<Float32>(at, float_rows(as<float>(entries.data) + first));
+                };
+                const Floats a = load<Format>(at, head.x);
+                const Floats b = load<Format>(at, head.x.column(half));
+                store<Format>(at, head.y,
+                              mul_sub(a, table(head.cos, 0), mul(b, table(head.sin, 0))), false);
+                store<Format>(at, head.y.column(half),
+                              mul_add(b, table(head.cos, half), mul(a, table(head.sin, half))),
+                              false);
+              });
 }
 
 /// (a, b) becomes (-b, a).
@@ -45,15 +52,15 @@ HWY_INLINE Vector quarter_turn(Vector pairs) {
 }
 ONEPASS_LIFT(quarter_turns, quarter_turn)
 
-void rotate_neighbours(const Operand& from, const Operand& to, Extent extent, const float* cos,
-                       const float* sin) {
-  sweep_heads(
-      from, to, extent,
-      [&]<class Format>(Format, auto at, const Operand& x, const Operand& y) ONEPASS_LAMBDA {
-        const Floats pairs = load<Format>(at, x);
-        const Floats turned = mul(quarter_turns(pairs), load<Float32>(at, float_rows(sin)));
-        store<Format>(at, y, mul_add(pairs, load<Float32>(at, float_rows(cos)), turned), false);
-      });
+void rotate_neighbours(const Operand& from, const Operand& to, Extent extent, const Operand& cos,
+                       const Operand& sin) {
+  sweep_heads({from, to, cos, sin}, extent,
+              [&]<class Format>(Format, auto at, const Head& head) ONEPASS_LAMBDA {
+                const Floats pairs = load<Format>(at, head.x);
+                const Floats turned = mul(quarter_turns(pairs), load<Float32>(at, head.sin));
+                store<Format>(at, head.y, mul_add(pairs, load<Float32>(at, head.cos), turned),
+                              false);
+              });
 }
 
 }  // namespace
@@ -63,13 +70,13 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace onepass::cpu {
 
-void rotate_halves(const Operand& from, const Operand& to, Extent extent, const float* cos,
-                   const float* sin) {
+void rotate_halves(const Operand& from, const Operand& to, Extent extent, const Operand& cos,
+                   const Operand& sin) {
   ONEPASS_DISPATCH(rotate_halves)(from, to, extent, cos, sin);
 }
 
-void rotate_neighbours(const Operand& from, const Operand& to, Extent extent, const float* cos,
-                       const float* sin) {
+void rotate_neighbours(const Operand& from, const Operand& to, Extent extent, const Operand& cos,
+                       const Operand& sin) {
   ONEPASS_DISPATCH(rotate_neighbours)(from, to, extent, cos, sin);
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// The rotary embedding of one token. `extent` is its heads by their rotated columns, cos and sin
-// hold a float for each such column, and `to` may be exactly `from`.
+// The rotary embedding of some rows: the heads of one token, or one head of some tokens. `extent`
+// has their rotated columns, cos and sin a float32 for each, and `to` may be exactly `from`.
 
 #include <cstdint>
 
@@ -10,11 +10,11 @@
 namespace onepass::cpu {
 
 /// Column i turns together with column i + extent.columns / 2.
-void rotate_halves(const Operand& from, const Operand& to, Extent extent, const float* cos,
-                   const float* sin);
+void rotate_halves(const Operand& from, const Operand& to, Extent extent, const Operand& cos,
+                   const Operand& sin);
 
 /// Column 2i turns together with column 2i + 1.
-void rotate_neighbours(const Operand& from, const Operand& to, Extent extent, const float* cos,
-                       const float* sin);
+void rotate_neighbours(const Operand& from, const Operand& to, Extent extent, const Operand& cos,
+                       const Operand& sin);
 
 }  // namespace onepass::cpu

@@ -21,6 +21,9 @@ struct RotaryTables {
 
   std::int64_t scratch_floats() const { return 2 * rotated; }
 
+  /// Writes the cosine of each rotated column of one token, and then the sines.
+  void read(std::int64_t sequence, std::int64_t position, float* scratch) const;
+
   /// Rotates the token at this position of this sequence, under FloatMode. The rows of `from` and
   /// `to` are its heads, and may be the same. Columns past the rotated ones are not touched.
   void rotate(std::int64_t sequence, std::int64_t position, const cpu::Operand& from,
