@@ -14,8 +14,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--calibration", type=Path, metavar="FILE", help="an .npz file of sample inputs, by name")
     add("--skip", action="append", metavar="PATTERN", help="a glob of layers to leave in float")
-    add("--keep-padding", action="store_true", help="compute an encoder's padded positions too")
-    parser.set_defaults(run=_run)
+    padding = parser.add_mutually_exclusive_group().add_argument
+    padding(
+        "--skip-padding", action="store_true", help="give zeros at the outputs' padded positions"
+    )
+    padding("--keep-padding", action="store_false", dest="skip_padding", help="compute all padding")
+    parser.set_defaults(run=_run, skip_padding=None)
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -26,6 +30,6 @@ def _run(options: argparse.Namespace) -> int:
     def change(stored: Any) -> Report:
         path = options.calibration
         samples = list(batches(read_arrays(path), stored.proto)) if path else None
-        return quantize_in_place(stored, samples, options.skip or (), not options.keep_padding)
+        return quantize_in_place(stored, samples, options.skip or (), options.skip_padding)
 
     return rewrite(options, "quantized", change, options.calibration)

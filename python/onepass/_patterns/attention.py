@@ -264,14 +264,17 @@ def attentions(terms: Sequence[Term], views: Views) -> Iterator[tuple[Term, Atte
             yield term, reason
 
 
-def joined(attention: Attention, views: Views) -> Term:
-    """The result with its heads side by side, as `[B, S, H * D]`. Raises Mismatch without one."""
+def joined(attention: Attention, views: Views, *, or_flat: bool = False) -> Term:
+    """The result with its heads side by side, as `[B, S, H * D]` or, with `or_flat`, as
+    `[B * S, H * D]`. Raises Mismatch without one."""
     term, width = attention.product, views.of(attention.product).elements.size
     for _ in range(LONGEST_CHAIN):
         view = views.of(term)
         is_whole = view.source is attention.product and view.columns() == (0, width, 1)
         is_ordered = all(places(axis) in ((), (place,)) for place, axis in enumerate(view.axes))
         if is_whole and is_ordered and len(view.axes) == 3:
+            return term
+        if is_whole and or_flat and len(view.axes) == 2 and places(*view.axes) != (1, 0):
             return term
         users = [user for user in term.users if user.op in LAYOUTS or user.is_float_cast]
         if len(users) != 1:

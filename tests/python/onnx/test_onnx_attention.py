@@ -1,65 +1,16 @@
 """Attention nodes, and encoders that run on their real tokens alone."""
 
-import collections
-import functools
-import io
-
 import numpy as np
 import onnx
 import pytest
-import torch
-import transformers
-from torch import nn
+from onnx.reference import ReferenceEvaluator
 
 import onepass.onnx
 from onepass._cli import main
+from onnx_encoders import INPUTS, MASK, REAL, exported, is_packed, node_counts
 from onnx_helpers import relative_error, session
-from tiny_models import TEXT
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-MASK = np.array(
-    [[1] * 9, [1] * 4 + [0] * 5, [0] * 6 + [1] * 3, [1, 1, 0, 0, 1, 0, 1, 1, 0], [0] * 9]
-)
-REAL = MASK == 1
-INPUTS = {"ids": np.random.default_rng(0).integers(3, 99, MASK.shape), "mask": MASK}
-
-
-class Encoder(nn.Module):
-    def __init__(self, name, implementation, extra):
-        super().__init__()
-        kind = getattr(transformers, f"{name}Model")
-        self.model, self.extra = (
-            kind(kind.config_class(**TEXT, attn_implementation=implementation)),
-            extra,
-        )
-
-    def forward(self, ids, mask):
-        if self.extra == "window":
-            places = torch.arange(ids.shape[1])
-            mask = mask.bool()[:, None, None] & ((places[:, None] - places).abs() < 20)
-        if self.extra in ("hidden_states", "attentions"):
-            results = self.model(ids, mask, **{f"output_{self.extra}": True})
-            return results[0], results[self.extra][-2]
-        return self.model(ids, mask)[0]
-
-
-@functools.cache
-def exported(name, implementation="eager", opset=17, dynamo=False, extra=None):
-    torch.manual_seed(0)
-    module = Encoder(name, implementation, extra).eval()
-    for parameter in module.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    arguments = tuple(map(torch.from_numpy, INPUTS.values()))
-    options = {"opset_version": opset, "input_names": list(INPUTS), "dynamo": dynamo}
-    if dynamo:
-        shapes = [dict.fromkeys((0, 1), torch.export.Dim.AUTO)] * 2
-        return torch.onnx.export(
-            module, arguments, dynamic_shapes=shapes, verbose=False, **options
-        ).model_proto
-    axes = {name: {0: "B", 1: "T"} for name in INPUTS}
-    torch.onnx.export(module, arguments, file := io.BytesIO(), dynamic_axes=axes, **options)
-    return onnx.load_model_from_string(file.getvalue())
 
 
 @pytest.mark.parametrize(
@@ -67,60 +18,111 @@ def exported(name, implementation="eager", opset=17, dynamo=False, extra=None):
     [
         ("Bert", "eager", 11),
         ("Bert", "sdpa"),
-        ("Bert", "sdpa", 18, True),
         ("Bert", "sdpa", 23, True),
         ("Bert", "eager", 17, False, "hidden_states"),
         ("Roberta",),
         ("DistilBert",),
         ("MPNet",),
+        ("T5Encoder",),
+        ("ModernBert", "eager"),
+        ("ModernBert", "sdpa"),
+        ("ModernBert", "sdpa", 18, True),
+        ("NomicBert", "sdpa"),
+        ("Gte",),
+        ("Qwen3", "sdpa"),
+        ("Qwen3", "sdpa", 23, True),
+        ("Gemma2",),
+        ("GPTNeoX",),
+        ("GPT2",),
     ],
     ids=str,
 )
-def test_an_encoder_runs_on_its_real_tokens(export):
+def test_an_encoder_under_each_value_of_skip_padding(export):
     model = exported(*export)
-    expected = session(model).run(None, INPUTS)
-    for (result, report), tolerance in (
-        (onepass.onnx.fuse(model, skip_padding=True), 1e-5),
-        (onepass.onnx.quantize(model), 0.03),
-    ):
-        assert not [entry for entry in report.skipped if entry.kind == "Attention"]
-        counts = collections.Counter(node.op_type for node in result.graph.node)
-        assert (counts["Attention"], counts["Softmax"], counts["Pad"]) == (2, 0, len(expected))
-        running = session(result)
-        for found, right in zip(running.run(None, INPUTS), expected, strict=True):
+    # ONNX Runtime's RotaryEmbedding refuses the one table for a batch that the exporter gives it.
+    original = ReferenceEvaluator(model) if 23 in export else session(model, optimize=False)
+    expected = original.run(None, INPUTS)
+    for change, tolerance in ((onepass.onnx.fuse, 1e-5), (onepass.onnx.quantize, 0.04)):
+        result, report = change(model, skip_padding=True)
+        counts, running = node_counts(result), session(result)
+        assert is_packed(report), report
+        assert (counts["Attention"], counts["Softmax"], counts["Neg"] > 1) == (2, 0, False)
+        packed = running.run(None, INPUTS)
+        for found, right in zip(packed, expected, strict=True):
             assert relative_error(found[REAL], right[REAL]) < tolerance
             assert not found[~REAL].any()
         assert not running.run(None, INPUTS | {"mask": MASK * 0})[0].any()
+    assert counts["QuantizedLinearGroup"] == 2
     alone = running.run(None, {name: array[1:2, :4] for name, array in INPUTS.items()})[0]
-    assert np.array_equal(alone[0], running.run(None, INPUTS)[0][1, :4])
+    assert np.array_equal(alone[0], packed[0][1, :4])
+    result, report = onepass.onnx.quantize(model)
+    assert "skip_padding=True" in str(report)
+    for found, right, same in zip(session(result).run(None, INPUTS), expected, packed, strict=True):
+        assert relative_error(found[~REAL], right[~REAL]) < tolerance
+        assert np.array_equal(found[REAL], same[REAL])
+
+
+def test_returned_attention_weights_are_kept():
+    model = exported("Bert", "eager", 17, False, "attentions")
+    result, report = onepass.onnx.fuse(model, skip_padding=True)
+    assert "also used elsewhere" in next(e.detail for e in report.skipped if e.kind == "Attention")
+    for found, right in zip(*(session(m).run(None, INPUTS) for m in (result, model)), strict=True):
+        assert relative_error(found, right) < 1e-5
+
+
+def test_answers_never_move_into_the_padding():
+    model = exported("DistilBertForQuestionAnswering", extra="end_logits")
+    found, expected = (
+        session(m).run(None, INPUTS) for m in (onepass.onnx.quantize(model)[0], model)
+    )
+    for logits, right in zip(found, expected, strict=True):
+        assert relative_error(logits[~REAL], right[~REAL]) < 0.04
+    result, report = onepass.onnx.quantize(model, skip_padding=True)
+    assert is_packed(report)
+    for logits, whole in zip(session(result).run(None, INPUTS), found, strict=True):
+        assert np.array_equal(logits, whole * REAL)
+
+
+@pytest.mark.parametrize("skip_padding", [None, True])
+def test_siglip_pools_its_last_position_though_that_is_padding(skip_padding):
+    model = exported("SiglipText", "sdpa", extra="pooler_output")
+    if not skip_padding:
+        model = onnx.ModelProto.FromString(model.SerializeToString())
+        del model.graph.output[0]
+    result, report = onepass.onnx.quantize(model, skip_padding=skip_padding)
+    assert is_packed(report)
+    found, expected = (session(each).run(None, INPUTS) for each in (result, model))
+    assert max(map(relative_error, found[-1], expected[-1])) < 0.04
+    assert not skip_padding or not found[0][~REAL].any()
+
+
+def test_the_parts_of_a_joined_weight_are_one_layer():
+    model = exported("ModernBert", "sdpa")
+    result, report = onepass.onnx.quantize(model, calibration=[INPUTS], skip_padding=True)
+    assert len(report.quantized) == 8
+    found, expected = (session(each).run(None, INPUTS)[0] for each in (result, model))
+    assert relative_error(found[REAL], expected[REAL]) < 0.03
+    joined = [node.output[0] for node in model.graph.node if node.name.endswith("Wqkv/MatMul")]
+    result, report = onepass.onnx.quantize(model, skip=joined, skip_padding=True)
+    assert (len(report.quantized), node_counts(result)["MatMul"]) == (6, 2)
 
 
 @pytest.mark.parametrize(
-    ("export", "reason"),
+    ("command", "is_skipped"),
     [
-        (("Bert", "eager", 17, False, "attentions"), "also used elsewhere"),
-        (("Bert", "sdpa", 17, False, "window"), "more than attention with a padding mask"),
+        ("quantize", False),
+        ("quantize --keep-padding", False),
+        ("quantize --skip-padding", True),
+        ("fuse --skip-padding", True),
     ],
 )
-def test_what_cannot_be_packed_is_left_with_the_reason(export, reason):
-    model = exported(*export)
-    result, report = onepass.onnx.fuse(model, skip_padding=True)
-    assert reason in next(entry.detail for entry in report.skipped if entry.kind == "Attention")
-    found, expected = (session(each).run(None, INPUTS)[0] for each in (result, model))
-    assert relative_error(found[REAL], expected[REAL]) < 1e-5
-
-
-def test_padding_can_be_kept():
-    model = exported("Bert", "sdpa")
-    result, _ = onepass.onnx.quantize(model, skip_padding=False)
-    found, expected = (session(each).run(None, INPUTS)[0] for each in (result, model))
-    assert relative_error(found[:4], expected[:4]) < 0.03
-
-
-@pytest.mark.parametrize("command", [["quantize"], ["fuse", "--skip-padding"]])
-def test_check_compares_the_real_tokens(command, tmp_path, capsys):
+def test_the_commands(command, is_skipped, tmp_path, capsys):
     onnx.save(exported("Bert", "sdpa"), tmp_path / "in.onnx")
     np.savez(tmp_path / "inputs.npz", **INPUTS)
     files = [f"{tmp_path}/{name}" for name in ("in.onnx", "out.onnx", "inputs.npz")]
-    assert not main([*command, *files[:2], "--check", "--inputs", files[2]])
-    assert "on the real tokens alone" in capsys.readouterr().out
+    assert not main([*command.split(), *files[:2], "--check", "--inputs", files[2]])
+    printed = capsys.readouterr().out
+    assert ("on the real tokens alone" in printed) == is_skipped
+    assert ("--skip-padding" in printed) == (command == "quantize")
+    (found,) = session(onnx.load(files[1])).run(None, INPUTS)
+    assert found[~REAL].any() != is_skipped

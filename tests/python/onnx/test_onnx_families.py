@@ -63,10 +63,10 @@ FAMILIES = {
 }
 # Layers in int8; and norms that quantize, groups, single layers and MLPs.
 EXPECTED = {
-    "bert": (6, 1, 1, 1, 1),
+    "bert": (6, 2, 1, 1, 1),
     "vit": (6, 2, 1, 1, 1),
     "llama": (8, 3, 1, 2, 1),
-    "gpt2": (5, 2, 0, 3, 1),
+    "gpt2": (5, 2, 1, 2, 1),
     "t5": (18, 6, 3, 4, 2),
     "whisper": (16, 6, 3, 4, 2),
 }

@@ -16,6 +16,7 @@ from onepass.bench._case import peer_weight_bits
 from onepass.onnx._int8.quantize import quantize_in_place
 from onepass.onnx._model import storage
 from onepass.onnx._runtime import check
+from onepass.onnx._runtime.padding import real_positions
 from onepass.onnx._runtime.sessions import RuntimeRefusal, open_session, quiet_options, refusals
 
 FLOAT, THEIRS, OURS = "ONNX Runtime, float", "ONNX Runtime, int8", "onepass, int8"
@@ -79,12 +80,12 @@ def compare(
     seconds: dict[str, list[float]] = {name: [] for name in files}
     for given in batches.values():
         inputs, expected = check.first_run(sessions[FLOAT], given)
-        masks = check.skipped_masks(files[OURS], inputs)
+        real = real_positions(files[OURS], [inputs])[0].get(sessions[FLOAT].get_outputs()[0].name)
         calls = {name: partial(session.run, None, inputs) for name, session in sessions.items()}
         for name, call in calls.items():
             with refusals():
                 results = expected[0], call()[0]
-            found = check.difference(*(check.without_padding(each, masks) for each in results))
+            found = check.difference(*(each if real is None else each * real for each in results))
             errors[name] = math.nan if found.is_blank else max(errors[name], found.relative)
         for name, times in _timing.interleave(calls, 5, 0.1).items():
             seconds[name].append(statistics.median(times))

@@ -141,7 +141,7 @@ def _ours_in_onnx(*, calibrates: bool) -> Contender:
         import onepass.onnx
 
         samples = workload.calibration if calibrates else None
-        model, _ = onepass.onnx.quantize(workload.model, calibration=samples)
+        model, _ = onepass.onnx.quantize(workload.model, calibration=samples, skip_padding=True)
         onnx.save(model, folder / "model.onnx")
         return _in_onnxruntime(folder / "model.onnx")
 

@@ -1,107 +1,211 @@
-"""Writes the attention nodes, and the packing around an encoder's."""
+"""Writes each self-attention that the shared pattern finds as one node."""
 
-from typing import Any
+import math
 
 import numpy as np
 import onnx_ir as ir
 
+from onepass._patterns import Term
+from onepass._patterns.attention import Attention, attentions, joined
+from onepass._patterns.heads import Heads, Rotary, Views
+from onepass._patterns.terms import LONGEST_CHAIN, Mismatch
+from onepass._patterns.views import Table
 from onepass._report import Entry, Report
-from onepass.onnx._attention.probe import Prober
-from onepass.onnx._attention.regions import Obstacle, Region, region_at, sources_of
-from onepass.onnx._attention.stacks import Stack, stack_from
+from onepass.onnx._attention.masks import LOWEST, Masks, Part, from_inputs
+from onepass.onnx._attention.rotary import Lookup
+from onepass.onnx._attention.sizes import Sizes, reads_elements
+from onepass.onnx._attention.terms import AttentionReader
 from onepass.onnx._model.constants import Constants
-from onepass.onnx._model.editor import MASK, Editor
-from onepass.onnx._model.view import is_standard, name_of
+from onepass.onnx._model.editor import Editor, data_type
+from onepass.onnx._model.view import has_type, is_standard, name_of, sizes
 
-_PACKED = "on the real tokens alone"
-
-
-def _attend(editor: Editor, region: Region, options: Any, rows: Any, **more: Any) -> ir.Value:
-    inputs = dict(zip("qkv", rows, strict=True)) | {"bias": region.bias} | more
-    return editor.custom("Attention", inputs, {"y": region.inputs[0].dtype}, **options)["y"]
+_VIEWS = ("Transpose", "Reshape", "Cast", "Identity")
 
 
-class _Packing:
-    """Packed values are `[1, T, W]`, so that the nodes on them keep their axes."""
-
-    def __init__(self, editor: Editor, entry: ir.Value, mask: ir.Value) -> None:
-        self.editor, node, int64 = editor, editor.standard, int(ir.DataType.INT64)
-        leading = node("Slice", node("Shape", entry), self.integers(0), self.integers(2))
-        is_real = node("Expand", node("Cast", mask, hint=MASK, to=int(ir.DataType.BOOL)), leading)
-        ones = node("Cast", is_real, to=int64)
-        flat = node("Reshape", ones, self.integers(-1))
-        self.rows = node("Gather", node("Flatten", entry, axis=2), node("NonZero", flat))
-        self.lengths = editor.along("ReduceSum", ones, 1, keepdims=0)
-        self.positions = node("Gather", node("NonZero", ones), self.integers(1, rank=0))
-        # Each real token's row, counted from 1, and 0 for padding.
-        counts = node("Mul", node("CumSum", flat, self.integers(0, rank=0)), flat)
-        self._sources = node("Reshape", counts, leading)
-
-    def integers(self, *values: int, rank: int = 1) -> ir.Value:
-        return self.editor.constant("index", np.array(values if rank else values[0], np.int64))
-
-    def padded(self, packed: ir.Value) -> ir.Value:
-        rows = self.editor.along("Squeeze", packed, 0)
-        after_zeros = self.editor.standard("Pad", rows, self.integers(1, 0, 0, 0))
-        return self.editor.standard("Gather", after_zeros, self._sources)
+def _value(term: Term) -> ir.Value:
+    if not isinstance(term.source, ir.Value):
+        raise Mismatch("it reads a value that exists only inside another node")
+    return term.source
 
 
-def _write_stack(editor: Editor, stack: Stack, mask: Any, options: dict[ir.Node, Any]) -> None:
-    editor.begin(next(step for step in stack.steps if isinstance(step, Region)).core)
-    packing = _Packing(editor, stack.entry, mask)
-    packed = {stack.entry: packing.rows}
-    for step in stack.steps:
-        if not isinstance(step, Region):
-            copy = editor.copy(step, [value and packed.get(value, value) for value in step.inputs])
-            packed.update(zip(step.outputs, copy.outputs, strict=True))
-            continue
-        editor.begin(step.core)
-        rows = [editor.along("Squeeze", packed[value], 0) for value in step.inputs]
-        more = {"lengths": packing.lengths, "positions": step.bias and packing.positions}
-        y = _attend(editor, step, options[step.core], rows, **more)
-        packed[step.result] = editor.along("Unsqueeze", y, 0)
-    for value in stack.exits:
-        editor.replace(value, packing.padded(packed[value]))
+def _varying(table: Table) -> list[int]:
+    return [axis for axis, size in enumerate((table.term.shape or ())[:-1]) if size != 1]
 
 
-def rewrite(
-    editor: Editor, constants: Constants, report: Report, *, masked: bool, plain: bool
-) -> None:
-    """`masked` and `plain` say whether to take the attentions with a mask, and those without."""
-    graph = editor.view.graph
-    cores = [node for node in graph if is_standard(node, "Softmax", "Attention")]
-    if not cores:
-        return
-    sources, prober = sources_of(graph), Prober(constants)
-    places = {node: place for place, node in enumerate(graph)}
-    regions: list[Region] = []
-    options: dict[ir.Node, Any] = {}
-    for core in cores:
-        try:
-            region = region_at(core, constants, sources)
-            if region and (masked if region.mask else plain):
-                options[core] = prober.options(region)
-                regions.append(region)
-        except Obstacle as reason:
-            report.skipped.append(Entry(name_of(core), "Attention", str(reason)))
-    by_input = {value: region for region in regions if region.mask for value in region.inputs}
-    done: set[ir.Node] = set()
-    for region in regions:
-        if region.mask is None:
-            editor.begin(region.core)
-            editor.replace(
-                region.result, _attend(editor, region, options[region.core], region.inputs)
-            )
-        elif region.core not in done:
-            try:
-                stack = stack_from(region, by_input, constants, places)
-            except Obstacle as reason:
-                report.skipped.append(Entry(name_of(region.core), "Attention", str(reason)))
+def _heads(found: Attention) -> list[Heads]:
+    """Of q, k and v. Raises Mismatch unless our nodes can take them."""
+    heads = [each for each in (found.q, found.k, found.v) if isinstance(each, Heads)]
+    if len(heads) < 3:
+        raise Mismatch("it is not self-attention")
+    if found.tokens_first:
+        raise Mismatch("its rows have their tokens before their batch")
+    if heads[2].size != heads[0].size:
+        raise Mismatch("the heads of its values have another size")
+    for each in heads:
+        if _value(each.rows).dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+            raise Mismatch("it is not in float32 or float16")
+        for rotary in (change for change in each.changes if isinstance(change, Rotary)):
+            for table in (rotary.cos, rotary.sin):
+                if table.term.width != table.width or len(_varying(table)) != len(table.leading):
+                    raise Mismatch("its rotary tables do not go by batch and token")
+    return heads
+
+
+def _inner_values(result: Term, ends: set[Term]) -> list[ir.Value]:
+    """Those after `ends`. Raises Mismatch if one would still have to be computed."""
+    inner, pending = {result: None}, [result]
+    while pending:
+        for term in pending.pop().args:
+            if term.is_hidden and term not in ends and term not in inner:
+                inner[term] = None
+                pending.append(term)
+    sources = [term.source for term in inner if term.source is not None]
+    nodes, values = {value.producer() for value in sources}, sources[1:]
+    for value in values:  # It grows by the views that are made only for their shapes.
+        others = [n for n in value.consumers() if n not in nodes and reads_elements(n, value)]
+        if value.is_graph_output() or not all(is_standard(node, *_VIEWS) for node in others):
+            raise Mismatch("its keys, scores or weights are also used elsewhere")
+        nodes.update(others)
+        values += [node.outputs[0] for node in others]
+    return values
+
+
+def _core(product: Term) -> ir.Node:
+    """The Softmax, or ONNX's own Attention."""
+    term = product if product.op == "attention" else product.args[0]
+    while term.op != "softmax" and not (
+        term.source and has_type(term.source.producer(), "Attention")
+    ):
+        term = term.users[0] if product.op == "attention" else term.args[-1]
+    node: ir.Node = term.source.producer()
+    return node
+
+
+class _Writer:
+    def __init__(self, editor: Editor, constants: Constants) -> None:
+        self.editor, self.constants = editor, constants
+        self.masks = Masks(editor, constants)
+        self._tables: dict[object, ir.Value] = {}
+
+    def _table(self, table: Table) -> ir.Value:
+        """As `[B or 1, S, width]`."""
+        source, first = table.term.source, self.masks.first_equal
+        if isinstance(source, Lookup):
+            key = Lookup(first(source.cache), source.positions and first(source.positions))
+            if key not in self._tables:
+                self._tables[key] = key.write(self.editor)
+            return self._tables[key]
+        value, varying = first(source), _varying(table)
+        if (len(sizes(value) or ()), *varying) == (3, *table.leading):
+            return value
+        if (value, table.leading) not in self._tables:
+            made = value
+            if ones := {*range(len(table.term.shape or ()) - 1)} - {*varying}:
+                made = self.editor.along("Squeeze", made, *sorted(ones))
+            if missing := {0, 1} - {*table.leading}:
+                made = self.editor.along("Unsqueeze", made, *sorted(missing))
+            self._tables[value, table.leading] = made
+        return self._tables[value, table.leading]
+
+    def _rows(self, heads: Heads) -> ir.Value:
+        """As `[B, S, H * D]`."""
+        editor, x = self.editor, _value(heads.rows)
+        node, integers, dtype = editor.standard, editor.integers, x.dtype
+        width = heads.number * heads.size
+        if heads.stride != heads.size:
+            starts = heads.start + heads.stride * np.arange(heads.number)
+            x = node("Gather", x, integers(*(starts[:, None] + range(heads.size)).flat), axis=2)
+        elif width != heads.rows.width:
+            x = node("Slice", x, *map(integers, (heads.start, heads.start + width, 2)))
+        for change in heads.changes:
+            if isinstance(change, Rotary):
+                inputs = {"x": x, "cos": self._table(change.cos), "sin": self._table(change.sin)}
+                options = {"interleaved": int(change.interleaved), "rotated": change.rotated}
+                x = editor.custom(
+                    "Rotary", inputs, {"y": dtype}, num_heads=heads.number, **options
+                )["y"]
                 continue
-            _write_stack(editor, stack, region.mask, options)
-            for step in stack.steps:
-                if isinstance(step, Region):
-                    done.add(step.core)
-                else:
-                    del places[step]
-        report.fused.append(Entry(name_of(region.core), "Attention", _PACKED * bool(region.mask)))
+            is_rms = change.kind == "rms_norm"
+            gamma, beta = (term and _value(term) for term in (change.gamma, change.beta))
+            split = node("Reshape", x, integers(0, 0, heads.number, heads.size))
+            x = editor.custom(
+                "RmsNorm" if is_rms else "LayerNorm",
+                {"x": split, "gamma": gamma, "beta": None if is_rms else beta},
+                {"y": dtype},
+                epsilon=float(change.epsilon),
+                gamma_offset=float(change.gamma_offset),
+            )["y"]
+            if is_rms and beta:
+                x = node("Add", x, editor.cast(beta, dtype))
+            x = node("Reshape", x, integers(0, 0, width))
+        return x
+
+    def _before_layer(self, rows: ir.Value) -> ir.Value:
+        """A value with the same batch and length that stays when the layer is rewritten."""
+        for _ in range(LONGEST_CHAIN):
+            node = rows.producer()
+            if is_standard(node, "Add", "MatMul"):
+                inputs = [v for v in node.inputs if v and not self.constants.is_weight(v)]
+                if len(inputs) == 1 and (sizes(inputs[0]) or ())[:-1] == (sizes(rows) or ())[:-1]:
+                    rows = inputs[0]
+        return rows
+
+    def write(self, found: Attention, result: Term, core: ir.Node) -> ir.Node:
+        heads, editor = _heads(found), self.editor
+        parts = [
+            Part(_value(mask.term))
+            if mask.kind == "added"
+            else Part(
+                _value(mask.term), LOWEST if mask.is_finite else -math.inf, mask.kind == "hidden"
+            )
+            for mask in found.masks
+        ]
+        ends = {*(each.rows for each in heads), *(mask.term for mask in found.masks)}
+        inner = _inner_values(result, ends)
+        editor.begin(core)
+        dtype = _value(found.q.rows).dtype
+        inputs = {}
+        for name, each in zip("qkv", heads, strict=True):
+            rows = self._rows(each)
+            is_alike = each.rows.dtype == found.q.rows.dtype
+            inputs[name] = rows if is_alike else editor.standard("Cast", rows, to=dtype)
+        y = editor.custom(
+            "Attention",
+            inputs | self.masks.inputs(parts),
+            {"y": dtype},
+            num_heads=found.q.number,
+            num_kv_heads=None if found.num_kv_heads == found.q.number else found.num_kv_heads,
+            scale=float(found.scale),
+            causal=int(found.causal) or None,
+            softcap=float(found.softcap) or None,
+        )["y"]
+        rows = editor.cast(y, data_type(result.dtype))
+        is_flat = len(result.shape or ()) == 2
+        editor.replace(
+            _value(result), editor.standard("Flatten", rows, axis=2) if is_flat else rows
+        )
+        known = Sizes(editor, self._before_layer(_value(found.q.rows)))
+        for value in inner:
+            known.release(value)
+        return y.producer()  # type: ignore[return-value]
+
+
+def rewrite(editor: Editor, constants: Constants, report: Report, *, plain: bool) -> dict[str, str]:
+    """Returns the names of the new nodes, each with that of the old one.
+
+    `plain` says whether to take the attentions too whose masks, if any, come from no input.
+    """
+    graph, views, writer = editor.view.graph, Views(), _Writer(editor, constants)
+    inputs, names = from_inputs(graph), {}
+    for product, found in attentions(AttentionReader(graph, constants).terms(), views):
+        core = _core(product)
+        try:
+            if isinstance(found, Mismatch):
+                raise found
+            if plain or any(mask.term.source in inputs for mask in found.masks):
+                names[name_of(writer.write(found, joined(found, views, or_flat=True), core))] = (
+                    name_of(core)
+                )
+        except Mismatch as reason:
+            report.skipped.append(Entry(name_of(core), "Attention", str(reason)))
+    return names

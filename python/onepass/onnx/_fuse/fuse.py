@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onepass._layers import check_quantize
 from onepass._patterns import Fusion, Term, find
 from onepass._report import Entry, Report
-from onepass.onnx._attention.rewrite import rewrite
+from onepass.onnx._attention.encoders import rewrite_encoders
 from onepass.onnx._fuse import cell_nodes, pattern_nodes, rivals, single_nodes
 from onepass.onnx._fuse.stored_nodes import repair
 from onepass.onnx._fuse.weights import RecurrentWeights
@@ -19,7 +19,7 @@ from onepass.onnx._model.definitions import unknown_part
 from onepass.onnx._model.editor import Editor
 from onepass.onnx._model.reader import Reader
 from onepass.onnx._model.storage import Stored, given
-from onepass.onnx._model.view import View, name_of
+from onepass.onnx._model.view import View, name_of, opsets_of
 
 _OLDEST_OPSET = 11
 
@@ -100,24 +100,24 @@ class Pass:
         return self.report
 
 
-def after_attention(stored: Stored, *, masked: bool, plain: bool) -> Pass:
-    """A pass over the model once its attentions are nodes: those with a mask, or those without."""
-    first = Pass(stored)
-    if first.graphs and (masked or plain):
-        rewrite(first.editor, first.constants, first.report, masked=masked, plain=plain)
-    if not first.editor.replacements:
-        return first
-    commit(first.editor)
+def after_attention(stored: Stored, skip_padding: bool | None, *, plain: bool) -> Pass:
+    """A pass over the model once its attentions are nodes. Without `plain`, only the masked are."""
+    if opsets_of(stored.proto).get("", 0) < _OLDEST_OPSET:
+        return Pass(stored)
+    stored.check_tensors()
+    budget.check(stored)
+    report = rewrite_encoders(stored, skip_padding, plain=plain)
     work = Pass(stored)
-    work.report = first.report
+    work.report = report
     return work
 
 
-def fuse_in_place(stored: Stored, quantize: str | None, skip_padding: bool = False) -> Report:
+def fuse_in_place(
+    stored: Stored, quantize: str | None, skip_padding: bool | None = False
+) -> Report:
     check_quantize("fuse", quantize)
-    work = after_attention(stored, masked=skip_padding, plain=False)
-    if skip_padding and not work.report.fused:
-        work.report.notes.append("skip_padding found no encoder with a padding mask to pack.")
+    is_kept = skip_padding is not None and not skip_padding
+    work = Pass(stored) if is_kept else after_attention(stored, skip_padding, plain=False)
     claimed = rivals.claimed_values(work.constants) if work.graphs else {}
     weights = RecurrentWeights(work.editor, work.constants, quantize)
     for graph in work.graphs:
@@ -141,12 +141,13 @@ def fuse(
     model: onnx.ModelProto | str | os.PathLike[str],
     quantize: str | None = None,
     *,
-    skip_padding: bool = False,
+    skip_padding: bool | None = False,
 ) -> tuple[onnx.ModelProto, Report]:
     """Returns a copy of a model, or of the one in a file, with fused nodes; and a report.
 
     Run it with `session_options()`. `quantize="int8"` applies to LSTM and GRU nodes. With
-    `skip_padding`, an encoder runs on its real tokens alone, and gives zeros at padded positions.
+    `skip_padding=None` an encoder skips the padding that no output depends on. With True the padded
+    positions of its outputs are zeros, and so need not be computed either.
     """
     stored = given("fuse", model)
     report = fuse_in_place(stored, quantize, skip_padding)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from onepass._patterns import FLOATS, Term
 from onepass.onnx._model.constants import Constants
+from onepass.onnx._model.inferred import sliced_axes
 from onepass.onnx._model.reader import Description, Reader, dtype_name
 from onepass.onnx._model.view import attribute, input_of, is_contrib, is_standard, sizes
 
@@ -28,16 +29,19 @@ class Linear:
     """With `zero`, for a weight that is stored as integers."""
     zero: ir.Value | None = None
     result_factor: float = 1.0
+    columns: tuple[int, ...] | None = None
+    """Those of the result that it is, where Q, K and V have one weight."""
 
     @property
     def shape(self) -> Any:
         """`[N, K]`"""
-        return (sizes(self.weight) or ())[:: 1 if self.is_transposed else -1]
+        whole = (sizes(self.weight) or ())[:: 1 if self.is_transposed else -1]
+        return (len(self.columns), whole[1]) if self.columns else whole
 
     def key(self, constants: Constants) -> object:
         """Equal for layers that share their weight."""
         origins = map(constants.origin, (self.weight, self.scale, self.zero))
-        return self.is_transposed, self.factor, *origins
+        return self.is_transposed, self.factor, self.columns, *origins
 
     def matrix(self, constants: Constants) -> Any:
         """The float weight, as `[N, K]`."""
@@ -47,13 +51,15 @@ class Linear:
             weight = (weight.astype(np.float32) - zero) * constants.get(self.scale).ravel()
         if self.factor != 1:
             weight = np.float32(self.factor) * weight
-        return weight if self.is_transposed else weight.T
+        weight = weight if self.is_transposed else weight.T
+        return weight[[*self.columns]] if self.columns else weight
 
     def offsets(self, constants: Constants) -> Any:
         """The bias as float32 `[N]`, or None."""
         if self.bias is None:
             return None
         bias = constants.get(self.bias).astype(np.float32).ravel() * np.float32(self.bias_factor)
+        bias = bias[[*self.columns]] if self.columns and bias.size > 1 else bias
         return np.broadcast_to(bias, self.shape[:1])
 
 
@@ -118,6 +124,8 @@ class LayerReader(Reader):
             "Mul": self.scaled,
             "Div": self.scaled,
             "Reshape": self.reshaped,
+            "Slice": self.part,
+            "Gather": self.part,
         }
         extended = extend[node.op_type](node) if is_standard(node, *extend) else None
         return extended or super().describe(node, index)
@@ -170,7 +178,11 @@ class LayerReader(Reader):
             if (term := self.private_layer(result)) and self.constants.has(bias):
                 layer: Linear = term.attrs["layer"]
                 keeps_rank = len(sizes(bias) or ()) <= len(term.shape or (1,))
-                if layer.bias is None and keeps_rank and _is_row(bias, layer.shape[0]):
+                if (
+                    not (layer.bias or layer.columns)
+                    and keeps_rank
+                    and _is_row(bias, layer.shape[0])
+                ):
                     layer = replace(layer, nodes=(*layer.nodes, node), bias=bias, bias_factor=1.0)
                     return "linear", term.args, {"layer": layer}
         return None
@@ -190,6 +202,32 @@ class LayerReader(Reader):
                         {"layer": replace(layer, nodes=(*layer.nodes, node))},
                     )
         return None
+
+    def columns(self, node: ir.Node, term: Term) -> tuple[int, ...]:
+        """Those of a layer's result that a node takes, if that is all it does."""
+        width, last = term.attrs["layer"].shape[0], len(term.shape or ()) - 1
+        if node.inputs[0] is term.source and is_standard(node, "Slice"):
+            parts = sliced_axes(node, self.constants) or {}
+            return (
+                tuple(range(width)[part]) if len(parts) == 1 and (part := parts.get(last)) else ()
+            )
+        if is_standard(node, "Gather") and self.is_last([attribute(node, "axis", 0)], term.source):
+            found = self.constants.get(node.inputs[1])
+            if found is not None and found.ndim == 1 and ((found >= 0) & (found < width)).all():
+                return tuple(found.tolist())
+        return ()
+
+    def part(self, node: Any) -> Description | None:
+        """One of three or four parts, each read on its own. Two halves may be a gate."""
+        term = self.by_value.get(node.inputs[0])
+        if term is None or term.op != "linear" or term.is_output or term.attrs["layer"].columns:
+            return None
+        if len(node.inputs[0].uses()) not in (3, 4):
+            return None
+        layer, parts = term.attrs["layer"], [self.columns(u, term) for u in term.source.consumers()]
+        if not all(parts) or sum(map(len, parts)) > layer.shape[0]:
+            return None
+        return "linear", term.args, {"layer": replace(layer, columns=self.columns(node, term))}
 
     def reshaped(self, node: Any) -> Description | None:
         """A product between a Reshape to a matrix and one back, as Gemm needs."""

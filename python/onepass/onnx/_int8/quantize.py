@@ -93,13 +93,16 @@ def _write_linear(
             work.report.fused.append(Entry(name_of(fusion.core.source.producer()), kind, ""))
         else:
             work.write(fusion)
+    reported: set[ir.Node] = set()
     for product in sorted(products, key=lambda product: product.results[0].index):
         rows = quantized.get(product.rows, {"y": product.rows.source})
         nodes.write_product(work.editor, product, rows, weights)
         for term in product.layers.values():
             node = term.attrs["layer"].nodes[0]
             detail = f"in a {nodes.op_type(product)}"
-            work.report.quantized.append(Entry(name_of(node), node.op_type, detail))
+            if node not in reported:  # The parts of a joined weight are one layer.
+                work.report.quantized.append(Entry(name_of(node), node.op_type, detail))
+            reported.add(node)
 
 
 def _inline_functions(stored: Stored) -> None:
@@ -124,11 +127,14 @@ def _count_weights(stored: Stored, report: Report) -> None:
 
 
 def quantize_in_place(
-    stored: Stored, calibration: Iterable[Any] | None, skip: Iterable[str], skip_padding: bool
+    stored: Stored,
+    calibration: Iterable[Any] | None,
+    skip: Iterable[str],
+    skip_padding: bool | None,
 ) -> Report:
     bytes_before = stored.weight_bytes()
     _inline_functions(stored)
-    work = after_attention(stored, masked=skip_padding, plain=True)
+    work = after_attention(stored, skip_padding, plain=True)
     selection = Selection(work.constants, skip)
     plans = {graph: _plan(work, graph, selection) for graph in work.graphs}
     work.report.left_in_float = selection.finish()
@@ -161,14 +167,15 @@ def quantize(
     *,
     calibration: Iterable[Any] | None = None,
     skip: Iterable[str] = (),
-    skip_padding: bool = True,
+    skip_padding: bool | None = None,
 ) -> tuple[onnx.ModelProto, Report]:
     """Returns a copy of a model, or of the one in a file, fused and in int8; and a report.
 
     Run it with `session_options()`. `calibration` holds sample inputs, each a dict by name or a
     tuple in the model's order; it is optional, and lowers the error. `skip` holds glob patterns
-    over the names of the nodes, or of the weights, that are to stay in float. An encoder gives
-    zeros at padded positions, unless `skip_padding` is false.
+    over the names of the nodes, or of the weights, that are to stay in float. By default an
+    encoder skips the padding that no output depends on. With `skip_padding=True` the padded
+    positions of its outputs are zeros, and with False all the padding is computed.
     """
     stored = given("quantize", model)
     report = quantize_in_place(stored, calibration, skip, skip_padding)

@@ -27,12 +27,19 @@ def _drop(entries: Any, names: Collection[str]) -> None:
 def _rewire(editor: Editor) -> set[ir.Value]:
     """Returns the values that are the outputs of graphs now."""
     view = editor.view
+    for old, new in editor.outputs.items():
+        old.name, new.name = new.name, old.name
+        view.protos[old.producer()].output[old.index()] = old.name  # type: ignore[index]
+        for user, index in old.uses():
+            if user in view.protos:
+                view.protos[user].input[index] = old.name
     for old, new in editor.replacements.items():
         old.name, new.name = new.name, old.name
         view.protos[old.producer()].output[old.index()] = old.name  # type: ignore[index]
         for user, index in old.uses():
             user.replace_input_with(index, new)
-    return {editor.replacements.get(v, v) for graph in view.graphs for v in graph.outputs}
+    final = editor.replacements | editor.outputs
+    return {final.get(value, value) for graph in view.graphs for value in graph.outputs}
 
 
 def _remove_needless(editor: Editor, outputs: set[ir.Value]) -> dict[ir.Graph, set[str]]:
@@ -41,7 +48,7 @@ def _remove_needless(editor: Editor, outputs: set[ir.Value]) -> dict[ir.Graph, s
     uses = Counter(v for graph in view.graphs for node in graph for v in node.inputs)
     uses.update(outputs)
     gone: dict[ir.Graph, set[str]] = defaultdict(set)
-    pending = [*editor.replacements, *(node.outputs[0] for node in editor.nodes)]
+    pending = [*editor.replacements, *editor.outputs, *(node.outputs[0] for node in editor.nodes)]
     while pending:
         value: Any = pending.pop()
         node = value.producer()
@@ -55,6 +62,19 @@ def _remove_needless(editor: Editor, outputs: set[ir.Value]) -> dict[ir.Graph, s
             pending += filter(None, node.inputs)
             node.graph.remove(node)
     return gone
+
+
+def _settle_names(editor: Editor, nodes: list[Any]) -> None:
+    """A copy has the names of its original, which `skip` may hold, only if that is gone."""
+    taken = {node.name for node in editor.view.protos if node.graph is not None}
+    for node in nodes:
+        if node.name in taken:
+            node.name = editor.name(node.op_type)
+        taken.add(node.name)
+    renamed = {*editor.replacements, *editor.replacements.values(), *editor.outputs}
+    for new, old in editor.originals.items():
+        if old.producer().graph is None and renamed.isdisjoint((old, new)):  # type: ignore[union-attr]
+            new.name = old.name
 
 
 def _add_constants(editor: Editor, nodes: list[Any]) -> None:
@@ -102,10 +122,11 @@ def _write(view: View, graph: ir.Graph, added: list[Any], gone: set[str]) -> Non
 def commit(editor: Editor) -> None:
     """The view is of no more use afterwards."""
     view, model = editor.view, editor.view.stored.proto
-    if not editor.replacements:
+    if not (editor.replacements or editor.outputs):
         return
     gone = _remove_needless(editor, _rewire(editor))
     nodes = [node for node in editor.nodes if node.graph is not None]
+    _settle_names(editor, nodes)
     _add_constants(editor, nodes)
     view.graph.sort()
     added = defaultdict(list)
@@ -114,5 +135,5 @@ def commit(editor: Editor) -> None:
     for graph in view.graphs:
         if added[graph] or gone[graph]:
             _write(view, graph, added[graph], gone[graph])
-    if DOMAIN not in view.opsets:
+    if DOMAIN not in view.opsets and any(node.domain == DOMAIN for node in nodes):
         model.opset_import.add(domain=DOMAIN, version=1)

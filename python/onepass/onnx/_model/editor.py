@@ -13,9 +13,6 @@ from onepass import _table
 from onepass.onnx._model.storage import PREFIX
 from onepass.onnx._model.view import DOMAIN, View, attribute
 
-MASK = "is_real"
-"""In the name of the first value that packing makes of a padding mask."""
-
 OUTPUTS = {
     "".join(word[0].upper() + word[1:] for word in name.split("_")): outputs
     for name, outputs in _table.OUTPUTS.items()
@@ -39,6 +36,9 @@ class Editor:
         self.nodes: list[ir.Node] = []
         self.constants: dict[ir.Value, Any] = {}
         self.replacements: dict[ir.Value, ir.Value] = {}
+        self.outputs: dict[ir.Value, ir.Value] = {}
+        self.originals: dict[ir.Value, ir.Value] = {}
+        """For each result of a copied node."""
         self._anchor: Any = None
         self._sources: list[onnx.NodeProto] = []
         self._taken: set[ir.Value] = set()
@@ -70,6 +70,9 @@ class Editor:
             self.constants[self._by_content[key]] = array
         return self._by_content[key]
 
+    def integers(self, *values: int, rank: int = 1) -> ir.Value:
+        return self.constant("index", np.array(values if rank else values[0], np.int64))
+
     def _insert(self, op_type: str, inputs: Any, attributes: Any, outputs: Any, domain: str) -> Any:
         name = self.name(op_type)
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name)
@@ -77,31 +80,43 @@ class Editor:
         self.nodes.append(node)
         return node
 
+    def _name_as(self, new: ir.Node, old: ir.Node) -> None:
+        proto = self.view.protos[old]
+        new.metadata_props.update((entry.key, entry.value) for entry in proto.metadata_props)
+        new.name, new.doc_string = old.name, proto.doc_string
+
     def copy(self, node: ir.Node, inputs: Iterable[ir.Value | None]) -> ir.Node:
         """The same node, with its name and its metadata, on other inputs."""
-        self._anchor, proto = node, self.view.protos[node]
+        self._anchor = node
         outputs = [
             self._value("packed", v.dtype) if v.name else ir.Value(name="") for v in node.outputs
         ]
         copy: ir.Node = self._insert(node.op_type, [*inputs], {}, outputs, node.domain)
         copy.attributes.update(node.attributes)
-        copy.metadata_props.update((entry.key, entry.value) for entry in proto.metadata_props)
-        copy.name, copy.doc_string = node.name, proto.doc_string
+        self._name_as(copy, node)
+        self.originals.update(zip(outputs, node.outputs, strict=True))
         return copy
 
     def standard(
-        self, op_type: str, *inputs: ir.Value, hint: str = "", **attributes: Any
+        self, op_type: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any
     ) -> ir.Value:
-        output = self._value(hint or op_type)
-        self._insert(op_type, inputs, attributes, [output], "")
+        output = self._value(op_type)
+        self._insert(op_type, inputs, attributes, [output], domain)
         return output
 
-    def along(self, op_type: str, value: ir.Value, axis: int, **attributes: Any) -> ir.Value:
+    def instead(
+        self, old: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: Any
+    ) -> ir.Value:
+        """As `standard`, with the name and the metadata of another node."""
+        output = self.standard(op_type, *inputs, **attributes)
+        self._name_as(self.nodes[-1], old)
+        return output
+
+    def along(self, op_type: str, value: ir.Value, *axes: int, **attributes: Any) -> ir.Value:
         """A Squeeze, an Unsqueeze or a ReduceSum."""
         if self.view.opset < 13:
-            return self.standard(op_type, value, axes=[axis], **attributes)
-        axes = self.constant("axes", np.array([axis], np.int64))
-        return self.standard(op_type, value, axes, **attributes)
+            return self.standard(op_type, value, axes=[*axes], **attributes)
+        return self.standard(op_type, value, self.integers(*axes), **attributes)
 
     def cast(self, value: ir.Value, dtype: Any) -> ir.Value:
         """A value of no stated type is taken to be float32."""
@@ -131,3 +146,7 @@ class Editor:
         """`commit` gives `new` the name and the users of `old`."""
         self.replacements[old] = self.standard("Identity", new) if new in self._taken else new
         self._taken.add(new)
+
+    def replace_output(self, old: ir.Value, new: ir.Value) -> None:
+        """`commit` makes `new` the graph's output, with its name. The users of `old` keep `old`."""
+        self.outputs[old] = new

@@ -14,7 +14,7 @@ import onnxruntime
 from onepass import _timing
 from onepass._report import Report, printable, size_in_words
 from onepass.onnx._model import storage
-from onepass.onnx._model.editor import MASK
+from onepass.onnx._runtime.padding import real_positions
 from onepass.onnx._runtime.sessions import RuntimeRefusal, open_session, quiet_options, refusals
 
 FAILED, UNDECIDED = 1, 3
@@ -148,22 +148,6 @@ class NeedsInputs(ValueError):
         )
 
 
-def skipped_masks(changed: Path, inputs: Mapping[str, Any]) -> list[Any]:
-    """The inputs whose padding the model skips."""
-    nodes = storage.load(changed).proto.graph.node
-    names = [
-        n.input[0] for n in nodes if any(o.startswith(storage.PREFIX + MASK) for o in n.output)
-    ]
-    return [inputs[name] for name in names if name in inputs]
-
-
-def without_padding(result: Any, masks: Sequence[Any]) -> Any:
-    for mask in masks if isinstance(result, np.ndarray) else ():
-        if result.shape[:2] == mask.shape:
-            return result[mask != 0]
-    return result
-
-
 def first_run(original: Any, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[Any]]:
     """The inputs, with those that are not `given` made up, and that session's results."""
     missing = [i for i in original.get_inputs() if i.name not in given]
@@ -185,12 +169,17 @@ def compare(
     inputs, expected = first_run(before, given)
     made_up = [name for name in inputs if name not in given]
     names = [output.name for output in before.get_outputs()]
-    masks = skipped_masks(changed, inputs)
-    expected = [without_padding(result, masks) for result in expected]
+    (real,) = real_positions(changed, [inputs])
+
+    def without_padding(results: list[Any]) -> list[Any]:
+        pairs = zip(names, results, strict=True)
+        return [np.where(real[name], each, 0) if name in real else each for name, each in pairs]
+
+    expected = without_padding(expected)
 
     def distances(session: Any) -> dict[str, Difference]:
         with refusals():
-            found = [without_padding(result, masks) for result in session.run(None, inputs)]
+            found = without_padding(session.run(None, inputs))
         return dict(zip(names, map(difference, expected, found), strict=True))
 
     noise = distances(_session(original, threads, optimize=False))
