@@ -1,4 +1,4 @@
-add_executable(onepass_fuzzer api_fuzzer.cc)
+add_executable(onepass_fuzzer api_fuzzer.cc program_call.cc)
 target_include_directories(onepass_fuzzer PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_compile_options(onepass_fuzzer PRIVATE ${ONEPASS_WARNINGS})
 target_link_libraries(onepass_fuzzer PRIVATE onepass)

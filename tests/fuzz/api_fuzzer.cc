@@ -1,16 +1,13 @@
 // A libFuzzer target for the C++ API. A call may throw Error, but must then have written nothing.
 
-#include <functional>
-
 #include "arguments.h"
 #include "base/strided.h"
+#include "program_call.h"
 #include "runtime/cpu_info.h"
 #include "runtime/instruction_set.h"
 
 namespace onepass::fuzzing {
 namespace {
-
-using Call = std::function<void(const Context&)>;
 
 class InTurn final : public Executor {
  public:
@@ -296,7 +293,7 @@ void fuzz(Arguments& a) {
   Call call;
   try {
     call = a.pick({norm, add_norm, fused_quant, quant, norm_quant, activation_quant, gate, groups,
-                   layout, recurrent, dynamic_rnn, linear, mlp, attend})(a);
+                   layout, recurrent, dynamic_rnn, linear, mlp, attend, program_call})(a);
   } catch (const Error&) {
     return;
   }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <functional>
 #include <limits>
 #include <span>
 #include <vector>
@@ -12,6 +13,8 @@
 #include "onepass/onepass.h"
 
 namespace onepass::fuzzing {
+
+using Call = std::function<void(const Context&)>;
 
 /// Tensors larger than this get no memory, and their call can only be planned.
 inline constexpr std::int64_t kMostElements = 1 << 17;

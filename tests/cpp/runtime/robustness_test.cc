@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "runtime/crowding.h"
+#include "support/programs.h"
 #include "support/tester.h"
 
 namespace {
@@ -83,6 +84,21 @@ TEST(Concurrent, CallsShareLayersAndGiveTheSameBits) {
   for (auto& caller : callers) {
     caller = std::jthread(
         [&] { EXPECT_TRUE(workload.run(lstm, linear, {.executor = &threads}) == expected); });
+  }
+}
+
+TEST(Concurrent, TeamsRunAProgram) {
+  const SerialExecutor alone(1);
+  const ThreadExecutor threads;
+  Random random(4);
+  // Shared tiles, own blocks, own sequences, and several runs of one team.
+  std::vector<ProgramCall> calls;
+  for (const auto& [sequences, tokens] : {std::pair{1, 20}, {1, 80}, {3, 30}, {29, 28}}) {
+    calls.push_back(transformer_layer(random, {64, 4, 2, 96, true}, sequences, tokens));
+  }
+  while (calls.size() < 24) calls.push_back(random_program(random, 4, 70));
+  for (const ProgramCall& call : calls) {
+    EXPECT_TRUE(call.run({.executor = &threads}) == call.run({.executor = &alone}));
   }
 }
 
