@@ -76,7 +76,7 @@ endif()
 if(OpenMP_CXX_FOUND)
   target_link_libraries(onepass PRIVATE OpenMP::OpenMP_CXX)
 else()
-  message(WARNING "OpenMP was not found: calls without an executor will use one thread")
+  message(WARNING "OpenMP was not found: calls without an executor will use one thread by default")
 endif()
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -19,8 +19,8 @@ class ONEPASS_API Executor {
   virtual void run(int count, Task task, void* state) const = 0;
 };
 
-/// Runs tasks on the process's OpenMP pool, but on the calling thread in a forked child and while
-/// other programs keep the pool's threads waiting for cores.
+/// Runs tasks on the process's OpenMP pool, or on threads of its own where a fork has lost that
+/// pool. While other programs keep the threads waiting for cores, it stays on the calling thread.
 class ONEPASS_API OpenMpExecutor final : public Executor {
  public:
   explicit OpenMpExecutor(int threads);

@@ -12,6 +12,7 @@
 #include "runtime/crowding.h"
 #include "runtime/parallel.h"
 #include "runtime/process.h"
+#include "runtime/thread_pool.h"
 
 namespace onepass {
 namespace {
@@ -22,7 +23,7 @@ constexpr int kMaxThreads = 1024;
 std::atomic<int> requested_threads = 0;
 
 // Forks are watched from the start, also where /proc does not tell of them.
-[[maybe_unused]] const bool kForkedAtLoad = is_forked_child();
+[[maybe_unused]] const bool kForkedAtLoad = came_through_fork();
 
 int default_threads() {
   static const int threads = [] {
@@ -54,20 +55,24 @@ int checked_threads(std::string_view caller, int threads) {
 OpenMpExecutor::OpenMpExecutor(int threads)
     : threads_(checked_threads("OpenMpExecutor", threads)) {}
 
-int OpenMpExecutor::concurrency() const { return is_forked_child() ? 1 : threads_; }
+int OpenMpExecutor::concurrency() const { return threads_; }
 
 void OpenMpExecutor::run(int count, Task task, void* state) const {
-#ifdef _OPENMP
-  if (count > 1 && concurrency() > 1) {
-    run_unless_crowded(count, task, state, [count, threads = threads_](Task timed, void* job) {
-    // Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
-#pragma omp parallel num_threads(threads)
-      for (int i = omp_get_thread_num(); i < count; i += omp_get_num_threads()) timed(job, i);
-    });
+  if (count <= 1 || threads_ == 1) {
+    for (int i = 0; i < count; ++i) task(state, i);
     return;
   }
+  run_unless_crowded(count, task, state, [count, threads = threads_](Task timed, void* job) {
+#ifdef _OPENMP
+    if (!came_through_fork()) {
+      // Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out.
+#pragma omp parallel num_threads(threads)
+      for (int i = omp_get_thread_num(); i < count; i += omp_get_num_threads()) timed(job, i);
+      return;
+    }
 #endif
-  for (int i = 0; i < count; ++i) task(state, i);
+    run_on_own_threads(threads, count, timed, job);
+  });
 }
 
 void set_num_threads(int threads) {
@@ -79,7 +84,6 @@ void reset_num_threads() { requested_threads = 0; }
 bool num_threads_is_set() { return requested_threads.load(std::memory_order_relaxed) != 0; }
 
 int get_num_threads() {
-  if (is_forked_child()) return 1;
   const int requested = requested_threads.load(std::memory_order_relaxed);
   return requested != 0 ? requested : default_threads();
 }

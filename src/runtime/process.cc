@@ -1,6 +1,8 @@
 #include "runtime/process.h"
 
 #include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -55,6 +57,14 @@ bool forked_before_loading() {
   return (flags & kForkedWithoutExec) != 0;
 }
 
+bool is_first_thread() {
+#ifdef __linux__
+  return syscall(SYS_gettid) == getpid();
+#else
+  return true;
+#endif
+}
+
 }  // namespace
 
 std::optional<int> cpu_quota(const fs::path& root) {
@@ -76,13 +86,13 @@ std::optional<int> cpu_quota(const fs::path& root) {
   return least;
 }
 
-bool is_forked_child() {
+bool came_through_fork() {
   static std::atomic<bool> forked = false;
   [[maybe_unused]] static const bool watching = [] {
     forked = forked_before_loading();
     return pthread_atfork(nullptr, nullptr, [] { forked = true; }) == 0;
   }();
-  return forked.load(std::memory_order_relaxed);
+  return forked.load(std::memory_order_relaxed) && is_first_thread();
 }
 
 }  // namespace onepass

@@ -11,8 +11,8 @@ namespace onepass {
 /// limit. `root` stands for "/".
 std::optional<int> cpu_quota(const std::filesystem::path& root = "/");
 
-/// Whether this process was forked and has not called exec. GNU OpenMP hangs in such a child if
-/// its parent had started the pool.
-bool is_forked_child();
+/// Whether this thread is the one that a fork copied, with no exec since. GNU OpenMP keeps a pool
+/// for each thread that starts a region, and hangs if that pool was left behind in the parent.
+bool came_through_fork();
 
 }  // namespace onepass

@@ -1,6 +1,8 @@
 """Plans, inference, environment variables, threads, forks and memory."""
 
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -119,18 +121,28 @@ def test_python_exits_while_a_daemon_thread_is_in_a_call():
     assert run_python(code).stderr == ""
 
 
-def test_a_forked_child_gets_the_same_bits():
-    code = """
-        import os, signal
-        onepass.set_num_threads(2)
+@pytest.mark.parametrize(
+    "parent",
+    ["pass", "import onepass; onepass.set_num_threads(2); onepass.layer_norm(x)"],
+    ids=["imported after the fork", "OpenMP started"],
+)
+def test_a_forked_child_gets_its_threads_and_the_same_bits(parent):
+    code = f"""if True:
+        import os, signal, numpy as np
         x = np.random.default_rng(0).standard_normal((512, 1024), 'float32')
+        {parent}
+        if os.fork():
+            os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        signal.alarm(60)
+        import onepass
+        onepass.set_num_threads(1)
         y = onepass.layer_norm(x)
-        if os.fork() == 0:
-            signal.alarm(60)
-            os._exit(int(onepass.layer_norm(x).tobytes() != y.tobytes()))
-        print(os.wait()[1])
+        before = len(os.listdir('/proc/self/task'))
+        onepass.set_num_threads(3)
+        assert onepass.layer_norm(x).tobytes() == y.tobytes()
+        print(onepass.get_num_threads(), len(os.listdir('/proc/self/task')) - before)
     """
-    assert run_python(code).stdout == "0\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "3 2\n"
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <future>
+#include <set>
 #include <thread>
 
 #include "cpu/rows/row_grid.h"
@@ -16,6 +18,7 @@
 #include "runtime/instruction_set.h"
 #include "runtime/parallel.h"
 #include "runtime/process.h"
+#include "runtime/thread_pool.h"
 #include "support/tester.h"
 
 namespace onepass::testing {
@@ -121,21 +124,55 @@ TEST(Threads, CallsAreReentrant) {
   }
 }
 
-TEST(Threads, AForkedChildWorks) {
-  const OpenMpExecutor threads(2);
-  const Array x = Random(1).normal(kFloat32, {256, 1024});
-  const Array expected = normalized(x, {.executor = &threads});
+/// Whether each task of a region gets a thread of its own.
+bool runs_together(int tasks) {
+  const OpenMpExecutor threads(tasks);
+  while (is_crowded()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  std::vector<std::thread::id> ids(static_cast<std::size_t>(threads.concurrency()));
+  const auto note = [](void* all, int task) {
+    static_cast<std::thread::id*>(all)[task] = std::this_thread::get_id();
+  };
+  threads.run(threads.concurrency(), note, ids.data());
+  return std::ssize(std::set(ids.begin(), ids.end())) == tasks;
+}
+
+bool holds_in_a_child(const std::function<bool()>& condition) {
   const pid_t child = fork();
   if (child == 0) {
     alarm(60);
-    _exit(normalized(x, {.executor = &threads}).bytes() == expected.bytes() &&
-                  get_num_threads() == 1
-              ? 0
-              : 1);
+    _exit(condition() ? 0 : 1);
   }
   int status = -1;
   waitpid(child, &status, 0);
-  EXPECT_EQ(status, 0);
+  return status == 0;
+}
+
+TEST(Threads, AForkedChildHasAllItsThreads) {
+  const OpenMpExecutor threads(2);
+  const Array x = Random(1).normal(kFloat32, {256, 1024});
+  const Array expected = normalized(x, {.executor = &threads});
+  const int count = get_num_threads();
+  const auto works = [&] {
+    return runs_together(2) && runs_together(4) && runs_together(3) && get_num_threads() == count &&
+           normalized(x, {.executor = &threads}) == expected;
+  };
+  ASSERT_TRUE(works());
+  EXPECT_TRUE(holds_in_a_child([&] { return works() && holds_in_a_child(works); }));
+  EXPECT_TRUE(holds_in_a_child([&] { return std::async(std::launch::async, works).get(); }));
+}
+
+TEST(Threads, OwnThreadsServeSeveralCallersAtOnce) {
+  std::vector<std::jthread> callers(3);
+  for (auto& caller : callers) {
+    caller = std::jthread([] {
+      for (int round = 0; round < 50; ++round) {
+        std::vector<int> runs(7);
+        const auto count = [](void* all, int task) { ++static_cast<int*>(all)[task]; };
+        run_on_own_threads(1 + round % 4, 7, count, runs.data());
+        EXPECT_EQ(runs, std::vector(7, 1));
+      }
+    });
+  }
 }
 
 TEST(Threads, TheCountCanBeSetAndReset) {
