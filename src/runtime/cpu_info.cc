@@ -12,9 +12,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
-#if defined(__aarch64__) && defined(__linux__)
-#include <asm/hwcap.h>
-#endif
 
 #include "base/message.h"
 
@@ -55,12 +52,18 @@ Features detect_features() {
 #elif defined(__linux__)
 
 Features detect_features() {
+  // Linux's own numbers, which older headers lack.
+  constexpr unsigned kDotBit = 1U << 20U;   // HWCAP_ASIMDDP
+  constexpr unsigned kSveBit = 1U << 22U;   // HWCAP_SVE
+  constexpr unsigned kI8mmBit = 1U << 13U;  // HWCAP2_I8MM
+  constexpr int kGetVectorLength = 51;      // PR_SVE_GET_VL
+  constexpr int kLengthBits = 0xFFFF;       // PR_SVE_VL_LEN_MASK
   const auto hardware = getauxval(AT_HWCAP);
   // A vector must divide a panel of packed weights.
-  const int bytes = (hardware & HWCAP_SVE) != 0 ? prctl(PR_SVE_GET_VL) & PR_SVE_VL_LEN_MASK : 0;
-  return feature::kNeon | feature_if((hardware & HWCAP_ASIMDDP) != 0, feature::kNeonDot) |
+  const int bytes = (hardware & kSveBit) != 0 ? prctl(kGetVectorLength) & kLengthBits : 0;
+  return feature::kNeon | feature_if((hardware & kDotBit) != 0, feature::kNeonDot) |
          feature_if(bytes == 16 || bytes == 32 || bytes == 64, feature::kSve) |
-         feature_if((getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0, feature::kI8mm);
+         feature_if((getauxval(AT_HWCAP2) & kI8mmBit) != 0, feature::kI8mm);
 }
 
 #else

@@ -14,6 +14,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "cpu/gemm/arm_instructions.h"
 #include "cpu/gemm/gemm_kernels.h"
 #include "cpu/simd/sweep-inl.h"
 #include "runtime/instruction_set.h"
@@ -73,9 +74,7 @@ HWY_INLINE Ints dot(Ints sums, const std::byte* weights, const void* quantized) 
   const auto centered = hn::BitCast(I8(), hn::Xor(stored, hn::Set(U8(), 0x80)));
 #if !HWY_TARGET_IS_SVE
   if constexpr (Format::kDot) {
-    asm(".arch armv8.2-a+crypto+dotprod\nsdot %0.4s, %1.16b, %2.16b"
-        : "+w"(sums.raw)
-        : "w"(centered.raw), "w"(signed_values.raw));
+    asm inline(ONEPASS_ARM_SDOT : "+w"(sums.raw) : "w"(centered.raw), "w"(signed_values.raw));
     return sums;
   }
 #endif

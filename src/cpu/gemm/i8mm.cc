@@ -10,6 +10,8 @@
 #include <algorithm>
 #include <array>
 
+#include "cpu/gemm/arm_instructions.h"
+
 namespace onepass::cpu {
 namespace {
 
@@ -17,8 +19,7 @@ constexpr std::size_t kTileColumns = 8;
 constexpr std::int64_t kLine = 4 * kPanel;
 
 int32x4_t add_products(int32x4_t sums, int8x16_t rows, int32x4_t columns) {
-  // The compiler does not assume the instruction, and the assembler takes it only from Armv8.2 on.
-  asm(".arch armv8.2-a+i8mm\nsmmla %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(rows), "w"(columns));
+  asm inline(ONEPASS_ARM_SMMLA : "+w"(sums) : "w"(rows), "w"(columns));
   return sums;
 }
 
