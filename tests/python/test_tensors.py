@@ -84,8 +84,6 @@ def test_tensors_without_plain_cpu_memory_are_refused():
     for tensor in (x.to("meta"), x.to_sparse(), x.to_mkldnn(), x.double()):
         with pytest.raises((ValueError, TypeError), match=r"^rms_norm: x must"):
             onepass.rms_norm(tensor)
-    with pytest.raises(ValueError, match=r"^rms_norm: x must"):
-        torch.vmap(onepass.rms_norm)(x)
     with pytest.raises(ValueError, match="must not overlap itself"):
         onepass.rms_norm(x, out=torch.empty(8).expand(2, 8))
 

@@ -19,8 +19,8 @@ namespace onepass::python {
 namespace {
 
 /// The first if a module can run the kernels on these tensors, or None for some, and give what its
-/// stock code would: they are ordinary, of one float type, and nothing watches or records. The
-/// second if one of them needs a gradient.
+/// stock code would: they are ordinary, of one float type, and nothing watches, records or
+/// transforms. The second if one of them needs a gradient.
 std::pair<bool, bool> examine(const nb::args& objects) {
   DType common = DType::kNone;
   bool learns = false;
@@ -31,7 +31,7 @@ std::pair<bool, bool> examine(const nb::args& objects) {
     common = dtype;
     learns = learns || torch::needs_gradient(object);
   }
-  return {common != DType::kNone && !torch::is_recording(), learns};
+  return {common != DType::kNone && !torch::is_recording() && !torch::in_a_transform(), learns};
 }
 
 bool are_plain(const nb::args& objects) { return examine(objects) == std::pair(true, false); }

@@ -68,6 +68,8 @@ void mark_written(nb::handle tensor);
 int num_threads();
 /// Whether a tracer or a dispatch mode wants to see every operator.
 bool is_recording();
+/// Whether one of torch.func is active. It wraps even the views and results of plain tensors.
+bool in_a_transform();
 /// The type of an ordinary float tensor on the CPU; else kNone.
 DType plain_float_type(nb::handle tensor);
 bool needs_gradient(nb::handle tensor);

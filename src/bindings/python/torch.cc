@@ -1,8 +1,9 @@
 // PyTorch tensors, through DLPack's C exchange API: a tenth of the cost of __dlpack__.
 
-#include <string>
-
+#include <algorithm>
 #include <array>
+#include <span>
+#include <string>
 #include <tuple>
 
 #include "base/message.h"
@@ -19,6 +20,7 @@ struct Api {
         is_grad_enabled(keep(module.attr("is_grad_enabled"))),
         is_tracing(keep(module.attr("_C").attr("_is_tracing"))),
         dispatch_modes(keep(module.attr("_C").attr("_len_torch_dispatch_stack"))),
+        in_a_transform(keep(module.attr("_C").attr("_are_functorch_transforms_active"))),
         get_num_threads(keep(module.attr("get_num_threads"))),
         increment_version(keep(module.attr("autograd").attr("graph").attr("increment_version"))),
         forward_ad(keep(module.attr("autograd").attr("forward_ad"))) {
@@ -38,6 +40,7 @@ struct Api {
   nb::handle is_grad_enabled;
   nb::handle is_tracing;
   nb::handle dispatch_modes;
+  nb::handle in_a_transform;
   nb::handle get_num_threads;
   nb::handle increment_version;
   nb::handle forward_ad;
@@ -82,14 +85,26 @@ void check_plain(nb::handle tensor) {
   }
 }
 
-bool describe(nb::handle tensor, DLTensor& description) {
-  if (api->exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &description) == 0) return true;
-  PyErr_Clear();
-  return false;
-}
-
 std::int64_t ask(nb::handle object, nb::handle method) {
   return nb::cast<std::int64_t>(object.attr(method)());
+}
+
+/// Functional tensors and tensors of zeros claim a storage, which has a size and no address.
+bool lacks_memory(nb::handle tensor, const DLTensor& description) {
+  const auto address = reinterpret_cast<std::uintptr_t>(description.data) + description.byte_offset;
+  const auto offset = static_cast<std::uint64_t>(ask(tensor, api->storage_offset));
+  if (address > offset * (description.dtype.bits / 8U)) return false;
+  const std::span sizes(description.shape, static_cast<std::size_t>(description.ndim));
+  return std::ranges::count(sizes, 0) == 0 &&
+         ask(tensor.attr(api->untyped_storage)(), api->nbytes) > 0;
+}
+
+bool describe(nb::handle tensor, DLTensor& description) {
+  if (api->exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &description) == 0) {
+    return description.device.device_type != kDLCPU || !lacks_memory(tensor, description);
+  }
+  PyErr_Clear();
+  return false;
 }
 
 /// Offloading frees or shrinks a storage, and leaves its tensors their shapes.
@@ -142,9 +157,17 @@ Array view(nb::handle tensor, Access access) {
 Array memory_of(nb::handle tensor) {
   DLTensor description{};
   if (!describe(tensor, description)) {
+    const auto is_set = [&](const char* flag) { return nb::cast<bool>(tensor.attr(flag)); };
+    const std::string layout = text_of(tensor.attr("layout"));
+    if (layout == "torch.strided" && is_set("is_cpu") && !is_set("is_nested") &&
+        !is_set("is_quantized")) {
+      throw Redispatch(Error::Kind::kType,
+                       "must be a tensor with its own memory, got one that stands for others, "
+                       "as under torch.func");
+    }
     fail(Error::Kind::kValue, "must be a strided tensor with memory on the CPU, got ",
-         text_of(tensor.attr("dtype")), " with layout ", text_of(tensor.attr("layout")),
-         " on device ", text_of(tensor.attr("device")));
+         text_of(tensor.attr("dtype")), " with layout ", layout, " on device ",
+         text_of(tensor.attr("device")));
   }
   const Tensor view = dlpack::view(description);
   check_storage(tensor, view);
@@ -186,6 +209,8 @@ bool is_recording() {
   return is_true(PyObject_CallNoArgs(api->is_tracing.ptr())) ||
          is_true(PyObject_CallNoArgs(api->dispatch_modes.ptr()));
 }
+
+bool in_a_transform() { return is_true(PyObject_CallNoArgs(api->in_a_transform.ptr())); }
 
 void mark_written(nb::handle tensor) { api->increment_version(tensor); }
 

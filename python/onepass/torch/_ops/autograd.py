@@ -11,12 +11,11 @@ from torch.utils import _pytree as pytree
 from onepass import _core
 
 Function = Callable[..., Any]
-_in_a_transform = torch._C._are_functorch_transforms_active
 
 
 def learning(*tensors: Any) -> bool:
     """Whether one needs a gradient, and they are otherwise as the kernels need them."""
-    return not is_compiling() and _core.are_learning(*tensors) and not _in_a_transform()
+    return not is_compiling() and _core.are_learning(*tensors)
 
 
 def differentiated(formula: Function, arguments: Sequence[Any], gradients: Sequence[Any]) -> Any:
