@@ -113,6 +113,7 @@ clean: ## remove the builds and the environment
 
 include ascend/ascend.mk
 include tests/mindspore/mindspore.mk
+include tests/python/oldest.mk
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)

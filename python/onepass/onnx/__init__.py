@@ -1,4 +1,4 @@
-"""onepass for ONNX models and ONNX Runtime 1.24 and later."""
+"""onepass for ONNX models and ONNX Runtime 1.23 and later."""
 
 from onepass._report import Entry, Report
 from onepass.onnx._fuse.fuse import fuse

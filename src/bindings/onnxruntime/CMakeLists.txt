@@ -1,6 +1,6 @@
 onepass_find_headers(onnxruntime_headers
   HEADER onnxruntime_c_api.h
-  VERSION_REGEX "#define ORT_API_VERSION (2[4-9]|[3-9][0-9])\n"
+  VERSION_REGEX "#define ORT_API_VERSION (2[3-9]|[3-9][0-9])\n"
   URL https://github.com/microsoft/onnxruntime/releases/download/v1.24.2/onnxruntime-linux-x64-1.24.2.tgz
   SUBDIR onnxruntime/core/session
   CONDA "onnxruntime-cpp=1.24.2=*cpu"

@@ -12,7 +12,7 @@
 namespace onepass::ort {
 
 /// The oldest release that the library runs in, whichever headers built it.
-inline constexpr std::uint32_t kApiVersion = 24;
+inline constexpr std::uint32_t kApiVersion = 23;
 
 /// Set once, when the library is registered.
 extern const OrtApi* api;

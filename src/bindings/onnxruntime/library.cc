@@ -76,7 +76,7 @@ extern "C" [[gnu::visibility("default")]] OrtStatus* RegisterCustomOps(OrtSessio
   using namespace onepass::ort;
   static const OrtApi* const found = api = base->GetApi(kApiVersion);
   if (found == nullptr) {
-    return base->GetApi(1)->CreateStatus(ORT_FAIL, "onepass needs ONNX Runtime 1.24 or later");
+    return base->GetApi(1)->CreateStatus(ORT_FAIL, "onepass needs ONNX Runtime 1.23 or later");
   }
   return guarded([&] {
     static OrtCustomOpDomain* const domain = make_domain();

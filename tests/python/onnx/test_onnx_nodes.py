@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper
 
@@ -18,6 +19,7 @@ X, OTHER, GAMMA = normal((3, 4, 8)), normal((3, 4, 8), seed=1), normal(8, seed=2
 QUANTIZED, SCALES = onepass.dynamic_quant(X)
 W, R, BIAS = normal((12, 8), seed=3), normal((12, 3), seed=4), normal(12, seed=5)
 LENGTHS = np.array([3, 1, 2, 3], np.int32)
+MASK, COS = normal((3, 1, 1, 4), seed=6) > 0, normal((1, 4, 2), seed=7)
 
 
 PAGE = (Path(__file__).parents[3] / "docs" / "onnx_nodes.md").read_text()
@@ -52,6 +54,19 @@ def split_directions(results):
 
 
 CASES = {
+    "Attention": (
+        {"q": X, "k": OTHER, "v": X, "mask": MASK},
+        "y",
+        {"num_heads": 2, "softcap": 0.5},
+        lambda: [onepass.attention(X, OTHER, X, num_heads=2, mask=MASK, softcap=0.5)],
+    ),
+    "RealTokens": ({"mask": MASK}, "y", {}, lambda: [MASK[:, 0, 0]]),
+    "Rotary": (
+        {"x": X, "cos": COS, "sin": -COS},
+        "y",
+        {"num_heads": 2, "interleaved": 1, "rotated": 2},
+        lambda: [onepass.rotary(X, COS, -COS, num_heads=2, interleaved=True, rotated=2)],
+    ),
     "LayerNorm": (
         {"x": X, "beta": GAMMA},
         "variance y",
@@ -241,6 +256,16 @@ def test_any_pool_and_concurrent_runs_give_the_same_bits(threads):
     with ThreadPoolExecutor(3) as pool:
         for (y,) in pool.map(lambda _: running.run(None, {"x": x}), range(12)):
             assert_same_bits(y, expected)
+
+
+def test_options_may_get_the_library_again():
+    model = model_of("(float[2] x) => (float[2] y)", "y = ai.onepass.RmsNorm(x)")
+    options = None
+    for _ in range(3):
+        options = onepass.onnx.session_options(onepass.onnx.session_options(options))
+        running = onnxruntime.InferenceSession(model.SerializeToString(), options)
+        assert running.run(None, {"x": np.full(2, 64, "float32")})[0].tolist() == [1, 1]
+        options = running.get_session_options()
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")

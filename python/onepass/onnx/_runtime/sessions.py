@@ -4,10 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import onnxruntime
 
 from onepass import _machine
+
+_REGISTERED: WeakSet[Any] = WeakSet()
+"""ONNX Runtime refuses options that have a library twice, and does not tell which they have."""
 
 
 def library_path() -> str:
@@ -18,7 +22,9 @@ def library_path() -> str:
 def session_options(options: Any = None) -> Any:
     """Returns `options`, or new `onnxruntime.SessionOptions`, with the library registered."""
     options = options or onnxruntime.SessionOptions()
-    options.register_custom_ops_library(library_path())
+    if options not in _REGISTERED:
+        options.register_custom_ops_library(library_path())
+        _REGISTERED.add(options)
     return options
 
 

@@ -18,7 +18,7 @@ from onepass.torch._int8 import operators
 from onepass.torch._int8.stand_in import StandIn
 from onepass.torch._int8.weights import Layout, LinearLayout, RecurrentLayout, Stored, Weights
 from onepass.torch._modules import recurrent_mixins
-from onepass.torch._modules.mixin import Fused, stock_forward
+from onepass.torch._modules.mixin import Fused, is_exporting, stock_forward
 from onepass.torch._modules.swap import restore_stock
 from onepass.torch._ops import layer_operators, rnn_stack
 from onepass.torch._padding import Lazy, computed, map_rows
@@ -275,7 +275,7 @@ class Linear(Int8):
                 "onepass: an int8 layer cannot be exported to ONNX. Export the float model, "
                 "and run `onepass quantize` on the file."
             )
-        if torch.compiler.is_exporting() or torch._C._is_tracing():
+        if is_exporting() or torch._C._is_tracing():
             # The program may be saved, so it gets the weights and not a handle.
             names = "weight", "weight_scale", "smooth_scale", "bias"
             return layer_operators.int8_linear(x, *[_constant(self, n) for n in names], dtype)
@@ -322,7 +322,7 @@ class _Recurrent(Int8):
 
     def _takes(self, x: Any, states: Any, _weights: object) -> bool:
         if is_compiling():
-            takes = x.dtype in FLOATS and not torch.compiler.is_exporting()
+            takes = x.dtype in FLOATS and not is_exporting()
         else:
             takes = states is not None and _core.are_plain(x, *states)
         if takes and states is not None and not torch.is_autocast_enabled("cpu"):

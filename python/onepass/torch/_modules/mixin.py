@@ -69,6 +69,12 @@ def stock_forward(module: Any) -> Any:
     return functools.partial(type(module).forward, module)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Asks outside the trace: inside, PyTorch 2.10 says yes under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def usable(*tensors: Any) -> bool:
     """Whether the kernels can take these tensors. A compiler gets the stock code to fuse."""
     return not is_compiling() and are_plain(*tensors)

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from onepass._core import are_plain
-from onepass.torch._modules.mixin import Fused, is_fused, stock_forward, weight_of
+from onepass.torch._modules.mixin import Fused, is_exporting, is_fused, stock_forward, weight_of
 from onepass.torch._ops import layer_operators, rnn_stack, rnn_training
 from onepass.torch._ops.autograd import learning
 from onepass.torch._ops.packing import packed
@@ -36,7 +36,7 @@ def _can_trace(tensors: Sequence[Any]) -> bool:
         return False
     learns = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     same = all(t is None or t.dtype == x.dtype for t in tensors)
-    return x.dtype in _FLOATS and same and (not learns or torch.compiler.is_exporting())
+    return x.dtype in _FLOATS and same and (not learns or is_exporting())
 
 
 class _Recurrent(Fused):
