@@ -98,8 +98,8 @@ def group_norm(
     """Normalizes each sample's groups of channels of `x + bias`, then applies `activation`.
 
     x is `[N, C, *]`; gamma, beta and bias are `[C]` or `[N, C]`. A channels-last x gives a
-    channels-last y. `activation` is None, "silu", "gelu", "gelu_tanh" or "relu". Returns y, or
-    `(y, mean, variance)` with `return_stats`.
+    channels-last y. `activation` is None, "silu", "gelu", "gelu_tanh", "quick_gelu" or "relu".
+    Returns y, or `(y, mean, variance)` with `return_stats`.
     """
     return _core.group_norm(
         x, num_groups, gamma, beta, bias, epsilon, gamma_offset, activation, return_stats, out

@@ -117,6 +117,8 @@ TEST(AscendHost, RefusesWhatTheKernelsLack) {
   refuses(layer_norm_call({zeros({2, 0})}, {}), "1 to 2^30 elements, got 0");
   refuses(group_norm_call({x}, {.num_groups = 2, .activation = Activation::kGelu}),
           "activation must be none, silu, gelu_tanh or relu, got gelu");
+  refuses(group_norm_call({x}, {.num_groups = 2, .activation = Activation::kQuickGelu}),
+          "got quick_gelu");
   refuses(gate_call({x}), "cores must be from 1 to 65535, got 0", {.cores = 0});
   refuses(gate_call({x}), "ub_bytes must hold the buffers of one tile", {.ub_bytes = 1024});
   refuses(gate_call({x}), "ub_bytes must be at most 188416", {.ub_bytes = 1 << 20});

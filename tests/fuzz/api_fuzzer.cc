@@ -32,7 +32,7 @@ QuantType quant_type(Arguments& a) {
 
 Activation activation(Arguments& a) {
   using enum Activation;
-  return a.option({kSilu, kNone, kGelu, kGeluTanh, kRelu, kSigmoid});
+  return a.option({kSilu, kNone, kGelu, kGeluTanh, kRelu, kSigmoid, kQuickGelu});
 }
 
 Call norm(Arguments& a) {
@@ -252,10 +252,15 @@ Call mlp(Arguments& a) {
   };
 }
 
+ConstTensor mask(Arguments& a, const Shape& shape) {
+  return a.flag() ? ConstTensor(a.tensor({DType::kBool, shape})) : a.floats(shape);
+}
+
 Call attend(Arguments& a) {
   const int shared = a.rarely() ? a.byte() - 3 : 1 + a.byte() % 3;
   const AttentionOptions options{shared * (1 + a.byte() % 3), a.rarely() ? a.byte() : shared,
-                                 a.flag() ? std::optional(a.number(0.5)) : std::nullopt, a.flag()};
+                                 a.flag() ? std::optional(a.number(0.5)) : std::nullopt, a.flag(),
+                                 a.flag() ? a.number(5) : 0};
   const bool packed = a.flag();
   const std::int64_t batch = a.size();
   const ConstTensor lengths = a.flag() ? a.tensor({DType::kInt32, {batch}}) : Tensor();
@@ -273,14 +278,47 @@ Call attend(Arguments& a) {
                     : a.flag() ? Shape{batch, tokens, columns}
                                : Shape{batch, tokens, std::max(count, 0), size});
   };
-  const AttentionInputs in{heads(queries, options.num_heads, depth),
-                           heads(keys, shared, depth),
-                           heads(keys, shared, a.flag() ? a.size() : depth),
-                           lengths,
-                           a.maybe({a.flag() ? 1 : queries, keys}),
-                           a.byte() > 200 ? a.tensor({DType::kInt32, {queries}}) : Tensor()};
+  const AttentionInputs in{
+      heads(queries, options.num_heads, depth),
+      heads(keys, shared, depth),
+      heads(keys, shared, a.flag() ? a.size() : depth),
+      lengths,
+      a.maybe({a.flag() ? 1 : queries, keys}),
+      a.byte() > 200 ? a.tensor({DType::kInt32, {queries}}) : Tensor(),
+      a.flag() ? mask(a, {a.flag() ? 1 : options.num_heads, a.flag() ? 1 : queries, keys})
+               : ConstTensor()};
   const Tensor y = a.output(infer_attention(in, options), in.q);
   return [=](const Context& context) { attention(in, y, options, context); };
+}
+
+Call tokens(Arguments& a) {
+  const std::int64_t length = a.size();
+  const auto or_one = [&](std::int64_t size) { return a.flag() ? size : 1; };
+  const Shape all{a.size(), a.size(), or_one(length), or_one(length)};
+  const RealTokensInputs in{
+      mask(a, all.slice(a.byte() % 5, 4)),
+      a.flag() ? a.tensor({DType::kBool, {or_one(all[0]), or_one(length)}}) : Tensor()};
+  const Tensor y = a.output(infer_real_tokens(in));
+  return [=](const Context& context) { real_tokens(in, y, context); };
+}
+
+Call rotate(Arguments& a) {
+  const std::int64_t pairs = 1 + a.byte() % 40;
+  const std::int64_t depth = 2 * pairs + a.byte() % 3;
+  const RotaryOptions options{a.byte() % 4, a.flag(), a.rarely() ? a.size() : 2 * pairs};
+  const std::int64_t sequences = a.size();
+  const std::int64_t length = a.size();
+  const Shape x = a.pick<Shape>({{length, options.num_heads * depth},
+                                 {sequences, length, options.num_heads * depth},
+                                 {sequences, length, options.num_heads, depth}});
+  const Shape table{a.flag() ? sequences : 1, length, a.flag() ? pairs : 2 * pairs};
+  const auto integers = [&](std::int64_t count) {
+    return x.rank() == 2 && a.flag() ? a.tensor({DType::kInt32, {count}}) : Tensor();
+  };
+  const RotaryInputs in{a.floats(x), a.floats(table), a.floats(table), integers(length),
+                        integers(sequences)};
+  const Tensor y = a.output(infer_rotary(in, options), in.x);
+  return [=](const Context& context) { rotary(in, y, options, context); };
 }
 
 void fuzz(Arguments& a) {
@@ -293,7 +331,8 @@ void fuzz(Arguments& a) {
   Call call;
   try {
     call = a.pick({norm, add_norm, fused_quant, quant, norm_quant, activation_quant, gate, groups,
-                   layout, recurrent, dynamic_rnn, linear, mlp, attend, program_call})(a);
+                   layout, recurrent, dynamic_rnn, linear, mlp, attend, tokens, rotate,
+                   program_call})(a);
   } catch (const Error&) {
     return;
   }

@@ -52,7 +52,7 @@ class TestKnownFaults:
     st.integers(1, 20),
     st.lists(st.integers(1, 9), max_size=3),
     FLOAT_TYPES,
-    st.sampled_from([None, "silu", "gelu", "gelu_tanh", "relu"]),
+    st.sampled_from([None, "silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]),
     st.sampled_from([0, 1e4]),
     SEEDS,
 )

@@ -85,7 +85,10 @@ def test_the_fused_quantizer(shape, dtype, dst_type, adds, shifts, seed):
 
 
 @given(
-    SHAPES, FLOAT_TYPES, st.sampled_from(["gelu_tanh", "gelu", "silu", "relu", "sigmoid"]), SEEDS
+    SHAPES,
+    FLOAT_TYPES,
+    st.sampled_from(["gelu_tanh", "gelu", "silu", "relu", "sigmoid", "quick_gelu"]),
+    SEEDS,
 )
 def test_gated_activations(shape, dtype, activation, seed):
     x, bias = normal(shape, dtype, seed), normal(shape[-1], "float32", seed + 1)

@@ -11,7 +11,7 @@ SYMBOLS = {
     "add_rms_norm_dynamic_quant": "OnepassAddRmsNormDynamicQuantV2",
 }
 
-_ACTIVATIONS = (None, "gelu_tanh", "gelu", "silu", "relu")
+_ACTIVATIONS = (None, "gelu_tanh", "gelu", "silu", "relu", "sigmoid", "quick_gelu")
 _CANN_TYPES = {"int8": 2, "int4": 29, "hifloat8": 34, "float8_e5m2": 35, "float8_e4m3fn": 36}
 
 

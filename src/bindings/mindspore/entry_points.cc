@@ -29,7 +29,7 @@ struct OptionReader {
   void operator()(DType& to) const { result_type = &to; }
 
   void operator()(Activation& to) const {
-    to = static_cast<Activation>(call.integer(name, 0, static_cast<int>(Activation::kRelu)));
+    to = static_cast<Activation>(call.integer(name, 0, static_cast<int>(Activation::kQuickGelu)));
   }
 
   void operator()(QuantType& to) const {

@@ -112,6 +112,8 @@ double activation_reference(Activation activation, double x) {
       return x / (1 + std::exp(-x));
     case Activation::kRelu:
       return x < 0 ? 0 : x;
+    case Activation::kQuickGelu:
+      return x / (1 + std::exp(-1.702 * x));
     case Activation::kSigmoid:
       return 1 / (1 + std::exp(-x));
     default:

@@ -89,7 +89,7 @@ class EachActivation : public ::testing::TestWithParam<Activation> {
 INSTANTIATE_TEST_SUITE_P(Gated, EachActivation,
                          ::testing::Values(Activation::kGeluTanh, Activation::kGelu,
                                            Activation::kSilu, Activation::kRelu,
-                                           Activation::kSigmoid),
+                                           Activation::kSigmoid, Activation::kQuickGelu),
                          [](const auto& test) { return std::string(name_of(test.param)); });
 
 TEST_P(EachActivation, EveryTailLength) {

@@ -17,6 +17,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 struct Attending {
   Array q, k, v, lengths, bias, positions;
   AttentionOptions options;
+  Array mask{};
 };
 
 Array integers(const Lengths& values, DType dtype = DType::kInt64) {
@@ -60,19 +61,21 @@ class Reference {
     return values[static_cast<std::size_t>(index)];
   }
 
-  double bias(const Sequence& s, std::int64_t head, std::int64_t query, std::int64_t key) const {
-    if (!call_.bias) return 0;
+  double term(const Array& terms, const Values& values, const Sequence& s, std::int64_t head,
+              std::int64_t query, std::int64_t key) const {
+    if (!terms) return 0;
     const auto place = [&](std::int64_t token) {
       return call_.positions ? static_cast<std::int64_t>(at(positions_, s.first_key + token))
                              : token;
     };
     const Lengths indices{s.index, head, place(query), place(key)};
-    const Shape& shape = call_.bias.shape();
+    const Shape& shape = terms.shape();
     std::int64_t index = 0;
     for (int axis = -shape.rank(); axis < 0; ++axis) {
       index = index * shape[axis] + (shape[axis] == 1 ? 0 : indices.end()[axis]);
     }
-    return at(bias_, index);
+    if (terms.dtype() == DType::kBool) return at(values, index) != 0 ? 0 : -kInfinity;
+    return at(values, index);
   }
 
   void attend(const Sequence& s, std::int64_t query, std::int64_t head) {
@@ -85,14 +88,22 @@ class Reference {
     Values scores;
     double top = -kInfinity;
     double size = 0;
+    Values mask;
+    for (std::int64_t key = 0; key < seen; ++key)
+      mask.push_back(term(call_.mask, mask_, s, head, query, key));
+    const auto hides = [](double value) { return value <= -9984; };
+    if (!std::ranges::all_of(mask, hides)) std::ranges::replace_if(mask, hides, -kInfinity);
     for (std::int64_t key = 0; key < seen; ++key) {
-      double score = bias(s, head, query, key);
-      double terms = std::abs(score);
+      const double bias = term(call_.bias, bias_, s, head, query, key);
+      double score = 0;
+      double terms = std::abs(bias) + std::abs(at(mask, key));
       for (std::int64_t d = 0; d < depth_; ++d) {
-        const double term = scale * at(q_, row * depth_ + d) * at(k_, key_row(key) * depth_ + d);
-        score += term;
-        terms += std::abs(term);
+        const double product = scale * at(q_, row * depth_ + d) * at(k_, key_row(key) * depth_ + d);
+        score += product;
+        terms += std::abs(product);
       }
+      if (const double cap = call_.options.softcap; cap > 0) score = cap * std::tanh(score / cap);
+      score += bias + at(mask, key);
       top = std::max(top, scores.emplace_back(score));
       if (score > -1e30) size = std::max(size, terms);
     }
@@ -112,19 +123,36 @@ class Reference {
   const Attending& call_;
   Values q_ = call_.q.values(), k_ = call_.k.values(), v_ = call_.v.values();
   Values bias_ = call_.bias ? call_.bias.values() : Values();
+  Values mask_ = call_.mask ? call_.mask.values() : Values();
   Values positions_ = call_.positions ? call_.positions.values() : Values();
   std::int64_t heads_ = call_.options.num_heads;
   std::int64_t kv_heads_ = call_.options.num_kv_heads > 0 ? call_.options.num_kv_heads : heads_;
   std::int64_t depth_ = 0, value_depth_ = 0;
 };
 
+/// Ways to hide a key. The first makes a mask of bools.
+constexpr std::array<double, 4> kHidden{0, -kInfinity, std::numeric_limits<float>::lowest(), -1e4};
+
+/// [B, H, queries, keys], from keeps(sequence, head, query, key).
+template <class Keeps>
+Array mask_of(const Shape& shape, double hidden, const Keeps& keeps) {
+  Values values;
+  for (std::int64_t i = 0; i < shape.elements(); ++i) {
+    const std::int64_t row = i / shape[3];
+    const bool kept =
+        keeps(row / shape[2] / shape[1], row / shape[2] % shape[1], row % shape[2], i % shape[3]);
+    values.push_back(!kept ? hidden : hidden == 0 ? 1 : 0);
+  }
+  return {hidden == 0 ? DType::kBool : kFloat32, shape, values};
+}
+
 Scenario scenario(const Attending& call) {
   return {
-      .inputs = {call.q, call.k, call.v, call.lengths, call.bias, call.positions},
+      .inputs = {call.q, call.k, call.v, call.lengths, call.bias, call.positions, call.mask},
       .outputs = {infer_attention({call.q.view(), call.k.view(), call.v.view()}, call.options)},
       .run =
           [options = call.options](const Inputs& in, const Outputs& out, const Context& context) {
-            attention({in[0], in[1], in[2], in[3], in[4], in[5]}, out[0], options, context);
+            attention({in[0], in[1], in[2], in[3], in[4], in[5], in[6]}, out[0], options, context);
           },
       .check = [y = Reference(call).y](
                    const Arrays& out) { expect_within(out[0], y.exact, y.slack, "y"); }};
@@ -223,6 +251,140 @@ TEST_F(Attention, HiddenKeys) {
   }
 }
 
+TEST_F(Attention, MasksOfPaddingWithAWindowOrTheFuture) {
+  const auto rows = [&](std::int64_t heads) {
+    return random_.normal(kFloat32, {3, 100, heads, 4});
+  };
+  for (const double hidden : kHidden) {
+    SCOPED_TRACE(hidden);
+    const auto keeps = [](auto sequence, auto /*head*/, auto query, auto key) {
+      const bool is_real = sequence == 0 ? key > 8 : sequence == 1 && (key < 5 || key > 29);
+      return is_real && std::abs(query - key) < 11;
+    };
+    Attending call{rows(2), rows(1), rows(1), {},
+                   {},      {},      {2, 1},  mask_of({3, 1, 100, 100}, hidden, keeps)};
+    test_instruction_sets(scenario(call));
+    call.options.causal = true;
+    call.mask = mask_of({3, 1, 1, 100}, hidden,
+                        [&](auto b, auto h, auto, auto key) { return keeps(b, h, key, key); });
+    test_everywhere(scenario(call));
+  }
+}
+
+TEST_F(Attention, MaskOfEveryShape) {
+  for (const Shape& shape : {Shape{2, 4, 90, 90}, {1, 4, 1, 90}, {2, 1, 90, 90}, {1, 1, 90, 1}}) {
+    SCOPED_TRACE(to_string(shape));
+    Attending call = packed({80, 6}, 4, {4, 2, {}, random_.chance()});
+    call.mask = mask_of(shape, random_.pick(kHidden), [&](auto, auto, auto, auto key) {
+      return key % 7 != 3 && random_.chance();
+    });
+    call.bias = random_.normal(kFloat32, {90, 90});
+    test_instruction_sets(scenario(call));
+    Lengths positions(86);
+    std::iota(positions.begin(), positions.end(), 2);
+    positions[75] = 0;
+    call.positions = integers(positions);
+    // Terms on both sides of the one that hides.
+    if (shape[1] == 4) call.mask = random_.normal(random_.pick(kFloatTypes), shape, -9984, 200);
+    test_everywhere(scenario(call));
+  }
+}
+
+TEST_F(Attention, MasksOfEveryLength) {
+  Lengths lengths = tail_lengths();
+  lengths.push_back(2100);
+  for (const std::int64_t keys : lengths) {
+    SCOPED_TRACE(keys);
+    const Array rows = random_.normal(kFloat32, {keys, 2});
+    const Array mask =
+        mask_of({1, 1, 3, keys}, random_.pick(kHidden), [&](auto, auto, auto query, auto key) {
+          return query == 0 ? key == keys - 1 : query == 1 ? key % 50 > 1 : key == 0;
+        });
+    test_instruction_sets(
+        scenario({random_.normal(kFloat32, {3, 2}), rows, rows, {}, {}, {}, {1}, mask}));
+  }
+}
+
+TEST_F(Attention, AMaskGivesTheBitsOfTheSequenceWithoutItsPadding) {
+  const Attending alone = packed({150}, 8, {2});
+  const Array in_window = mask_of({1, 1, 150, 150}, 0, [](auto, auto, auto query, auto key) {
+    return std::abs(query - key) < 40;
+  });
+  // 7 tokens of NaN come first, and 30 after each 60 real ones.
+  const auto real_index = [](std::int64_t token) {
+    return token < 7 || (token - 7) % 90 >= 60 ? -1 : token - 7 - (token - 7) / 90 * 30;
+  };
+  const auto spread = [&](const Array& rows) {
+    const Values values = rows.values();
+    Values all;
+    for (std::int64_t i = 0; i < std::int64_t{217} * 16; ++i) {
+      const std::int64_t token = real_index(i / 16);
+      all.push_back(token < 0 ? std::nan("") : values.begin()[token * 16 + i % 16]);
+    }
+    return Array(kFloat32, {217, 16}, all);
+  };
+  const Array q = spread(alone.q), k = spread(alone.k), v = spread(alone.v);
+  for_each_instruction_set([&] {
+    Array expected(alone.q.type());
+    attention(
+        {.q = alone.q.view(), .k = alone.k.view(), .v = alone.v.view(), .mask = in_window.view()},
+        expected.view(), {2});
+    for (const double hidden : kHidden) {
+      const Array mask = mask_of({1, 1, 217, 217}, hidden, [&](auto, auto, auto query, auto key) {
+        return real_index(key) >= 0 && std::abs(real_index(query) - real_index(key)) < 40;
+      });
+      Array y(q.type());
+      attention({.q = q.view(), .k = k.view(), .v = v.view(), .mask = mask.view()}, y.view(), {2});
+      const Values found = y.values(), wanted = spread(expected).values();
+      for (std::size_t i = 0; i < found.size(); ++i) {
+        ASSERT_TRUE(std::isnan(wanted[i]) || found[i] == wanted[i]) << hidden << " at " << i;
+      }
+    }
+  });
+}
+
+TEST_F(Attention, CappedScores) {
+  for (const double cap : {1e-300, 0.01, 1.0, 3.0, 50.0, 3e38}) {
+    SCOPED_TRACE(cap);
+    Attending call = packed({75, 2}, 3, {2, 0, {}, random_.chance(), cap});
+    test_instruction_sets(scenario(call));
+    call.options.scale = 30;
+    call.bias = random_.normal(kFloat32, {75, 75});
+    test_instruction_sets(scenario(call));
+  }
+}
+
+TEST_F(Attention, RealTokens) {
+  const Array wanted(DType::kBool, {3, 5}, {0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0});
+  for (const double hidden : kHidden) {
+    // In the second sequence, a real token sees no key in one head. The third is all padding.
+    const Array mask =
+        mask_of({3, 2, 5, 5}, hidden, [](auto sequence, auto head, auto query, auto key) {
+          return sequence < 2 && key == 1 + head && query > 0 &&
+                 !(sequence == 1 && head == 1 && query == 1);
+        });
+    const double all = hidden == 0 || hidden == -kInfinity ? 0 : 1;
+    test_everywhere(
+        {.inputs = {mask, wanted},
+         .outputs = {infer_real_tokens({mask.view(), wanted.view()})},
+         .run = [](const Inputs& in, const Outputs& out,
+                   const Context& context) { real_tokens({in[0], in[1]}, out[0], context); },
+         .check =
+             [&](const Arrays& out) {
+               EXPECT_EQ(out[0].values(),
+                         Values({0, 1, 1, 0, 1, all, 1, 1, all, all, 0, 0, 0, 0, 0}));
+             }});
+  }
+  const auto refused = [](const RealTokensInputs& in, Error::Kind kind, const std::string& text) {
+    expect_error([&] { infer_real_tokens(in); }, kind, text);
+  };
+  const TensorType square{DType::kBool, {2, 1, 4, 4}};
+  refused({TensorType{DType::kInt64, {4}}}, Error::Kind::kType, "mask must be bool");
+  refused({TensorType{DType::kBool, {3, 4}}}, Error::Kind::kValue, "mask must broadcast");
+  refused({square, TensorType{DType::kBool, {2, 5}}}, Error::Kind::kValue, "wanted must be [B, S]");
+  refused({square, TensorType{kFloat32, {2, 4}}}, Error::Kind::kType, "wanted must be bool");
+}
+
 TEST_F(Attention, LargeScoresAndLongSequences) {
   test_instruction_sets(scenario(packed({200}, 16, {1, 0, 40.0})));
   test_instruction_sets(scenario({random_.normal(kFloat32, {3, 4}),
@@ -287,7 +449,8 @@ TEST_F(Attention, BadArgumentsAreNamed) {
     Array y(call.q.type());
     spoil(call);
     const AttentionInputs in{call.q.view(),       call.k.view(),    call.v.view(),
-                             call.lengths.view(), call.bias.view(), call.positions.view()};
+                             call.lengths.view(), call.bias.view(), call.positions.view(),
+                             call.mask.view()};
     expect_error([&] { attention(in, y.view(), call.options); }, Error::Kind::kValue, text);
   };
   refused([](auto& c) { c.lengths = integers({7, -1}); }, "lengths[0] must be from 0 to the 6");
@@ -300,6 +463,11 @@ TEST_F(Attention, BadArgumentsAreNamed) {
   refused([](auto& c) { c.options.num_kv_heads = 1; }, "the same head size, got 4 and 12");
   refused([](auto& c) { c.options.scale = kInfinity; }, "scale must be a finite");
   refused([](auto& c) { c.bias = Array({kFloat32, {3, 3}}); }, "cover the longest sequence, of 4");
+  refused([](auto& c) { c.mask = Array({DType::kBool, {3, 3}}); },
+          "of mask must cover the longest");
+  refused([](auto& c) { c.mask = Array({DType::kBool, {2, 4, 4}}); }, "mask must broadcast");
+  refused([](auto& c) { c.options.softcap = -1; }, "softcap must not be negative");
+  refused([](auto& c) { c.options.softcap = kInfinity; }, "softcap must be a finite");
   refused([](auto& c) { c.positions = integers({0, 1, 2, 3, 0, 1}); }, "positions need a bias");
   refused(
       [](auto& c) {

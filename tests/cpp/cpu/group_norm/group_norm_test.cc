@@ -8,8 +8,8 @@ namespace {
 
 using DType::kFloat32;
 
-constexpr std::array kActivations{Activation::kNone, Activation::kSilu, Activation::kGelu,
-                                  Activation::kGeluTanh, Activation::kRelu};
+constexpr std::array kActivations{Activation::kNone,     Activation::kSilu, Activation::kGelu,
+                                  Activation::kGeluTanh, Activation::kRelu, Activation::kQuickGelu};
 
 struct Grouped {
   Array x;
