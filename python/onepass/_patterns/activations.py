@@ -37,6 +37,7 @@ _SPELLINGS: dict[str, list[Polynomial]] = {
     "silu": [multiply(X, sigmoid) for sigmoid in _sigmoids(X)],
     "gelu": [multiply(0.5, X, add(_ONE, call("erf", multiply(math.sqrt(0.5), X))))],
     "gelu_tanh": [multiply(X, sigmoid) for sigmoid in _sigmoids(_CUBIC)],
+    "quick_gelu": [multiply(X, sigmoid) for sigmoid in _sigmoids(multiply(1.702, X))],
     "relu": [multiply(0.5, add(X, call("abs", X)))],
     "sigmoid": _sigmoids(X),
 }
@@ -131,6 +132,7 @@ def _expected() -> dict[str, NDArray[np.float64]]:
             "silu": x * sigmoid(x),
             "gelu": x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2,
             "gelu_tanh": x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+            "quick_gelu": x * sigmoid(1.702 * x),
             "relu": np.maximum(x, 0),
             "sigmoid": sigmoid(x),
         }

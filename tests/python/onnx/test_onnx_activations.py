@@ -14,7 +14,7 @@ CONSTANTS = {
     "zero": 0.0, "half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "cubic": 0.044715,
     "root": math.sqrt(2), "inverse": math.sqrt(0.5), "slope": 0.7978845608, "twice": 1.5957691216,
     "tiny": 1e-8, "tiniest": 1e-30, "huge": 3e38, "nearly": 1.0000002, "magic": 12582912.0,
-    "spot": 0.0625, "narrow": -1e6,
+    "quick": 1.702, "spot": 0.0625, "narrow": -1e6,
 }  # fmt: skip
 ERF = "u = Div(s, root) e = Erf(u) f = Add(e, one) g = Mul(s, f) a = Mul(g, half)"
 CUBIC = "c = Pow(s, three) p = Mul(cubic, c) i = Add(s, p)"
@@ -51,6 +51,7 @@ def through_a_layer(body):
         ("silu", "f = Sigmoid(s) a = Mul(f, s)"),
         ("silu", "n = Neg(s) e = Exp(n) d = Add(one, e) a = Div(s, d)"),
         ("silu", "h = Mul(s, half) t = Tanh(h) k = Div(s, two) p = Mul(k, t) a = Add(h, p)"),
+        ("quick_gelu", "u = Mul(quick, s) f = Sigmoid(u) a = Mul(s, f)"),
         ("relu", "a = Max(zero, s)"),
         ("relu", "a = Clip(s, zero)"),
         ("relu", "b = Abs(s) c = Add(b, s) a = Div(c, two)"),

@@ -284,7 +284,7 @@ def test_a_compiled_lstm_trains_and_takes_packed_sequences():
     "name",
     [
         "gelu", "gelu_new", "gelu_fast", "gelu_python", "gelu_accurate", "gelu_pytorch_tanh",
-        "silu", "relu", "sigmoid",
+        "silu", "relu", "sigmoid", "quick_gelu",
     ],
 )  # fmt: skip
 def test_the_activations_of_transformers_make_gates(name):

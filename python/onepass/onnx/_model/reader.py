@@ -103,7 +103,10 @@ class Reader:
         return self.first(node, "gelu_tanh" if attribute(node, "approximate") == "tanh" else "gelu")
 
     def Swish(self, node: ir.Node, _: int) -> Description | None:
-        return self.first(node, "silu") if attribute(node, "alpha", 1.0) == 1 else None
+        name = {1.0: "silu", float(np.float32(1.702)): "quick_gelu"}.get(
+            attribute(node, "alpha", 1.0)
+        )
+        return self.first(node, name) if name else None
 
     def Clip(self, node: ir.Node, _: int) -> Description | None:
         low, high = (
