@@ -5,13 +5,14 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
+#include <array>
 #include <utility>
 
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
 
+#include "base/scalar.h"
 #include "base/strided.h"
 #include "bindings/python/call.h"
 
@@ -50,33 +51,33 @@ class Hash {
   std::uint64_t state_ = 1;
 };
 
-/// A hash of the elements on a diagonal that wraps round until it has met every row and column.
-template <class Element>
-std::uint64_t hash_diagonal(const Tensor& view) {
-  const int last = view.shape.rank() - 1;
-  if (last < 0 || view.shape.elements() == 0) return 0;
-  const std::int64_t rows = view.shape[0];
-  const std::int64_t columns = last == 0 ? 1 : view.shape[last];
-  const std::int64_t distance =
-      (view.stride(0) + (last == 0 ? 0 : view.stride(last))) * size_of(view.dtype);
-  const std::int64_t run = last == 0 ? rows : std::min(rows, columns);
-  const std::int64_t longest = std::max(rows, columns);
-  const std::int64_t along = view.stride(rows >= columns ? 0 : last) * size_of(view.dtype);
-  // A weighted sum has no chain of products, so its loads overlap.
-  std::uint64_t sum = 0;
-  for (std::int64_t start = 0; start < longest; start += run) {
-    const std::byte* first = bytes_of(view) + start * along;
-    for (std::int64_t i = 0; i < std::min(run, longest - start); ++i) {
-      Element element{};
-      std::memcpy(&element, first + i * distance, sizeof element);
-      sum += element * static_cast<std::uint64_t>(2 * (start + i) + 1);
-    }
+/// Adds every byte from a tensor's first element to its last. Each step can be undone, so one
+/// changed word always shows. The lanes are independent, which lets the compiler use vectors.
+void add_contents(const Tensor& view, Hash& hash) {
+  if (view.shape.elements() == 0) return;
+  std::int64_t span = 1;
+  for (int axis = 0; axis < view.shape.rank(); ++axis) {
+    span += (view.shape[axis] - 1) * view.stride(axis);
   }
-  return sum;
+  const auto bytes = static_cast<std::size_t>(span * size_of(view.dtype));
+  std::array<std::uint64_t, 24> lanes{};
+  const auto mix = [&lanes](const std::byte* block) {
+    for (std::size_t lane = 0; lane < lanes.size(); ++lane) {
+      const std::uint64_t sum = lanes[lane] + load_unaligned<std::uint64_t>(block + 8 * lane);
+      lanes[lane] = sum ^ (sum >> 29U);
+    }
+  };
+  const std::byte* const first = bytes_of(view);
+  const std::size_t whole = bytes - bytes % sizeof lanes;
+  for (std::size_t offset = 0; offset < whole; offset += sizeof lanes) mix(first + offset);
+  std::array<std::byte, sizeof lanes> rest{};
+  std::copy(first + whole, first + bytes, rest.begin());
+  mix(rest.data());
+  for (const std::uint64_t lane : lanes) hash.add(lane);
 }
 
-/// Two hashes of some weights: of the memory that they show, and of their state. Writes through
-/// `.data` leave the version counter alone, so the state includes some of the elements.
+/// Two hashes of some weights: of the memory that they show, and of their state. Nothing counts
+/// the writes through `.data` or NumPy, so the state includes all the elements.
 nb::object stamp(const nb::args& objects) {
   Hash place;
   Hash state;
@@ -96,10 +97,7 @@ nb::object stamp(const nb::args& objects) {
       place.add(view.stride(axis));
     }
     state.add(torch::version_of(object));
-    const int size = size_of(view.dtype);
-    state.add(size == 1   ? hash_diagonal<std::uint8_t>(view)
-              : size == 2 ? hash_diagonal<std::uint16_t>(view)
-                          : hash_diagonal<std::uint32_t>(view));
+    add_contents(view, state);
   }
   return nb::make_tuple(place.value(), state.value());
 }

@@ -116,20 +116,21 @@ def test_int8_without_a_recurrent_layer_says_so():
 def test_writes_that_pytorch_does_not_count():
     stock, x = nn.LSTM(64, 64), torch.randn(3, 2, 64)
     ours = copy.deepcopy(stock)
-    assert "call fuse again" in str(fuse(ours))
+    fuse(ours)
     for name, index in (
         ("weight_hh_l0", slice(17, 48)),
         ("weight_ih_l0", 255),
         ("weight_hh_l0", (slice(None), 63)),
         ("bias_ih_l0", 5),
+        ("weight_hh_l0", (130, 7)),
+        ("weight_ih_l0", (255, 62)),
     ):
         ours(x)
         for module in (stock, ours):
             getattr(module, name).data[index] = 0
         assert_close(ours(x), stock(x))
     for module in (stock, ours):
-        module.weight_ih_l0.data[3, 5] = 9
-    fuse(ours)
+        module.weight_ih_l0.detach().numpy()[3, :48] *= -1
     assert_close(ours(x), stock(x))
 
 

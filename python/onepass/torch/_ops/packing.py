@@ -26,14 +26,6 @@ def forget(weights: Iterable[Tensor]) -> None:
             _cache.pop(key, None)
 
 
-def expire(weights: Iterable[Tensor]) -> None:
-    """Makes the next call pack these weights again."""
-    addresses = _addresses(weights)
-    for key, (_, _, held) in list(_cache.items()):
-        if held & addresses:
-            _cache[key] = -1, None, held
-
-
 def packed(
     pack: Callable[..., Packed], weights: Sequence[Tensor | None], *options: Hashable
 ) -> Packed:

@@ -40,8 +40,6 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         tape, sizes, x, h0, c0, *weights = ctx.saved_tensors
-        # An optimizer is about to change them, and a fused one leaves their versions alone.
-        packing.expire(weights)
         layout, needs = ctx.layout, ctx.needs_input_grad
         is_plain = all(_core.are_plain(each) for each in (x, *gradients) if each is not None)
         if torch.is_grad_enabled() or not is_plain:
