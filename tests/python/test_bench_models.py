@@ -54,6 +54,15 @@ def test_it_prints_speed_error_and_size_and_says_why_a_peer_is_missing(folder, t
     assert set(result["times"]["ragged"]["1"]) == {"PyTorch", "onepass", "onepass, float"}
 
 
+def test_a_run_that_stops_halfway_replaces_no_file(folder, tmp_path):
+    old, new = tmp_path / "old.json", tmp_path / "new.md"
+    old.write_text("a whole run")
+    options = ["--peer=PyTorch", "--errors-only", f"--json={old}", f"--markdown={new}"]
+    assert main(["bench-models", folder, str(tmp_path / "no" / "model"), *options]) == 1
+    assert old.read_text() == "a whole run"
+    assert "1 - cosine" in new.read_text()
+
+
 def test_a_wrong_result_is_not_timed(folder, capsys):
     def spoil(model, **_):
         model.embeddings.LayerNorm.weight.neg_()

@@ -61,6 +61,7 @@ def test_bench_beside_busy_programs_ends_them(tmp_path, capsys, monkeypatch):
         (["--json", "no/such/folder/out.json"], "is not a writable folder"),
         (["--onednn", "no/such/program"], "--onednn takes a program"),
         (["--plot", "out.doc"], "--plot must end in"),
+        (["--json", "out", "--markdown", "./out"], "must name different files"),
         (["--busy"], "give --threads 2 or more"),
         (["--busy", "--sweep"], "--busy does not go with --sweep"),
     ],
@@ -95,6 +96,10 @@ def test_a_failed_check_does_not_lose_the_other_cases(mode, monkeypatch, tmp_pat
     document = json.loads((tmp_path / "out").read_text())
     assert sorted(result["shape"] for result in document["results"]) == [[2, 40], [9, 40]]
     assert len(document["failures"]) == 1
+    (tmp_path / "out").write_text("a whole run")
+    assert main([*BENCH, *mode, "rms_norm", *shapes, f"--json={tmp_path / 'out'}"]) == 1
+    assert "were left as they were" in capsys.readouterr().err
+    assert (tmp_path / "out").read_text() == "a whole run"
 
 
 @pytest.mark.parametrize(

@@ -114,12 +114,22 @@ def _method(options: argparse.Namespace) -> Method:
 
 
 def check_outputs(options: argparse.Namespace) -> None:
-    for path in filter(None, (options.json, options.markdown, options.plot)):
+    paths = [path for path in (options.json, options.markdown, options.plot) if path]
+    for path in paths:
         _files.check_writable(path)
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise ValueError("--json, --markdown and --plot must name different files")
     if options.plot and options.plot.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--plot must end in .png, .svg or .pdf, got {options.plot}")
     if options.plot and not importlib.util.find_spec("matplotlib"):
         raise ValueError("--plot needs matplotlib: pip install 'onepass[plot]'")
+
+
+def sparing_old_files(options: argparse.Namespace) -> argparse.Namespace:
+    """The options for results that are not complete, which only go to new files."""
+    paths = {name: getattr(options, name) for name in ("json", "markdown", "plot")}
+    spared = {name: None for name, path in paths.items() if path and path.exists()}
+    return argparse.Namespace(**vars(options) | spared)
 
 
 def _swept(cases: Sequence[Case], method: Method, run: _sweep.Run) -> Iterator[list[Result]]:
@@ -193,10 +203,14 @@ def _run(options: argparse.Namespace) -> None:
         _run_busy(options, cases, method)
         return
     results, failures = _measure(cases, method, sweep=options.sweep)
+    wanted = sparing_old_files(options) if failures else options
     if results:
-        _publish(options, cases, method, results, failures)
+        _publish(wanted, cases, method, results, failures)
     if failures:
-        raise AssertionError("\n".join(failures))
+        spared = (
+            [] if wanted == options else ["The files of an earlier run were left as they were."]
+        )
+        raise AssertionError("\n".join([*failures, *spared]))
 
 
 def _publish(

@@ -11,7 +11,7 @@ from rich.text import Text
 import onepass
 from onepass import _files, _machine, _timing
 from onepass._report import printable
-from onepass.bench._command import check_outputs, positive
+from onepass.bench._command import check_outputs, positive, sparing_old_files
 
 MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -69,20 +69,22 @@ def _run(options: argparse.Namespace) -> None:
     )
     machine, results, console = _machine.describe(), [], Console(stderr=True)
     print(f"{machine['processor']}, {machine['target']}. A column's number is its threads.\n")
-    for name in options.models or MODELS:
+    names, so_far = options.models or MODELS, sparing_old_files(options)
+    for name in names:
         # A spinner's thread would take time from the contenders.
         def tell(step: str, model: str = printable(name)) -> None:
             console.print(Text(f"{model}: {step}", "dim"), soft_wrap=True)
 
         results.append(contest.compete(workloads.load(name), *method, tell))
         print(tables.markdown(results[-1]) + "\n", flush=True)
+        wanted = options if len(results) == len(names) else so_far
         texts = {
-            options.json: json.dumps([machine, *map(dataclasses.asdict, results)], indent=1),
-            options.markdown: "\n\n".join(map(tables.markdown, results)),
+            wanted.json: json.dumps([machine, *map(dataclasses.asdict, results)], indent=1),
+            wanted.markdown: "\n\n".join(map(tables.markdown, results)),
         }
         for path in filter(None, texts):
             with _files.replacing(path) as temporary:
                 temporary.write_text(texts[path] + "\n")
-        if options.plot:
-            with _files.replacing(options.plot) as temporary:
+        if wanted.plot:
+            with _files.replacing(wanted.plot) as temporary:
                 chart.draw(results, f"{machine['processor']}, {machine['target']}", temporary)
