@@ -1,8 +1,11 @@
 """The `onepass` command."""
 
 import argparse
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from onepass import _core, _fuse_command, _machine, _quantize_command
 from onepass._report import printable
@@ -18,6 +21,20 @@ def _info(_: argparse.Namespace) -> None:
         print(f"{label:18} {value}")
 
 
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Lets `kill` and a closed terminal remove our drafts, as Ctrl-C does."""
+    is_main = threading.current_thread() is threading.main_thread()
+    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    for number in fatal if is_main else ():
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in fatal if is_main else ():
+            signal.signal(number, signal.SIG_DFL)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns the exit status."""
     parser = argparse.ArgumentParser(prog="onepass", description="Fused operators for the CPU.")
@@ -31,7 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     models.configure(commands.add_parser("bench-models", help="the same for whole models in int8"))
     options = parser.parse_args(arguments)
     try:
-        return options.run(options) or 0
+        with _unwinding_on_signals():
+            return options.run(options) or 0
     except AssertionError as error:  # The benchmark's failures, a line each.
         print(f"onepass: {error}", file=sys.stderr)
         return 1

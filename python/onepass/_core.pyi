@@ -51,6 +51,8 @@ activation_dynamic_quant: Callable[..., tuple[Any, Any]]
 
 # Each takes the arguments of its public function, all by position.
 smoothing_scale: Callable[..., Any]
+survey_layer: Callable[..., tuple[str, Any]]
+balance_layers: Callable[..., Any]
 pack_lstm: Callable[..., Packed]
 pack_gru: Callable[..., Packed]
 pack_linear: Callable[..., Packed]

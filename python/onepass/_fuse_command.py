@@ -4,12 +4,13 @@ import argparse
 import importlib.util
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from onepass import _files
 from onepass._report import Report, printable
+
+if TYPE_CHECKING:
+    from onepass.onnx._model.storage import Stored
 
 _HOW_TO_LOAD = (
     "Its session needs our library: InferenceSession(path, onepass.onnx.session_options())."
@@ -20,7 +21,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", type=Path, help="an ONNX model")
     add("output", type=Path, help="where to write the new one")
-    add("--check", action="store_true", help="run both, and print their difference and times")
+    add("--check", action="store_true", help="run both, and write nothing if they differ")
     add("--inputs", type=Path, metavar="FILE", help="an .npz file for --check (default: made up)")
     add("--tolerance", type=float, metavar="ERROR", help="the relative error that --check allows")
 
@@ -33,16 +34,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--skip-padding", action="store_true", help="run an encoder on its real tokens alone"
     )
     parser.set_defaults(run=_run)
-
-
-def read_arrays(path: Path) -> dict[str, Any]:
-    """In this machine's byte order, which is all that ONNX Runtime reads."""
-    with path.open("rb") as file:
-        try:
-            arrays = dict(np.load(file).items())
-            return {k: a.astype(a.dtype.newbyteorder("="), copy=False) for k, a in arrays.items()}
-        except Exception as error:  # Each layer of the format has errors of its own.
-            raise ValueError(f"{path} is not an .npz file of arrays, or is damaged") from error
 
 
 def require_onnx(command: str) -> None:
@@ -58,38 +49,64 @@ def _check_arguments(options: argparse.Namespace) -> None:
             raise ValueError(f"--{name} is for --check")
     if options.tolerance is not None and not options.tolerance >= 0:
         raise ValueError(f"--tolerance must be 0 or more, got {options.tolerance}")
-    if options.check and options.output.exists() and options.output.samefile(options.input):
-        raise ValueError("--check needs the original, so the output must be another file")
+    if (
+        options.output.exists()
+        and options.input.exists()
+        and options.output.samefile(options.input)
+    ):
+        raise ValueError(f"cannot write {options.output}: it is the original; name another file")
+    if options.check and options.input.is_fifo():
+        raise ValueError(f"--check reads {options.input} again, so it must be a file")
+
+
+class _Rejected(Exception):
+    """The check has spoken against the draft."""
 
 
 def rewrite(
-    options: argparse.Namespace, label: str, change: Callable[[Any], Report], *read: Path | None
+    options: argparse.Namespace,
+    label: str,
+    change: Callable[["Stored"], Report],
+    *read: Path | None,
 ) -> int:
     """Reads the model, has `change` edit it, and writes it. `read` are other files to keep."""
     from onepass.onnx._model import storage
-    from onepass.onnx._runtime import check
+    from onepass.onnx._runtime import check, inputs, loading
 
     source, target = options.input, options.output
     _check_arguments(options)
-    given = read_arrays(options.inputs) if options.inputs else {}
     stored = storage.load(source)
+    given, notes = inputs.read(options.inputs, stored.proto) if options.inputs else ({}, [])
     data_files = stored.data_files()
     for file in filter(None, (*data_files, options.inputs, *read)):
         if target.exists() and file.exists() and target.samefile(file):
             raise ValueError(f"cannot write {target}: it holds weights or inputs that were given")
     report = change(stored)
     is_ours = any(node.domain == "ai.onepass" for node in stored.nodes())
+    status, verdict = check.PASSED, ""
 
     def approve(draft: Path) -> None:
-        report.notes += check.prove_loadable(draft, source, is_replacing=target.exists())
+        nonlocal status, verdict
+        report.notes += notes + loading.prove_loadable(draft, source, is_replacing=target.exists())
+        print(report, flush=True)
+        if options.check:
+            old, new = (source, *data_files), draft.parent.iterdir()
+            sizes = sum(f.stat().st_size for f in old), sum(f.stat().st_size for f in new)
+            status, verdict = check.run(
+                source, draft, label, given, sizes, options.tolerance, report
+            )
+        if status == check.FAILED or (status == check.UNDECIDED and target.exists()):
+            raise _Rejected
 
-    size = storage.save(stored, target, approve, split=bool(data_files))
-    print(report)
-    print(printable(f"Wrote {target}.{f' {_HOW_TO_LOAD}' * is_ours}"), flush=True)
-    if not options.check:
-        return 0
-    sizes = sum(file.stat().st_size for file in (source, *data_files)), size
-    return check.run(source, target, label, given, sizes, options.tolerance, report)
+    try:
+        storage.save(stored, target, approve, split=bool(data_files))
+    except _Rejected:
+        print(printable(f"{target} was {'left as it was' if target.exists() else 'not written'}."))
+    else:
+        print(printable(f"Wrote {target}.{f' {_HOW_TO_LOAD}' if is_ours else ''}"))
+    if verdict:
+        print(printable(verdict))
+    return status
 
 
 def _run(options: argparse.Namespace) -> int:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from onepass._fuse_command import add_shared_arguments, read_arrays, require_onnx, rewrite
+from onepass._fuse_command import add_shared_arguments, require_onnx, rewrite
 from onepass._report import Report
 
 
@@ -24,12 +24,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     require_onnx("quantize")
-    from onepass.onnx._int8.calibration import batches
     from onepass.onnx._int8.quantize import quantize_in_place
+    from onepass.onnx._runtime import inputs
 
     def change(stored: Any) -> Report:
-        path = options.calibration
-        samples = list(batches(read_arrays(path), stored.proto)) if path else None
-        return quantize_in_place(stored, samples, options.skip or (), options.skip_padding)
+        samples, notes = None, []
+        if options.calibration:
+            arrays, notes = inputs.read(options.calibration, stored.proto)
+            samples = list(inputs.batches(arrays, stored.proto))
+        report = quantize_in_place(stored, samples, options.skip or (), options.skip_padding)
+        report.notes += notes
+        return report
 
     return rewrite(options, "quantized", change, options.calibration)

@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+QUANTIZED_ALREADY = "it is quantized already"
+"""How the reason starts for a layer that is left, but not in float."""
+
 
 class Entry(NamedTuple):
     """One module or node."""
@@ -40,7 +43,7 @@ def _section(title: str, entries: Sequence[Entry], *, always: bool = False) -> I
 
 @dataclass
 class Report:
-    """Print it for a summary. Only `quantize` sets the fields from `quantized` to `bytes_after`."""
+    """Print it for a summary. Only `quantize` sets `quantized`, the sizes and `errors`."""
 
     fused: list[Entry] = field(default_factory=list)
     skipped: list[Entry] = field(default_factory=list)
@@ -57,6 +60,8 @@ class Report:
     bytes_after: int | None = None
     notes: list[str] = field(default_factory=list)
     """Sentences, which are printed last."""
+    errors: dict[str, float] = field(default_factory=dict)
+    """With calibration, the relative error of each int8 layer alone on the sample inputs."""
 
     @property
     def int8_share(self) -> float:
@@ -68,12 +73,19 @@ class Report:
             yield from _section("Quantized", self.quantized)
             if not self.quantized:
                 yield "Nothing was quantized."
-            yield from _section("Left in float", self.left_in_float)
+        others = [e for e in self.left_in_float if e.detail.startswith(QUANTIZED_ALREADY)]
+        floats = [e for e in self.left_in_float if not e.detail.startswith(QUANTIZED_ALREADY)]
+        yield from _section("Left in float", floats)
+        yield from _section("Left as they were", others)
         yield from _section("Fused", self.fused, always=self.bytes_before is None)
         yield from _section("Skipped", self.skipped)
         if self.bytes_before is not None:
             before, after = size_in_words(self.bytes_before), size_in_words(self.bytes_after or 0)
             yield f"{self.int8_share:.1%} of the weights are in int8. Size: {before} -> {after}."
+        if self.errors:
+            name, error = max(self.errors.items(), key=lambda item: item[1])
+            where = name or "the model itself"
+            yield f"The largest error of a layer on the sample inputs is {error:.2g} ({where})."
         yield from self.notes
 
     def __str__(self) -> str:

@@ -55,6 +55,18 @@ def after_saving(ties: dict[str, str], model: nn.Module, state: Any, prefix: str
         state[key] = getattr(module, name).detach().clone(memory_format=torch.contiguous_format)
 
 
+def _follow_float_layers(model: nn.Module, state: Any, prefix: str) -> None:
+    """A state that has int8 layers has the others in float for a reason, such as their error."""
+    kinds: dict[Any, torch.dtype | None] = {}
+    for path, module in model.named_modules(prefix=prefix.rstrip(".")):
+        if hasattr(type(module), "_return_to_float") and module._is_intact():
+            first = next(iter(module._onepass_shown))
+            kinds[module] = getattr(state.get(f"{path}.{first}".lstrip(".")), "dtype", None)
+    for module, dtype in kinds.items() if torch.int8 in kinds.values() else ():
+        if dtype is not None and dtype.is_floating_point:
+            module._return_to_float()
+
+
 def before_loading(
     ties: dict[str, str], model: nn.Module, state: Any, prefix: str, *rest: Any
 ) -> None:
@@ -62,6 +74,7 @@ def before_loading(
     for alias, first in ties.items():
         if prefix + first in state:
             state.setdefault(prefix + alias, state[prefix + first])
+    _follow_float_layers(model, state, prefix)
     for key, module, name in _transient_buffers(model, prefix):
         if key in state:
             module._buffers[name] = state.pop(key).to("cpu", getattr(module, name).dtype, copy=True)

@@ -2,6 +2,9 @@
 
 import os
 import re
+import signal
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,7 +12,7 @@ import pytest
 from onnx import helper
 
 from helpers import normal
-from onepass import _timing
+from onepass import _files, _timing
 from onepass._cli import main
 from onepass.onnx._fuse import fuse
 from onnx_helpers import assert_agree, model_of, session
@@ -54,6 +57,51 @@ def test_nothing_that_was_given_is_overwritten(refuses):
     for target in ("in.onnx.data", "alias", "inputs.npz"):
         refuses("holds weights or inputs", "in.onnx", target, "--check", "--inputs=inputs.npz")
     assert main(["fuse", "in.onnx", "out.onnx"]) == 0  # ONNX Runtime reads hard links too.
+
+
+@pytest.mark.parametrize("command", ["fuse", "quantize"])
+def test_the_original_is_never_the_output(command, tmp_path, capsys):
+    store()
+    os.link("in.onnx", "hard")
+    os.symlink("in.onnx", "soft")
+    os.symlink(".", "here")
+    for pair in ("in.onnx in.onnx", "in.onnx hard", "soft in.onnx", "in.onnx here/in.onnx"):
+        before = (tmp_path / "in.onnx").read_bytes()
+        assert main([command, *pair.split()]) == 1
+        assert "it is the original" in capsys.readouterr().err
+        assert (tmp_path / "in.onnx").read_bytes() == before
+
+
+@pytest.mark.parametrize("is_replacing", [False, True])
+def test_a_draft_that_fails_its_check_is_not_written(is_replacing, tmp_path):
+    store(**EXTERNAL)
+    if is_replacing:
+        assert main(["fuse", "in.onnx", "out.onnx"]) == 0
+    np.savez("narrow.npz", x=normal((4, 7)))
+    before = files(tmp_path)
+    for option in ("--tolerance=1e-12", "--inputs=narrow.npz"):
+        assert main(["quantize", "in.onnx", "out.onnx", "--check", option]) == 1
+        assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("step", [0, 1])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_no_trace(step, number, tmp_path, monkeypatch):
+    store(**EXTERNAL)
+    store(path="out.onnx")
+    before, replace, steps = files(tmp_path), _files.replace, iter(range(2))
+
+    def interrupted(*paths):
+        if next(steps) == step:
+            signal.getsignal(number)(number, None)
+        replace(*paths)
+
+    monkeypatch.setattr(_files, "replace", interrupted)
+    with pytest.raises(SystemExit) as stop:
+        sys.exit(main(["fuse", "in.onnx", "out.onnx"]))
+    assert stop.value.code == 128 + number
+    assert set(tmp_path.iterdir()) == before.keys()
+    assert files(tmp_path) == before
 
 
 def test_a_model_in_a_hubs_cache(tmp_path, refuses):
@@ -129,7 +177,8 @@ def test_a_damaged_model_gets_one_line(body, cause, refuses):
 def test_a_result_that_does_not_load_replaces_nothing(monkeypatch, refuses):
     store()
     monkeypatch.setattr(fuse, "commit", lambda editor: editor.view.stored.proto.graph.node.pop())
-    refuses("cannot load the result", "in.onnx", "in.onnx")
+    store(path="out.onnx")
+    refuses("cannot load the result")
 
 
 def test_a_model_for_another_library_only_gets_a_new_file(capsys, refuses):
@@ -187,7 +236,7 @@ def test_the_check_gives_a_verdict_and_figures_that_agree(capsys):
     assert "found no recurrent layer" in output
     assert "onepass.onnx.session_options()" in output
     assert "original 4 ms (1 to 9), fused 2 ms (1 to 3): 2.00x" in output
-    assert re.search(r"allowed 1.0e-04; the original unoptimized \d", output)
+    assert re.search(r"allowed 1.0e-04; the original's own \d", output)
     assert output.endswith("Passed, on made-up inputs.\n")
     status, output = check(capsys, "--tolerance=1e-12")
     assert status == 1
@@ -213,3 +262,8 @@ def test_the_check_says_which_real_inputs_it_needs(tail, capsys):
     status, output = check(capsys, "--inputs=x.npz")
     assert status == 3
     assert "needs real inputs for size (" in output
+    assert "Wrote out.onnx" in output
+    store(path="out.onnx")
+    before = files(Path())
+    assert check(capsys, "--inputs=x.npz")[0] == 3
+    assert files(Path()) == before

@@ -248,12 +248,13 @@ def test_skip_and_the_reports_figures(pattern):
 
 def test_calibration_tames_loud_channels():
     loudness = np.where(np.arange(40) % 5, 1, 100).astype(np.float32)
-    model = graph("y = MatMul(x, k)", k=WEIGHTS["w"] / loudness[:, None])
+    k = WEIGHTS["w"] / np.sqrt(loudness[:, None])  # Too even to tell of them without samples.
+    model = graph("y = MatMul(x, k)", k=k)
     x, sample = (normal((64, 40), seed=seed) * loudness for seed in (1, 2))
     errors = [
         relative_error(
             session(onepass.onnx.quantize(model, calibration=given)[0]).run(None, {"x": x})[0],
-            x.astype(np.float64) @ (WEIGHTS["w"] / loudness[:, None]),
+            x.astype(np.float64) @ k,
         )
         for given in (None, iter([(sample,)]))
     ]

@@ -236,7 +236,7 @@ def loud_rows():
 @pytest.mark.usefixtures("no_grad")
 def test_rotation_tames_loud_channels_and_calibration_goes_further():
     stock, x = nn.Linear(128, 32), loud_rows()
-    stock.weight[:, :2] /= 100
+    stock.weight[:, :2] /= 30  # Smaller ones would tell of the loud channels without samples.
     plain, calibrated = copy.deepcopy(stock), copy.deepcopy(stock)
     quantize(plain)
     quantize(calibrated, calibration=iter([(loud_rows(),), {"input": loud_rows()}]))

@@ -10,7 +10,7 @@ from rich.table import Table
 
 import onepass
 from onepass import _machine, _timing
-from onepass._fuse_command import read_arrays, require_onnx
+from onepass._fuse_command import require_onnx
 from onepass._report import printable
 from onepass.bench._case import all_benchmarks
 from onepass.bench._report import microseconds, new_table
@@ -38,10 +38,12 @@ def _show_model(console: Console, options: argparse.Namespace, folder: Path) -> 
     import onnx
 
     from onepass.bench._demo import encoder, model
+    from onepass.onnx._model import storage
+    from onepass.onnx._runtime import inputs
 
     if options.model:
         source, title = options.model, printable(options.model)
-        given = read_arrays(options.inputs) if options.inputs else {}
+        given = inputs.read(options.inputs, storage.load(source).proto)[0] if options.inputs else {}
         batches = {"given inputs" if given else "made-up inputs": given}
     else:
         onnx.save(encoder.build(), source := folder / "encoder.onnx")

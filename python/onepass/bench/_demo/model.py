@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from onnxruntime.quantization import quantize_dynamic
 
@@ -15,12 +15,15 @@ from onepass._report import Report
 from onepass.bench._case import peer_weight_bits
 from onepass.onnx._int8.quantize import quantize_in_place
 from onepass.onnx._model import storage
-from onepass.onnx._runtime import check
+from onepass.onnx._runtime import check, loading
+from onepass.onnx._runtime.differences import difference
+from onepass.onnx._runtime.inputs import Feed
 from onepass.onnx._runtime.padding import real_positions
 from onepass.onnx._runtime.sessions import RuntimeRefusal, open_session, quiet_options, refusals
+from onepass.onnx._runtime.trials import Maker
 
 FLOAT, THEIRS, OURS = "ONNX Runtime, float", "ONNX Runtime, int8", "onepass, int8"
-Batches = Mapping[str, Mapping[str, Any]]
+Batches = Mapping[str, Feed]
 
 
 class Figures(NamedTuple):
@@ -59,7 +62,7 @@ def _quantize(source: Path, folder: Path) -> tuple[dict[str, Path], Report]:
     report = quantize_in_place(stored, None, (), True)
 
     def approve(draft: Path) -> None:
-        report.notes += check.prove_loadable(draft, source, is_replacing=False)
+        report.notes += loading.prove_loadable(draft, source, is_replacing=False)
 
     storage.save(stored, files[OURS], approve, split=split)
     try:
@@ -79,13 +82,14 @@ def compare(
     errors = dict.fromkeys(files, 0.0)
     seconds: dict[str, list[float]] = {name: [] for name in files}
     for given in batches.values():
-        inputs, expected = check.first_run(sessions[FLOAT], given)
+        maker = Maker(storage.load(source), given)
+        inputs, expected = check.first_run(sessions[FLOAT], maker, given)
         real = real_positions(files[OURS], [inputs])[0].get(sessions[FLOAT].get_outputs()[0].name)
         calls = {name: partial(session.run, None, inputs) for name, session in sessions.items()}
         for name, call in calls.items():
             with refusals():
                 results = expected[0], call()[0]
-            found = check.difference(*(each if real is None else each * real for each in results))
+            found = difference(*(each if real is None else each * real for each in results))
             errors[name] = math.nan if found.is_blank else max(errors[name], found.relative)
         for name, times in _timing.interleave(calls, 5, 0.1).items():
             seconds[name].append(statistics.median(times))

@@ -99,15 +99,15 @@ def match(product: ir.Node, constants: Constants) -> Cell | None:
     return None
 
 
-def _arrays(cell: Cell, constants: Constants) -> dict[str, Any]:
-    arrays: dict[str, Any] = {"bias": 0}
+def arrays(cell: Cell, constants: Constants) -> dict[str, Any]:
+    found: dict[str, Any] = {"bias": 0}
     for name, (node, rows, _) in (("weight_ih", cell.from_x), ("weight_hh", cell.from_h)):
         weight, bias = (constants.get(input_of(node, index)) for index in (1, 2))
         weight = weight if attribute(node, "transB", 0) else weight.T
-        arrays[name] = attribute(node, "alpha", 1.0) * weight
+        found[name] = attribute(node, "alpha", 1.0) * weight
         bias = np.broadcast_to(np.float32(0) if bias is None else bias, rows)
-        arrays["bias"] = arrays["bias"] + attribute(node, "beta", 1.0) * bias
-    return arrays
+        found["bias"] = found["bias"] + attribute(node, "beta", 1.0) * bias
+    return found
 
 
 def write(editor: Editor, cell: Cell, weights: RecurrentWeights) -> None:
@@ -116,7 +116,7 @@ def write(editor: Editor, cell: Cell, weights: RecurrentWeights) -> None:
     kind = tuple(signature(editor.view, node) for node in products)
     sources = [value for node in products for value in node.inputs[1:]]
     inputs = {"x": products[0].inputs[0], "h0": products[1].inputs[0], "c0": cell.c0}
-    inputs |= weights.inputs(products[0], kind, sources, lambda: _arrays(cell, weights.constants))
+    inputs |= weights.inputs(products[0], kind, sources, lambda: arrays(cell, weights.constants))
     outputs = dict.fromkeys("hc", ir.DataType.FLOAT)
     results = editor.custom(
         "LSTMCell", inputs, outputs, gate_order=cell.gate_order, quantize=weights.quantize

@@ -1,7 +1,9 @@
 """The pass over a whole model."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -9,10 +11,11 @@ import onnx_ir as ir
 from onepass._layers import check_quantize
 from onepass._patterns import Fusion, Term, find
 from onepass._report import Entry, Report
+from onepass._suitability import survey
 from onepass.onnx._attention.encoders import rewrite_encoders
 from onepass.onnx._fuse import cell_nodes, pattern_nodes, rivals, single_nodes
 from onepass.onnx._fuse.stored_nodes import repair
-from onepass.onnx._fuse.weights import RecurrentWeights
+from onepass.onnx._fuse.weights import RecurrentWeights, input_product
 from onepass.onnx._model import budget, shapes
 from onepass.onnx._model.commit import commit
 from onepass.onnx._model.definitions import unknown_part
@@ -119,16 +122,27 @@ def fuse_in_place(
     is_kept = skip_padding is not None and not skip_padding
     work = Pass(stored) if is_kept else after_attention(stored, skip_padding, plain=False)
     claimed = rivals.claimed_values(work.constants) if work.graphs else {}
-    weights = RecurrentWeights(work.editor, work.constants, quantize)
+    floats, wanted = (RecurrentWeights(work.editor, work.constants, q) for q in (None, quantize))
+
+    def weights_for(node: ir.Node, arrays: Callable[[], dict[str, Any]]) -> RecurrentWeights:
+        if quantize and (reason := survey(*input_product(arrays()), is_recurrent=True).obstacle):
+            work.report.left_in_float.append(Entry(name_of(node), node.op_type, reason))
+            return floats
+        return wanted
+
     for graph in work.graphs:
         singles = [node for node in graph if single_nodes.is_candidate(node)]
         cells = [cell for node in graph if (cell := cell_nodes.match(node, work.constants))]
         for fusion in work.find(Reader(graph, work.constants).terms(), claimed):
             work.write(fusion)
         for cell in cells:
-            work.write_cell(cell, weights)
+            arrays = partial(cell_nodes.arrays, cell, work.constants)
+            work.write_cell(cell, weights_for(cell.from_x.node, arrays))
         for node in singles:
-            work.write_single(node, weights)
+            is_norm = node.op_type == "LayerNormalization"
+            is_layer = not (is_norm or single_nodes.obstacle(node, work.constants))
+            arrays = partial(single_nodes.arrays, node, work.constants)
+            work.write_single(node, weights_for(node, arrays) if is_layer else floats)
     if quantize and not any(entry.detail == "in int8" for entry in work.report.fused):
         work.report.notes.append(
             'quantize="int8" found no recurrent layer to put in int8. For linear layers, use'

@@ -97,7 +97,7 @@ def _steps_first(
         editor.replace(old, editor.standard("Transpose", y, perm=[0, 2, 1, 3]))
 
 
-def _arrays(node: Any, constants: Constants) -> dict[str, Any]:
+def arrays(node: Any, constants: Constants) -> dict[str, Any]:
     w, r, biases, *steps = map(constants.get, _sources(node))
     if steps:  # The matrices are integers, with their last two axes swapped.
         steps = [array.reshape(len(w), -1, 1) for array in steps]
@@ -125,7 +125,7 @@ def _write_recurrent(editor: Editor, node: Any, weights: RecurrentWeights) -> No
             "gate_order": "zrn",
             "linear_before_reset": attribute(node, "linear_before_reset", 0),
         }
-    stored = weights.inputs(node, node.op_type, _sources(node), lambda: _arrays(node, constants))
+    stored = weights.inputs(node, node.op_type, _sources(node), lambda: arrays(node, constants))
     inputs: dict[str, Any] = {"x": node.inputs[0]} | stored
     inputs |= {name: input_of(node, index) for index, name in enumerate(("lengths", "h0", "c0"), 4)}
     dtype, states = (

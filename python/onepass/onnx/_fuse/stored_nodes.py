@@ -81,6 +81,13 @@ def has_float_weights(node: ir.Node, constants: Constants) -> bool:
     return bool(weights) and all(constants.has(w) and "float" in dtype_name(w) for w in weights)
 
 
+def input_arrays(node: ir.Node, constants: Constants) -> dict[str, Any]:
+    """The weight and the bias of its input, as far as they are constants."""
+    given = _parts(node)[0].items()
+    names = "weight_ih", "bias", "bias_ih"
+    return {name: constants.get(v) for name, v in given if name in names and constants.has(v)}
+
+
 def write_in_int8(editor: Editor, node: ir.Node, weights: RecurrentWeights) -> None:
     inputs, outputs, options = _parts(node)
     floats, get = _matrices(inputs), weights.constants.get

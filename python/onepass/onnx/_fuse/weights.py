@@ -1,14 +1,21 @@
 """The weights of recurrent nodes, made once however many nodes share them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import onnx_ir as ir
 
 from onepass._report import Entry, Report
+from onepass._suitability import Floats
 from onepass.onnx._model.constants import Constants
 from onepass.onnx._model.editor import Editor
 from onepass.onnx._model.view import name_of
+
+
+def input_product(arrays: Mapping[str, Any]) -> tuple[Floats, Floats | None]:
+    """The weight and the bias of a recurrent layer's input, with its directions joined."""
+    weight, bias = arrays["weight_ih"], arrays.get("bias", arrays.get("bias_ih"))
+    return weight.reshape(-1, weight.shape[-1]), None if bias is None else bias.ravel()
 
 
 class RecurrentWeights:

@@ -1,6 +1,6 @@
-"""Runs the float model on sample inputs, to see how loud each channel of a layer's rows gets."""
+"""Runs the float model on sample inputs, to see the rows that each layer reads."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,18 +9,21 @@ import onnx_ir as ir
 from rich.console import Console
 from rich.progress import track
 
+from onepass._suitability import KEPT_ROWS, Observed
 from onepass.onnx._model import storage
 from onepass.onnx._model.constants import Constants
 from onepass.onnx._model.editor import Editor
 from onepass.onnx._model.view import View, is_standard, subgraphs
+from onepass.onnx._runtime.inputs import Input, conform, declared, required
 from onepass.onnx._runtime.sessions import RuntimeRefusal, open_session, quiet_options, refusals
 
-_BATCH = 8
+_BLOCK = 2 + KEPT_ROWS
+"""A probe's rows: the channels' absolute maxima, their means, and some rows as they are."""
 _FLOAT = onnx.TensorProto.FLOAT
 
 
 class _Probes:
-    """Adds outputs to a view's model. Each is `[..., K]`, with the maxima among its rows."""
+    """Adds outputs to a view's model. Each is `[blocks * _BLOCK, K]`."""
 
     def __init__(self, view: View) -> None:
         self.view, self.name = view, Editor(view).name
@@ -51,14 +54,19 @@ class _Probes:
         loops = [node for node in owners if not is_standard(node, "If")]
         if len(loops) > 1 or not all(is_standard(node, "Loop") for node in loops):
             return None
-        floats = self.node(graph, "Abs", self.node(graph, "Cast", value, to=_FLOAT))
+        floats = self.node(graph, "Cast", value, to=_FLOAT)
         rows = self.node(graph, "Reshape", floats, np.array([-1, width]))
-        zeros = np.zeros((2, width), np.float32)
-        rows = self.node(graph, "Concat", rows, zeros, axis=0)  # There may be no rows.
+        count = self.node(graph, "Gather", self.node(graph, "Shape", rows), np.array(0))
+        zero = np.zeros((1, width), np.float32)
+        rows = self.node(graph, "Concat", rows, zero, axis=0)  # There may be no rows.
+        sizes = self.node(graph, "Abs", rows)
         axes, options = ([np.array([0])], {}) if self.view.opset >= 18 else ([], {"axes": [0]})
         # A maximum may hide a NaN, but a mean does not.
-        parts = [self.node(graph, k, rows, *axes, **options) for k in ("ReduceMax", "ReduceMean")]
-        name = self.node(graph, "Concat", *parts, axis=0)
+        parts = [self.node(graph, k, sizes, *axes, **options) for k in ("ReduceMax", "ReduceMean")]
+        steps = self.node(graph, "Mul", count, np.arange(KEPT_ROWS))
+        some = self.node(graph, "Gather", rows, self.node(graph, "Div", steps, np.array(KEPT_ROWS)))
+        name = self.node(graph, "Concat", *parts, some, axis=0)
+        zeros = np.zeros((_BLOCK, width), np.float32)
         for owner in owners:
             for branch in subgraphs(owner):
                 self.expose(branch, name if branch is graph else self.node(branch, "Abs", zeros))
@@ -69,7 +77,8 @@ class _Probes:
         return name
 
 
-def _feed(sample: object, names: list[str]) -> dict[str, Any]:
+def _feed(sample: object, inputs: Mapping[str, Input]) -> dict[str, Any]:
+    names = required(inputs)
     if isinstance(sample, tuple):
         if len(sample) != len(names):
             raise ValueError(f"it has {len(sample)} arrays, for the inputs {', '.join(names)}")
@@ -78,13 +87,21 @@ def _feed(sample: object, names: list[str]) -> dict[str, Any]:
         raise TypeError(
             f"quantize: calibration must hold dicts or tuples, got {type(sample).__name__}"
         )
-    return {name: np.asarray(a) if hasattr(a, "__array__") else a for name, a in sample.items()}
+    if missing := [name for name in names if name not in sample and inputs[name].dtype is not None]:
+        raise ValueError(f"it lacks {', '.join(map(repr, missing))}")
+    return {
+        name: conform(name, np.asarray(sample[name]), wanted)
+        if wanted.dtype is not None
+        else sample[name]
+        for name, wanted in inputs.items()
+        if name in sample
+    }
 
 
 def observe(
     constants: Constants, widths: Mapping[tuple[ir.Graph, ir.Value], int], samples: Iterable[Any]
-) -> dict[ir.Value, Any]:
-    """The absolute maximum of each channel, for those of the values that can be watched."""
+) -> dict[ir.Value, Observed]:
+    """For those of the values that can be watched."""
     probes = _Probes(View(constants.view.stored.copy()))
     copies = dict(zip(constants.view.graphs, probes.view.graphs, strict=True))
     outputs = {
@@ -92,46 +109,33 @@ def observe(
         for (graph, value), width in widths.items()
         if (name := probes.add(copies[graph], value.name or "", width))
     }
-    maxima: dict[ir.Value, Any] = {}
+    watched = set(outputs.values())
+    seen = {value: Observed(width) for (_, value), width in widths.items() if value in watched}
     with storage.temporary(probes.view.stored) as path:
         try:
             session = open_session(path, quiet_options(0), folds=constants.runtime_allowance >= 0)
         except RuntimeRefusal as error:
             raise ValueError(f"quantize: calibration cannot load the model: {error}") from error
-        names, count = [given.name for given in session.get_inputs()], 0
+        inputs, count = declared(constants.view.stored.proto), 0
         console = Console(stderr=True)
         shown = track(samples, "Calibrating", console=console, disable=not console.is_terminal)
         for count, sample in enumerate(shown, 1):
             try:
-                feed = _feed(sample, names)
+                feed = _feed(sample, inputs)
                 with refusals():
                     results = session.run([*outputs], feed)
                 for value, rows in zip(outputs.values(), results, strict=False):
                     if not np.isfinite(rows).all():
                         raise ValueError(f"{value.name} is not finite")
-                    maxima[value] = np.maximum(maxima.get(value, 0), rows.max(0, initial=0))
+                    blocks = rows.reshape(-1, _BLOCK, rows.shape[1])
+                    some = blocks[:, 2:][blocks[:, 2:].any(-1)]
+                    seen[value].add(blocks[:, 0].max(0, initial=0), some)
             except ValueError as error:
                 raise ValueError(
                     f"quantize: calibration input {count} is unusable: {error}"
                 ) from error
     if not count:
         raise ValueError("quantize: calibration has no inputs")
-    if maxima and not any(map(np.any, maxima.values())):
+    if seen and not any(each.maxima.any() for each in seen.values()):
         raise ValueError("quantize: calibration gave the layers no rows, or nothing but zeros")
-    return maxima
-
-
-def batches(arrays: Mapping[str, Any], model: onnx.ModelProto) -> Iterator[dict[str, Any]]:
-    """Cuts the arrays of a file into inputs, along their first axis where they all share it."""
-    declared = {info.name: info.type.tensor_type.shape.dim for info in model.graph.input}
-    shapes = [(array.shape, declared.get(name, ())) for name, array in arrays.items()]
-    counts = {shape[:1] for shape, _ in shapes}
-    count = counts.pop()[0] if len(counts) == 1 and () not in counts else None
-    fixed = {max(dims[0].dim_value, 0) if dims else None for _, dims in shapes}
-    if count is not None and all(len(shape) == len(dims) + 1 for shape, dims in shapes):
-        yield from ({name: a[k, ...] for name, a in arrays.items()} for k in range(count))
-    elif count is not None and len(fixed) == 1 and (step := fixed.pop()) is not None:
-        for first in range(0, count, step := step or _BATCH):
-            yield {name: array[first : first + step] for name, array in arrays.items()}
-    else:
-        yield dict(arrays)
+    return seen

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onepass._patterns import FLOATS, Term
+from onepass._report import QUANTIZED_ALREADY
 from onepass.onnx._model.constants import Constants
 from onepass.onnx._model.inferred import sliced_axes
 from onepass.onnx._model.reader import Description, Reader, dtype_name
@@ -70,6 +71,8 @@ def _is_row(value: ir.Value, width: int) -> bool:
 
 
 def _obstacle(layer: Linear, x: ir.Value, constants: Constants) -> str:
+    if is_standard(layer.weight.producer(), "DequantizeLinear"):
+        return f"{QUANTIZED_ALREADY}, through DequantizeLinear; start from the float model"
     if not constants.has(layer.weight):
         return constants.why_unknown(layer.weight)
     if len(layer.shape) != 2 or 0 in layer.shape:

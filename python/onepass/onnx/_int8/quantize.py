@@ -1,68 +1,31 @@
 """Puts a whole model's linear and recurrent layers in int8."""
 
 import contextlib
-import math
 import os
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import onnx
 import onnx.inliner
 import onnx_ir as ir
 
 from onepass._patterns import Product, Term, activated_products, plain_products
 from onepass._report import Entry, Report
-from onepass.onnx._fuse import cell_nodes, rivals, single_nodes, stored_nodes
+from onepass.onnx._fuse import rivals, single_nodes, stored_nodes
 from onepass.onnx._fuse.fuse import Pass, after_attention
 from onepass.onnx._fuse.weights import RecurrentWeights
 from onepass.onnx._int8 import nodes
-from onepass.onnx._int8.calibration import observe
-from onepass.onnx._int8.linears import LayerReader, Linear
+from onepass.onnx._int8.census import count_weights
+from onepass.onnx._int8.plans import Plan, screened
 from onepass.onnx._int8.selection import PRODUCTS, Selection
 from onepass.onnx._int8.weights import LinearWeights, RecurrentInt8Weights
 from onepass.onnx._model import budget
-from onepass.onnx._model.storage import LARGEST_INLINE, Stored, given, is_ours, nodes_in
+from onepass.onnx._model.storage import LARGEST_INLINE, Stored, given, nodes_in
 from onepass.onnx._model.view import name_of
-
-_BYTES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
-_FLOATS = {int(dtype) for dtype in ir.DataType if dtype.is_floating_point()}
-
-
-class _Plan(NamedTuple):
-    """What one graph holds."""
-
-    terms: list[Term]
-    cells: dict[cell_nodes.Cell, bool]
-    """Each with whether it goes into int8."""
-    singles: dict[ir.Node, bool]
-    stored: list[ir.Node]
-    """Our own recurrent nodes that have float weights."""
-
-
-def _plan(work: Pass, graph: ir.Graph, selection: Selection) -> _Plan:
-    constants, cells, singles, stored = work.constants, {}, {}, []
-    for node in graph:
-        selection.note_other(node)
-        if cell := cell_nodes.match(node, constants):
-            cells[cell] = selection.admits([cell.from_x.node, cell.from_h.node])
-        elif single_nodes.is_candidate(node, converts=True):
-            is_layer = node.op_type != "LayerNormalization"
-            singles[node] = is_layer and selection.admits(
-                [node], single_nodes.obstacle(node, constants)
-            )
-        elif stored_nodes.has_float_weights(node, constants) and selection.admits([node]):
-            stored.append(node)
-    in_cells = {affine.node for cell in cells for affine in (cell.from_x, cell.from_h)}
-
-    def admit(layer: Linear, obstacle: str) -> bool:
-        return layer.nodes[0] not in in_cells and selection.admits(layer.nodes[:1], obstacle)
-
-    return _Plan(LayerReader(graph, constants, admit).terms(), cells, singles, stored)
 
 
 def _write_recurrent(
-    work: Pass, plan: _Plan, int8: RecurrentWeights, floats: RecurrentWeights
+    work: Pass, plan: Plan, int8: RecurrentWeights, floats: RecurrentWeights
 ) -> None:
     for cell, is_int8 in plan.cells.items():
         work.write_cell(cell, int8 if is_int8 else floats)
@@ -118,14 +81,6 @@ def _inline_functions(stored: Stored) -> None:
             stored.proto = onnx.inliner.inline_local_functions(stored.proto)
 
 
-def _count_weights(stored: Stored, report: Report) -> None:
-    for tensor in stored.tensors():
-        is_scale = is_ours(tensor) and "scale" in tensor.name
-        if tensor.dims and tensor.data_type in (*_BYTES, *_FLOATS) and not is_scale:
-            report.weights += math.prod(tensor.dims)
-            report.int8_weights += math.prod(tensor.dims) * (tensor.data_type in _BYTES)
-
-
 def quantize_in_place(
     stored: Stored,
     calibration: Iterable[Any] | None,
@@ -136,29 +91,21 @@ def quantize_in_place(
     _inline_functions(stored)
     work = after_attention(stored, skip_padding, plain=True)
     selection = Selection(work.constants, skip)
-    plans = {graph: _plan(work, graph, selection) for graph in work.graphs}
+    plans, weights = screened(work, selection, calibration)
     work.report.left_in_float = selection.finish()
-    layers = {t: graph for graph, plan in plans.items() for t in plan.terms if t.op == "linear"}
-    widths = {(g, t.args[0].source): t.attrs["layer"].shape[1] for t, g in layers.items()}
-    maxima = {}
-    if calibration is not None:
-        maxima = observe(work.constants, widths, calibration)
-        if unseen := sum(not np.any(maxima.get(t.args[0].source, 0)) for t in layers):
-            work.report.notes.append(f"Calibration saw no rows of {unseen} layers.")
     # ONNX Runtime's fusions of attention need float products.
     floats_remain = any(entry.kind in PRODUCTS for entry in work.report.left_in_float)
     claimed = rivals.claimed_values(work.constants) if floats_remain else {}
-    for _, rows in widths:
-        claimed.pop(rows.name, None)
-    weights = LinearWeights(work.editor, work.constants, [*layers], maxima)
+    for term in (term for plan in plans for term in plan.terms if term.op == "linear"):
+        claimed.pop(term.args[0].source.name, None)
     int8 = RecurrentInt8Weights(work.editor, work.constants)
     floats = RecurrentWeights(work.editor, work.constants, None)
-    for plan in plans.values():
+    for plan in plans:
         _write_linear(work, plan.terms, claimed, weights)
         _write_recurrent(work, plan, int8, floats)
     report = work.finish()
     report.bytes_before, report.bytes_after = bytes_before, stored.weight_bytes()
-    _count_weights(stored, report)
+    count_weights(stored, report)
     return report
 
 

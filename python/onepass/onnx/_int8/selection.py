@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
-from onepass._report import Entry
+from onepass._report import QUANTIZED_ALREADY, Entry
+from onepass.onnx._int8.census import quantized_already
 from onepass.onnx._model.constants import Constants
 from onepass.onnx._model.reader import dtype_name
 from onepass.onnx._model.storage import nodes_in
@@ -32,6 +33,8 @@ class Selection:
             if not isinstance(pattern, str):
                 raise TypeError(f"quantize: skip must hold strings, got {type(pattern).__name__}")
         self.left: dict[ir.Node, Entry] = {}
+        self.unsuited: dict[ir.Node, str] = {}
+        """The first nodes of the layers that int8 would ruin, each with the reason."""
         self._matched: set[str] = set()
         self._example = ""
 
@@ -51,13 +54,19 @@ class Selection:
         names = [name for node in nodes for name in self._names(node)] if self.patterns else []
         matching = {p for p in self.patterns if any(fnmatchcase(n, p) or n == p for n in names)}
         self._matched |= matching
-        if reason := obstacle or (SKIPPED if matching else ""):
+        if reason := obstacle or (SKIPPED if matching else self.unsuited.get(first, "")):
+            if quantized_already(first) and not reason.startswith(QUANTIZED_ALREADY):
+                reason = f"{QUANTIZED_ALREADY}, and {reason}"
             self.left[first] = Entry(name_of(first), first.op_type, reason)
+        else:
+            self.left.pop(first, None)
         return not reason
 
     def note_other(self, node: ir.Node) -> None:
         """A node that has a matrix of float weights, in a way that no int8 layer takes."""
-        if node.op_type in _OTHER_LAYERS:
+        if quantized_already(node) and any(map(self.constants.is_weight, node.inputs)):
+            self.admits([node], quantized_already(node))  # Unless it is admitted later.
+        elif node.op_type in _OTHER_LAYERS:
             is_first = node.op_type in ("Gather", "MatMul", "Gemm")
             for value in filter(None, node.inputs[: 1 if is_first else None]):
                 if (

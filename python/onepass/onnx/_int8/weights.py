@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from onepass._linear import QuantizedLinear
 from onepass._patterns import Term
-from onepass._quantizers import smoothing_scale
 from onepass._report import Entry, Report
+from onepass._suitability import Floats, Observed, shared_scale
 from onepass.onnx._fuse.weights import RecurrentWeights
 from onepass.onnx._model.constants import Constants
 from onepass.onnx._model.editor import Editor
@@ -41,16 +41,20 @@ class RecurrentInt8Weights(RecurrentWeights):
 
 
 class LinearWeights:
-    """`layers` are the terms of all the layers, and `maxima` what calibration saw of their rows."""
+    """`layers` are the terms of all the layers, and `seen` what calibration saw of their rows.
+
+    `sizes` are those of each layer's columns, by its `key`.
+    """
 
     def __init__(
         self,
         editor: Editor,
         constants: Constants,
         layers: Sequence[Term],
-        maxima: Mapping[ir.Value, Any],
+        sizes: Mapping[object, Floats],
+        seen: Mapping[ir.Value, Observed],
     ) -> None:
-        self.editor, self.constants, self.maxima = editor, constants, maxima
+        self.editor, self.constants, self.sizes, self.seen = editor, constants, sizes, seen
         self._neighbours: dict[object, list[Term]] = {}
         for term in layers:
             for key in self._keys(term):
@@ -65,7 +69,7 @@ class LinearWeights:
         layer = term.attrs["layer"]
         return _finite(name_of(layer.nodes[0]), layer.matrix(self.constants))
 
-    def _smoothing(self, rows: ir.Value) -> Any:
+    def smoothing(self, rows: ir.Value) -> Any:
         """Layers that share their rows or their weights share it, so that each is stored once."""
         if rows in self._scales:
             return self._scales[rows]
@@ -76,24 +80,25 @@ class LinearWeights:
                 family.append(term)
                 pending += (new := {*self._keys(term)} - seen)
                 seen |= new
-        if len(widths := {term.attrs["layer"].shape[1] for term in family}) > 1:
+        if len({term.attrs["layer"].shape[1] for term in family}) > 1:
             raise self.constants.view.refuse(f"the layers that read {rows.name} differ in width")
-        found = [self.maxima[key] for key in seen if key in self.maxima]  # type: ignore[index]
-        maxima = []
+        found = [self.seen[key].maxima for key in seen if key in self.seen]  # type: ignore[index]
+        distinct = {self._keys(term)[1]: term for term in family}.values()
+        maxima = None
         if found and (input_max := np.max(found, 0)).any():
-            distinct = {self._keys(term)[1]: term for term in family}.values()
             columns = [np.abs(self._matrix(term)).max(0).astype(np.float32) for term in distinct]
-            maxima = [input_max, np.max(columns, 0)]
-        self._scales |= dict.fromkeys(seen, smoothing_scale(*widths, *maxima))
+            maxima = input_max, np.max(columns, 0)
+        sizes = [self.sizes[self._keys(term)[1]] for term in distinct]
+        self._scales |= dict.fromkeys(seen, shared_scale(sizes, maxima))
         return self._scales[rows]
 
     def smooth_scale(self, rows: Term) -> ir.Value:
-        return self.editor.constant("smooth_scale", self._smoothing(rows.source))
+        return self.editor.constant("smooth_scale", self.smoothing(rows.source))
 
     def layer(self, term: Term) -> dict[str, ir.Value]:
         """Its weight, weight_scale and perhaps bias."""
         if (key := self._keys(term)[1]) not in self._made:
-            smooth = self._smoothing(term.args[0].source)
+            smooth = self.smoothing(term.args[0].source)
             form = QuantizedLinear(
                 self._matrix(term), smooth_scale=smooth, rotate=True
             ).int8_weights()

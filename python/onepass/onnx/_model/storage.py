@@ -231,8 +231,8 @@ def temporary(stored: Stored) -> Iterator[Path]:
         yield Path(folder, "model.onnx")
 
 
-def save(stored: Stored, path: Path, approve: Callable[[Path], None], split: bool) -> int:
-    """Replaces `path` at once, unless `approve` raises for the draft. Returns the bytes written.
+def save(stored: Stored, path: Path, approve: Callable[[Path], None], split: bool) -> None:
+    """Replaces `path` at once, unless `approve` raises for the draft.
 
     Its data file gets a new name, so an older model stays whole.
     """
@@ -241,10 +241,13 @@ def save(stored: Stored, path: Path, approve: Callable[[Path], None], split: boo
     with tempfile.TemporaryDirectory(prefix=".onepass", dir=path.parent) as folder:
         draft = Path(folder, path.name)
         stored.write(draft, data, split)
-        size = sum(file.stat().st_size for file in Path(folder).iterdir())
         approve(draft)
-        if draft.with_name(data).exists():
-            _files.copy_permissions(path, draft.with_name(data))
-            _files.replace(draft.with_name(data), path.with_name(data))
-        _files.replace(draft, path)
-    return size
+        has_data = draft.with_name(data).exists()
+        try:
+            if has_data:
+                _files.copy_permissions(path, draft.with_name(data))
+                _files.replace(draft.with_name(data), path.with_name(data))
+            _files.replace(draft, path)
+        finally:
+            if has_data and draft.exists() and not draft.with_name(data).exists():
+                path.with_name(data).unlink()  # The model that reads it did not follow.

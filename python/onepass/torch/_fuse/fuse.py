@@ -4,8 +4,10 @@ from typing import Any
 
 from torch import nn
 
+from onepass import _core
 from onepass._layers import check_quantize
 from onepass._report import Entry, Report
+from onepass._suitability import survey
 from onepass.torch._fuse.recipes import Recipe, recipes
 from onepass.torch._modules import probe, recurrent_mixins, scopes
 from onepass.torch._modules.mixin import Fused, UnfitError
@@ -17,10 +19,6 @@ from onepass.torch._transformer import layer
 _NO_ENCODER_NOTE = (
     "skip_padding changed nothing: no module is an encoder layer of separate Q, K and V "
     "projections, plain attention, an MLP and two norms."
-)
-_PACKED_NOTE = (
-    "Recurrent layers run on a packed copy of their weights. After changing less than a whole row "
-    "or column through .data or NumPy, or under inference_mode, call fuse again."
 )
 _NO_INT8_NOTE = (
     'quantize="int8" changed nothing: it applies to LSTM and GRU, and none was fused. '
@@ -67,6 +65,16 @@ def _probed(module: nn.Module, candidates: list[Recipe]) -> Recipe:
         else:
             return recipe
     raise reasons[0]
+
+
+def _int8_obstacle(module: nn.Module) -> str:
+    """Why a recurrent module must stay in float, as far as its weights can be read."""
+    suffix = "_ih_l0" if isinstance(module, nn.RNNBase) else "_ih"
+    found = (getattr(module, name + suffix, None) for name in ("weight", "bias"))
+    weight, bias = (tensor if tensor is None else tensor.detach() for tensor in found)
+    if weight is None or not _core.are_plain(weight, bias) or not weight.numel():
+        return ""
+    return survey(weight, bias, is_recurrent=True).obstacle
 
 
 def _decide(model: nn.Module, report: Report) -> list[tuple[str, Any, Recipe | None]]:
@@ -131,12 +139,13 @@ def fuse(
             recurrent.append(module)
             recurrent_mixins.allow_tracing()
             if quantize and quantize != module.quantize:
-                module.quantize = quantize
+                if reason := _int8_obstacle(module):
+                    report.left_in_float.append(Entry(name, type(module).__name__, reason))
+                else:
+                    module.quantize = quantize
             detail += " in int8" * bool(module.quantize)
         report.fused.append(Entry(name, type(module).__name__, detail))
-    if weights := [weight for module in recurrent for weight in module.parameters(recurse=False)]:
-        packing.forget(weights)
-        report.notes.append(_PACKED_NOTE)
+    packing.forget(weight for module in recurrent for weight in module.parameters(recurse=False))
     if skip_padding is not False:
         _skip_padding(model, skip_padding, report)
     if quantize and not recurrent:

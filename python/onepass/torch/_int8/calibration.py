@@ -1,32 +1,38 @@
-"""SmoothQuant's factors, from running the float model on sample inputs."""
+"""Runs the float model on sample inputs, to see the rows that each layer reads."""
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 
-from onepass._quantizers import smoothing_scale
+from onepass._suitability import KEPT_ROWS, Observed
 
 
-class _Observer:
-    """Finds each input channel's absolute maximum, and the layers that read the same tensor."""
+class Observer:
+    """Also finds the layers that read the same tensor."""
 
     def __init__(self, layers: Iterable[nn.Module]) -> None:
-        self.maxima: dict[nn.Module, Tensor] = {}
+        self.seen: dict[nn.Module, Observed] = {}
         self.groups = {layer: [layer] for layer in layers}
         self._readers: dict[int, tuple[Any, nn.Module]] = {}
+        self._generator = torch.Generator().manual_seed(0)
 
-    def __call__(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
+    def __call__(self, layer: nn.Module, args: Any, kwargs: Any, _result: object) -> None:
         x = next(iter((*args, *kwargs.values())))
+        x = x.data if isinstance(x, nn.utils.rnn.PackedSequence) else x
         rows = torch.cat(x.unbind()) if x.is_nested else x.reshape(-1, x.shape[-1])
         if len(rows):
-            largest = rows.abs().amax(0).float()
-            self.maxima[layer] = torch.maximum(self.maxima.get(layer, largest), largest)
+            some = torch.randperm(len(rows), generator=self._generator, device="cpu")[:KEPT_ROWS]
+            arrays = (part.float().numpy(force=True) for part in (rows.abs().amax(0), rows[some]))
+            if layer not in self.seen:
+                self.seen[layer] = Observed(rows.shape[1])
+            self.seen[layer].add(*arrays)
         seen, first = self._readers.get(id(x), (lambda: None, layer))
         if seen() is not x:
             self._readers[id(x)] = weakref.ref(x), layer
@@ -36,21 +42,21 @@ class _Observer:
 
 
 @contextmanager
-def _observed(model: nn.Module, observer: _Observer) -> Iterator[None]:
+def _observed(model: nn.Module, observer: Observer) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
 
     def undo() -> None:
         for layer in observer.groups:
             # Not through the hooks' handles, of which an interrupt could lose one.
-            for key in [key for key, hook in layer._forward_pre_hooks.items() if hook is observer]:
-                layer._forward_pre_hooks_with_kwargs.pop(key, None)
-                del layer._forward_pre_hooks[key]
+            for key in [key for key, hook in layer._forward_hooks.items() if hook is observer]:
+                layer._forward_hooks_with_kwargs.pop(key, None)
+                del layer._forward_hooks[key]
         for module, training in modes.items():
             module.training = training
 
     try:
         for layer in observer.groups:
-            layer.register_forward_pre_hook(observer, with_kwargs=True)
+            layer.register_forward_hook(observer, with_kwargs=True)
         for module in modes:
             module.training = False
         with torch.no_grad():
@@ -88,33 +94,16 @@ def _run(model: nn.Module, inputs: Any) -> None:
         raise ValueError("quantize: calibration is empty; leave it out to quantize without data")
 
 
-def _largest_weights(weight: Tensor) -> Tensor:
-    # Not `abs()`, which would copy the whole matrix.
-    return torch.maximum(weight.amax(0), -weight.amin(0)).float()
-
-
-def smooth_scales(
-    model: nn.Module, inputs: Any, layers: Mapping[nn.Module, tuple[str, Tensor]]
-) -> dict[nn.Module, Tensor]:
-    """For the layers that the inputs reach. Each comes with its name and its `[N, K]` weight."""
-    if any(weight.is_meta for _, weight in layers.values()):
-        raise ValueError("quantize: calibration needs real weights, not those of the meta device")
-    observer = _Observer(layers)
+def observe(model: nn.Module, inputs: Any, layers: Mapping[nn.Module, str]) -> Observer:
+    """`layers` come with their names."""
+    observer = Observer(layers)
     with _observed(model, observer):
         _run(model, inputs)
-    if layers and not observer.maxima:
+    if layers and not observer.seen:
         raise ValueError("quantize: calibration gave no rows to any linear layer")
-    scales: dict[nn.Module, Tensor] = {}
-    for layer, largest in observer.maxima.items():
-        if not largest.isfinite().all():
+    for layer, seen in observer.seen.items():
+        if not np.isfinite(seen.maxima).all():
             raise ValueError(
-                f"quantize: calibration gave values that are not finite to {layers[layer][0]}"
+                f"quantize: calibration gave values that are not finite to {layers[layer]}"
             )
-    for layer, largest in observer.maxima.items():
-        if layer not in scales:
-            group = observer.groups[layer]
-            rows = torch.stack([observer.maxima.get(member, largest) for member in group])
-            weights = torch.stack([_largest_weights(layers[member][1]) for member in group])
-            scale: Tensor = smoothing_scale(len(largest), rows.amax(0), weights.amax(0))
-            scales.update(dict.fromkeys(group, scale))
-    return scales
+    return observer

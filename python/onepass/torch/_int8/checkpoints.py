@@ -25,13 +25,22 @@ def _tensors(module: nn.Module, prefix: str, above: set[nn.Module]) -> Iterator[
 
 
 def _ties(model: nn.Module, layers: Collection[nn.Module]) -> dict[str, str]:
-    """Each later name of a tensor that stays in float, with its first."""
+    """Each later name of a tensor that stays in float, with its first.
+
+    A layer on the meta device keeps its tie too, since a state may have it in float.
+    """
     names: dict[int, str] = {}
-    return {
+    named = list(_tensors(model, "", set()))
+    ties = {
         name: first
-        for name, owner, tensor in _tensors(model, "", set())
+        for name, owner, tensor in named
         if owner not in layers and not isinstance(tensor, StandIn)
         if (first := names.setdefault(id(tensor), name)) != name
+    }
+    return ties | {
+        name: names[id(tensor)]
+        for name, owner, tensor in named
+        if owner in layers and tensor.is_meta and id(tensor) in names
     }
 
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from onepass import _core
-from onepass._quantizers import smoothing_scale
 from onepass.torch._checkpoints import is_for_a_float_model
-from onepass.torch._int8 import operators
+from onepass.torch._fuse.fuse import fuse
+from onepass.torch._int8 import operators, suitability
 from onepass.torch._int8.stand_in import StandIn
 from onepass.torch._int8.weights import Layout, LinearLayout, RecurrentLayout, Stored, Weights
 from onepass.torch._modules import recurrent_mixins
@@ -118,6 +118,14 @@ class Int8(Fused):
             if isinstance(value, StandIn):
                 self._parameters[name] = nn.Parameter(value.floats(), False)
 
+    def _return_to_float(self: Any) -> None:
+        """For float weights that are about to be loaded, and that int8 does not suit."""
+        self._dequantize_parameters()
+        self._list_weights()
+        restore_stock(self)
+        self.to_empty(device="cpu")
+        fuse(self)
+
     def __setattr__(self: Any, name: str, value: Any) -> None:
         """A new parameter, as `tie_weights` assigns one, makes it a stock module again."""
         is_new = type(value) is nn.Parameter and name in vars(self).get("_onepass_shown", ())
@@ -189,17 +197,23 @@ class Int8(Fused):
             if absent:
                 raise ValueError(f"an int8 layer loads whole, but {', '.join(absent)} is missing")
             tensors = {name: _checked(prefix + name, given[name], *types[name]) for name in types}
-            if is_float:
-                self._quantize(tensors)
-            else:
+            if not is_float:
                 self._hold(layout.restore(tensors), self._shown_dtype())
+            elif reason := suitability.obstacle(self.kind, tensors):
+                if self._onepass is not None:
+                    where = prefix.rstrip(".") or "the layer"
+                    warnings.warn(f"onepass: {where} is back in float: {reason}", stacklevel=2)
+                self._return_to_float()
+                self._load_from_state_dict(state, prefix, metadata, False, *problems)
+            else:
+                self._quantize(tensors)
         except ValueError as error:
             errors.append(f"onepass: {error}")
 
     def _quantize(self: Any, floats: Mapping[str, Tensor], smooth_scale: Any = None) -> None:
         layout, first = self._int8_layout(), next(iter(self._parameters.values()))
         if smooth_scale is None and isinstance(layout, LinearLayout):
-            smooth_scale = torch.from_numpy(smoothing_scale(layout.inputs))
+            smooth_scale = suitability.scale_alone(self.kind, floats)
         is_meta = any(tensor.is_meta for tensor in floats.values())
         self._hold(None if is_meta else layout.quantize(floats, smooth_scale), first.dtype)
 

@@ -10,11 +10,11 @@ from torch import nn
 from onepass import _core
 from onepass._report import Entry, Report
 from onepass.torch._fuse import fuse
-from onepass.torch._int8 import blocks, calibration, candidates, checkpoints
+from onepass.torch._int8 import blocks, candidates, checkpoints, suitability
 from onepass.torch._int8.layers import Int8, Linear, check_finite
 from onepass.torch._modules import probe, scopes
 from onepass.torch._modules.mixin import Fused, UnfitError, stock_type
-from onepass.torch._modules.swap import is_recurrent, set_class
+from onepass.torch._modules.swap import set_class
 from onepass.torch._ops import packing
 from onepass.torch._stored import fused_class, has_our_class
 from onepass.torch._transformer.layer import find_layers
@@ -158,7 +158,7 @@ def quantize(
     report = Report(bytes_before=_size(model))
     with probe.probing():
         chosen = _choose(model, _skipped(model, skip), report)
-    scales = {} if calibration is None else _calibrated(model, calibration, chosen, report)
+    chosen, scales = suitability.screen(model, chosen, calibration, report)
 
     fused = fuse.fuse(model)
     with checkpoints.guarded(model, {module for _, module, _ in chosen}), torch.no_grad():
@@ -167,8 +167,6 @@ def quantize(
             report.quantized.append(Entry(name, type(module).__name__, type(module).does))
     _core.trim_heap()
     report.fused, report.skipped = fused.fused, fused.skipped
-    if any(map(is_recurrent, model.modules())):
-        report.notes += fused.notes
     holders = list(_holders(model))
     _make_blocks(model, holders, report, skip_padding)
 
@@ -179,20 +177,3 @@ def quantize(
     if layers and not chosen:
         report.notes.append(f"{len(layers)} layers were in int8 already.")
     return report
-
-
-def _calibrated(model: nn.Module, inputs: Any, chosen: Chosen, report: Report) -> Any:
-    layers = {
-        module: (name, module.weight.detach().t() if "conv1d" in kind else module.weight.detach())
-        for name, module, kind in chosen
-        if kind in ("int8_linear", "int8_conv1d")
-    }
-    scales = calibration.smooth_scales(model, inputs, layers)
-    if unreached := [name for module, (name, _) in layers.items() if module not in scales]:
-        report.notes.append(
-            f"Calibration did not reach {len(unreached)} layers, such as {unreached[0]}. "
-            "They were quantized without it."
-        )
-    elif not layers:
-        report.notes.append("Calibration changed nothing: it applies to linear layers.")
-    return scales

@@ -1,0 +1,107 @@
+"""Whether int8 suits a layer, and the factors that make it safe. Both passes ask here."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onepass import _core
+from onepass._linear import QuantizedLinear
+from onepass._quantizers import smoothing_scale
+from onepass._typing import Array
+
+Floats = NDArray[np.float32]
+
+KEPT_ROWS = 64
+_MEASURED_OUTPUTS = 256
+_MOST_ERROR = 0.1
+_MOST_OF_THE_SPREAD = 0.25
+_FEWEST_FOR_A_SPREAD = 8
+_FEWEST_FOR_A_SIGN = 256
+"""Fewer results may all be positive by chance."""
+
+
+class Survey(NamedTuple):
+    obstacle: str
+    """Why the layer must stay in float, if it must."""
+    sizes: Floats
+    """Those of its columns, relative to each other."""
+
+
+def survey(weight: Array, bias: Array | None, *, is_recurrent: bool = False) -> Survey:
+    """What an `[N, K]` weight tells without data. Of a recurrent layer, give the input's weight."""
+    obstacle, sizes = _core.survey_layer(weight, bias, not is_recurrent)
+    return Survey(obstacle, np.asarray(sizes))
+
+
+def neighbours_scales(sizes: Sequence[Floats]) -> list[Floats]:
+    """The `smooth_scale` of layers of one width, of which neighbours may read the same rows."""
+    return list(_core.balance_layers(np.stack(sizes), False) * smoothing_scale(len(sizes[0])))
+
+
+def shared_scale(sizes: Sequence[Floats], maxima: tuple[Floats, Floats] | None = None) -> Floats:
+    """The one `smooth_scale` of layers that read the same rows.
+
+    `maxima` are each channel's over the sample inputs, and over the weights.
+    """
+    factors = _core.balance_layers(np.stack(sizes), True)[0]
+    balanced = () if maxima is None else (maxima[0] * factors, maxima[1] / factors)
+    scale: Floats = factors * smoothing_scale(len(factors), *balanced)
+    return scale
+
+
+class Observed:
+    """What the sample inputs gave a layer: each channel's absolute maximum, and some rows."""
+
+    def __init__(self, width: int) -> None:
+        self.maxima: Floats = np.zeros(width, np.float32)
+        self.rows: Floats = np.zeros((0, width), np.float32)
+        self._lots = np.zeros(0)
+        self._random = np.random.default_rng(0)
+
+    def add(self, maxima: Floats, rows: Floats) -> None:
+        self.maxima = np.maximum(self.maxima, maxima)
+        lots = np.concatenate([self._lots, self._random.random(len(rows))])
+        kept = lots.argsort()[:KEPT_ROWS]
+        self.rows, self._lots = np.concatenate([self.rows, rows])[kept], lots[kept]
+
+
+def measured_outputs(count: int) -> slice:
+    """Enough of a layer's outputs to tell its error."""
+    return slice(None, None, -(-count // _MEASURED_OUTPUTS))
+
+
+class Measurement(NamedTuple):
+    error: float
+    """The norm of the difference from float, over that of the float results."""
+    obstacle: str
+
+
+def _norm(values: NDArray[np.float64]) -> float:
+    return float(np.sqrt(np.square(values).sum()))
+
+
+def measure(
+    weight: Floats, bias: Floats | None, rows: Floats, smooth_scale: Floats | None
+) -> Measurement:
+    """Runs a layer in int8 and in float. A recurrent layer's input has no `smooth_scale`."""
+    layer = QuantizedLinear(
+        weight, bias, smooth_scale=smooth_scale, rotate=smooth_scale is not None
+    )
+    found = layer(rows)
+    # Here and in `_norm`, BLAS would leave its threads spinning beside ours.
+    expected = np.einsum("tk,nk->tn", rows, np.ascontiguousarray(weight)).astype(np.float64)
+    expected += 0 if bias is None else bias
+    gap, size = _norm(found - expected), _norm(expected)
+    error = gap / size if size else float(gap > 0)
+    if not error <= _MOST_ERROR:
+        return Measurement(error, f"int8 has an error of over {_MOST_ERROR} on the sample inputs")
+    # A norm over the batch, for one, takes away what all the results share.
+    spread = _norm(expected - expected.mean(0))
+    is_varied = len(np.unique(expected.sum(1))) >= _FEWEST_FOR_A_SPREAD
+    if is_varied and gap > _MOST_OF_THE_SPREAD * spread:
+        return Measurement(error, "int8 drowns the differences among its sample inputs")
+    if expected.size >= _FEWEST_FOR_A_SIGN and expected.min() >= 0 > found.min():
+        return Measurement(error, "int8 gives negative results on samples that give it none")
+    return Measurement(error, "")

@@ -1,0 +1,69 @@
+"""A model from ONNX Runtime's `quantize_dynamic`, without its rounding of the activations.
+
+Its distance from the model itself is the part of that model's error that a conversion can remove.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+import onnx
+from onnx import NodeProto, helper
+
+from onepass.onnx._model.storage import PREFIX, Stored, graphs_in
+
+_FLOAT = onnx.TensorProto.FLOAT
+_READERS = ("MatMulInteger", "MatMulIntegerToFloat")
+
+
+class _Writer:
+    def __init__(self, names: Iterator[str]) -> None:
+        self.names = names
+        self.nodes: list[NodeProto] = []
+
+    def add(self, op_type: str, *inputs: str, **attributes: float) -> str:
+        self.nodes.append(helper.make_node(op_type, inputs, [next(self.names)], **attributes))
+        return str(self.nodes[-1].output[0])
+
+    def product(self, x: str, weight: str, zero: str, scale: str = "", bias: str = "") -> str:
+        weight = self.add("Cast", weight, to=_FLOAT)
+        weight = self.add("Sub", weight, self.add("Cast", zero, to=_FLOAT)) if zero else weight
+        result = self.add("MatMul", x, self.add("Mul", weight, scale) if scale else weight)
+        return self.add("Add", result, bias) if bias else result
+
+
+def _unround(graph: onnx.GraphProto, names: Iterator[str]) -> bool:
+    quantizers = {n.output[0]: n for n in graph.node if n.op_type == "DynamicQuantizeLinear"}
+    readers = defaultdict(set)
+    for node in graph.node:
+        for name in node.input:
+            readers[name].add(node.op_type)
+    writer, changed = _Writer(names), False
+    for node in graph.node:
+        inputs = [*node.input, *[""] * 7]
+        source = quantizers.get(inputs[0]) if node.op_type in _READERS else None
+        if node.op_type == "DynamicQuantizeMatMul":
+            result = writer.product(inputs[0], inputs[1], inputs[3], inputs[2], inputs[4])
+        elif source and node.op_type == "MatMulIntegerToFloat":
+            result = writer.product(source.input[0], inputs[1], inputs[5], inputs[3], inputs[6])
+        elif source and readers[node.output[0]] == {"Cast"}:
+            steps = writer.add("Div", source.input[0], source.output[1])
+            result = writer.product(steps, inputs[1], inputs[3])
+        else:
+            writer.nodes.append(node)
+            continue
+        writer.nodes.append(helper.make_node("Identity", [result], node.output))
+        changed = True
+    if changed:
+        nodes = onnx.GraphProto(node=writer.nodes).node
+        del graph.node[:], graph.value_info[:]
+        graph.node.extend(nodes)
+    return changed
+
+
+def unround(stored: Stored) -> bool:
+    """Changes the model in place, and returns whether it had such layers."""
+    names = (f"{PREFIX}unrounded_{number}" for number in itertools.count())
+    # The inner graphs first, since a graph's nodes are copied with theirs.
+    changes = [_unround(graph, names) for graph in reversed(list(graphs_in(stored.proto)))]
+    return any(changes)

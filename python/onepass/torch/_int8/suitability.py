@@ -1,0 +1,130 @@
+"""Leaves the layers that int8 would ruin in float, and finds the others' `smooth_scale`."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from onepass import _suitability
+from onepass._report import Entry, Report
+from onepass._suitability import Floats, Survey
+from onepass.torch._int8 import calibration
+from onepass.torch._modules import probe
+
+Chosen = list[tuple[str, nn.Module, str]]
+"""Modules with their names and mixins."""
+
+
+class Product(NamedTuple):
+    """What a layer multiplies its input by."""
+
+    weight: Tensor
+    """`[N, K]`"""
+    bias: Tensor | None
+    is_recurrent: bool
+
+    def survey(self) -> Survey:
+        return _suitability.survey(self.weight, self.bias, is_recurrent=self.is_recurrent)
+
+    def measure(self, rows: Floats, scale: Floats | None) -> _suitability.Measurement:
+        some = _suitability.measured_outputs(len(self.weight))
+        bias = None if self.bias is None else self.bias[some].float().numpy()
+        return _suitability.measure(self.weight[some].float().numpy(), bias, rows, scale)
+
+    def largest_weights(self) -> Floats:
+        # Not `abs()`, which would copy the whole matrix.
+        return torch.maximum(self.weight.amax(0), -self.weight.amin(0)).float().numpy()
+
+
+def _product(kind: str, floats: Mapping[str, Tensor]) -> Product | None:
+    """`floats` are a module's parameters by name. On the meta device they tell nothing."""
+    if any(tensor.is_meta for tensor in floats.values()):
+        return None
+    for suffix in ("_ih_l0", "_ih", ""):
+        if (weight := floats.get(f"weight{suffix}")) is not None:
+            matrix = weight.t() if kind == "int8_conv1d" else weight
+            return Product(matrix, floats.get(f"bias{suffix}"), is_recurrent=bool(suffix))
+    return None
+
+
+def obstacle(kind: str, floats: Mapping[str, Tensor]) -> str:
+    """Why a layer with these parameters must stay in float, if it must."""
+    return product.survey().obstacle if (product := _product(kind, floats)) else ""
+
+
+def scale_alone(kind: str, floats: Mapping[str, Tensor]) -> Tensor | None:
+    """The `smooth_scale` of a linear layer whose neighbours are not known."""
+    if (product := _product(kind, floats)) is None:
+        return None
+    return torch.from_numpy(_suitability.shared_scale([product.survey().sizes]))
+
+
+def _own_product(module: nn.Module, kind: str) -> Product | None:
+    return _product(kind, {n: p.detach() for n, p in module.named_parameters(recurse=False)})
+
+
+def _without_data(chosen: Chosen, sizes: Mapping[nn.Module, Floats]) -> dict[nn.Module, Floats]:
+    """Layers that read the same rows, as Q, K and V do, are neighbours in one module."""
+    families: dict[tuple[str, int], list[nn.Module]] = {}
+    for name, module, _ in chosen:
+        if module in sizes:
+            families.setdefault((name.rpartition(".")[0], len(sizes[module])), []).append(module)
+    scales: dict[nn.Module, Floats] = {}
+    for family in families.values():
+        found = _suitability.neighbours_scales([sizes[module] for module in family])
+        scales.update(zip(family, found, strict=True))
+    return scales
+
+
+def _with_data(
+    observer: calibration.Observer,
+    products: Mapping[nn.Module, Product],
+    sizes: Mapping[nn.Module, Floats],
+) -> dict[nn.Module, Floats]:
+    scales: dict[nn.Module, Floats] = {}
+    for layer in observer.seen:
+        if layer in sizes and layer not in scales:
+            group = [member for member in observer.groups[layer] if member in sizes]
+            inputs = np.max([observer.seen[m].maxima for m in group if m in observer.seen], 0)
+            weights = np.max([products[member].largest_weights() for member in group], 0)
+            scale = _suitability.shared_scale([sizes[m] for m in group], (inputs, weights))
+            scales.update(dict.fromkeys(group, scale))
+    return scales
+
+
+def screen(
+    model: nn.Module, chosen: Chosen, samples: Iterable[object] | None, report: Report
+) -> tuple[Chosen, dict[nn.Module, Tensor]]:
+    """Returns the layers that int8 suits, and the `smooth_scale` of the linear ones among them."""
+    products = {m: found for _, m, kind in chosen if (found := _own_product(m, kind))}
+    with probe.probing():
+        surveys = {module: product.survey() for module, product in products.items()}
+    reasons = {module: found.obstacle for module, found in surveys.items() if found.obstacle}
+    names = {m: name for name, m, _ in chosen if m in products and m not in reasons}
+    sizes = {m: surveys[m].sizes for m in names if not products[m].is_recurrent}
+    scales = _without_data(chosen, sizes)
+    if samples is not None:
+        if any(weight.is_meta for _, module, _ in chosen for weight in module.parameters()):
+            raise ValueError(
+                "quantize: calibration needs real weights, not those of the meta device"
+            )
+        observer = calibration.observe(model, samples, names)
+        scales |= _with_data(observer, products, sizes)
+        for module, seen in observer.seen.items():
+            error, reasons[module] = products[module].measure(seen.rows, scales.get(module))
+            if not reasons[module]:
+                report.errors[names[module]] = error
+        if unreached := [name for module, name in names.items() if module not in observer.seen]:
+            report.notes.append(
+                f"Calibration did not reach {len(unreached)} layers, such as {unreached[0]}. "
+                "They were quantized without it."
+            )
+    report.left_in_float += [
+        Entry(name, type(module).__name__, reasons[module])
+        for name, module, _ in chosen
+        if reasons.get(module)
+    ]
+    suited = [entry for entry in chosen if not reasons.get(entry[1])]
+    return suited, {module: torch.from_numpy(scale) for module, scale in scales.items()}
