@@ -13,7 +13,9 @@
 namespace onepass {
 
 struct FreeBytes {
-  void operator()(std::byte* bytes) const { std::free(bytes); }
+  void operator()(std::byte* bytes) const;
+
+  std::size_t mapped = 0;  ///< bytes, if the memory is a mapping and not from the heap
 };
 
 /// Owned, uninitialized memory that starts on a cache line.
@@ -40,6 +42,10 @@ class Arena {
 
 /// Throws Error, naming `op`, when there is not that much memory.
 Buffer allocate(std::string_view op, std::int64_t bytes);
+
+/// The same for memory that is kept, and swept again and again. Such blocks share huge pages with
+/// their neighbours, which spares a walk of the page tables for every 4 KiB.
+Buffer allocate_lasting(std::string_view op, std::int64_t bytes);
 
 /// std::make_shared, which fails as allocate does.
 template <class T, class... Args>

@@ -46,7 +46,7 @@ void run_with_scratch(const Checker& check, std::size_t bytes, std::span<std::by
     KeptScratch scratch = std::exchange(kept, {});
     if (scratch.size < bytes) {
       scratch.buffer.reset();
-      scratch = {allocate(check.op(), static_cast<std::int64_t>(bytes)), bytes};
+      scratch = {allocate_lasting(check.op(), static_cast<std::int64_t>(bytes)), bytes};
     }
     run(scratch.buffer.get());
     kept = std::move(scratch);

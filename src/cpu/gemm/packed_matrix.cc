@@ -111,7 +111,8 @@ PackedMatrix::PackedMatrix(const Checker& check, const MatrixSource& source,
   const std::int64_t stride = round_up(elements * kPanel * size, kCacheLine);
   const std::int64_t columns = ColumnOrder(order).columns();
   bytes_ = columns / kPanel * stride + 2 * columns * 4;
-  memory_ = allocate(check.op(), bytes_ + cpu::kPanelSlack);
+  // Training packs its float weights anew at every step.
+  memory_ = (source.quantize ? allocate_lasting : allocate)(check.op(), bytes_ + cpu::kPanelSlack);
   std::fill_n(memory_.get(), bytes_ + cpu::kPanelSlack, std::byte{0});
   Arena arena(memory_.get());
   auto* data = arena.take<std::byte>(columns / kPanel * stride);
