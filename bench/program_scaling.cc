@@ -27,7 +27,7 @@ class Planned final : public Executor {
   int threads_;
 };
 
-/// The least time of each piece, by phase, and of what the calling thread does around them.
+/// The least time of each piece, by phase, and of the checks and the planning around them.
 struct Recording {
   std::vector<std::vector<double>> phases;
   double serial = std::numeric_limits<double>::max();
@@ -47,7 +47,6 @@ Recording record(const ProgramCall& call, int threads) {
   call.run_with([&](const auto& program, const program::Inputs& in, std::span<const Tensor> out) {
     for (int repeat = 0; repeat < kRepeats; ++repeat) {
       std::size_t phase = 0;
-      double shared = 0;
       const auto share = [&](std::int64_t pieces, FunctionRef<int, std::int64_t> body) {
         if (repeat == 0) best.phases.emplace_back(pieces, std::numeric_limits<double>::max());
         std::int64_t piece = 0;
@@ -55,13 +54,14 @@ Recording record(const ProgramCall& call, int threads) {
           const double time =
               microseconds([&] { body(static_cast<int>(piece * threads / pieces), piece); });
           least = std::min(least, time);
-          shared += time;
           ++piece;
         }
       };
-      const double all =
-          microseconds([&] { program.rehearse(in, out, {.executor = &executor}, share); });
-      best.serial = std::min(best.serial, all - shared);
+      program.rehearse(in, out, {.executor = &executor}, share);
+      const auto skip = [](std::int64_t /*pieces*/, FunctionRef<int, std::int64_t> /*body*/) {};
+      best.serial =
+          std::min(best.serial,
+                   microseconds([&] { program.rehearse(in, out, {.executor = &executor}, skip); }));
     }
   });
   return best;

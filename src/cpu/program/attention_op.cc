@@ -79,8 +79,11 @@ class AttentionOp final : public SequenceOp {
 
   void run(const Tile& tile, Range sequences, const Team& team) const override {
     with_call(tile.batch, sequences, tile.in, tile.out[0], team.members, [&](AttentionCall& call) {
-      team.share(call.prepare(tile.scratch, team.share),
-                 [&](int member, std::int64_t piece) { call.run(piece, team.scratch_of(member)); });
+      const std::int64_t pieces = call.prepare(tile.scratch, team.share);
+      // In a decoder the last queries have the most keys, so a team starts with them.
+      team.share(pieces, [&](int member, std::int64_t piece) {
+        call.run(team.members > 1 ? pieces - 1 - piece : piece, team.scratch_of(member));
+      });
     });
   }
 

@@ -109,7 +109,9 @@ void lower(Builder& builder, const Norm& step) {
                  : std::nullopt;
   };
   const auto gamma = vector("gamma", step.gamma);
-  const auto beta = vector("beta", step.beta);
+  // LayerNorm's quick kernel wants a beta, and adding -0 changes nothing.
+  const auto beta = step.beta || step.is_rms ? vector("beta", step.beta)
+                                             : builder.vector("beta", {}, {1, step.size}, -0.0F);
   const Columns y = builder.value(x.width);
   builder.yield(y);
 

@@ -22,6 +22,8 @@ constexpr std::int64_t kMostTileRows = 16;
 constexpr std::int64_t kMostSharedBlocks = 8;
 /// Fetching the weights of a tile costs as much as multiplying so many rows by them.
 constexpr double kRowsPerFetch = 4;
+/// Claiming and opening a tile costs as much as so many of its results.
+constexpr double kResultsPerClaim = 50;
 /// The product's kernel keeps so many columns in its registers, and takes longer for fewer.
 constexpr std::int64_t kFullStrip = 4 * cpu::kPanel;
 constexpr double kNarrowSlowdown = 1.6;
@@ -139,7 +141,8 @@ Parts Schedule::tiles_of(Range rows, int members) const {
 Strips Schedule::strips_of(const Stage& stage, Range rows, int members) const {
   const std::int64_t step = block_rows().tile;
   const std::int64_t fewest = ceil_div(rows.count, strip_rows_);
-  Strips best{{rows, fewest, step}, kStripColumns};
+  // Fewer rows leave room in the cache for more columns.
+  Strips best{{rows, fewest, step}, kStripColumns * ceil_div(block_rows().own, 2 * rows.count)};
   if (members == 1) return best;
   double soonest = std::numeric_limits<double>::max();
   for (const std::int64_t columns : {kStripColumns, kFullStrip, cpu::kPanel}) {
@@ -148,10 +151,11 @@ Strips Schedule::strips_of(const Stage& stage, Range rows, int members) const {
       const std::int64_t tiles = strips.tiles_in(stage);
       std::int64_t width = 0;
       for (const Chain& chain : stage.chains) width = std::max(width, strips.width_in(chain));
+      const double area = (static_cast<double>(strips.rows.tallest()) + kRowsPerFetch) *
+                          static_cast<double>(width) * (width < kFullStrip ? kNarrowSlowdown : 1);
       // Members are never quite in step, so they wait for about half a tile at the end.
-      const double end = (static_cast<double>(ceil_div(tiles, members)) + 0.5) *
-                         (static_cast<double>(strips.rows.tallest()) + kRowsPerFetch) *
-                         static_cast<double>(width) * (width < kFullStrip ? kNarrowSlowdown : 1);
+      const double end =
+          (static_cast<double>(ceil_div(tiles, members)) + 0.5) * (area + kResultsPerClaim);
       if (end < soonest) {
         soonest = end;
         best = strips;

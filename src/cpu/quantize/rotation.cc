@@ -128,7 +128,20 @@ HWY_NOINLINE float rotate_row(const RotationOperands& shared, std::int64_t colum
     }
     return operands.smooth.present() ? mul(values, load<Format>(at, operands.smooth)) : values;
   };
+  Ints absmaxes = ints(0);
   std::int64_t first = 0;
+  // A block of two chunks never leaves the registers.
+  for (; operands.rotate && 2 * chunk() == kBlock && columns - first >= kBlock; first += kBlock) {
+    const auto half = [&](std::int64_t index) ONEPASS_LAMBDA {
+      return mix_parts(mix_lanes(mul(smoothed(Whole{index}), gain_of(kBlock))));
+    };
+    const Floats a = half(first);
+    const Floats b = half(first + chunk());
+    store_table(add(a, b), to + first);
+    store_table(sub(a, b), to + first + chunk());
+    absmaxes = raise_absmax(raise_absmax(absmaxes, add(a, b)), sub(a, b));
+  }
+  const std::int64_t measured = first;
   while (operands.rotate && columns - first >= chunk()) {
     const std::int64_t size = block_size(columns - first);
     const float gain = size == kBlock ? gain_of(kBlock) : gain_of(size);
@@ -141,8 +154,7 @@ HWY_NOINLINE float rotate_row(const RotationOperands& shared, std::int64_t colum
   sweep(first, columns,
         [&](auto at) ONEPASS_LAMBDA { store<Float32>(at, y, smoothed(at), false); });
   if (operands.rotate && first < columns) rotate_short_blocks(to + first, columns - first);
-  Ints absmaxes = ints(0);
-  sweep(0, columns,
+  sweep(measured, columns,
         [&](auto at) ONEPASS_LAMBDA { absmaxes = raise_absmax(absmaxes, load<Float32>(at, y)); });
   return absmax_of(absmaxes);
 }
