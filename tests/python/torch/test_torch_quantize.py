@@ -150,10 +150,10 @@ def test_a_parent_that_reads_the_weight_gets_the_int8_product(mode):
     model, x = copy.deepcopy(stock), torch.randn(2, 5, 16)
     padding = torch.arange(5) >= torch.tensor([[5], [3]])
     report = quantize(model)
-    assert {entry.kind for entry in report.left_in_float} == {"MultiheadAttention"}
+    assert not report.left_in_float
     with mode(), kernel_calls() as calls:
         found = model(x, src_key_padding_mask=padding)
-    assert calls.count("quantized_linear") + 2 * calls.count("quantized_mlp") == 6
+    assert calls.count("quantized_linear") + 2 * calls.count("quantized_mlp") == 8
     assert "dequantized_weight" not in calls
     assert error(found[~padding], stock(x, src_key_padding_mask=padding)[~padding]) < 0.02
 

@@ -111,6 +111,7 @@ SUBJECTS = {
     "int8_linear": int8(lambda: nn.Linear(8, 6), ROWS),
     "int8_conv1d": int8(lambda: Conv1D(6, 8), [(3, 8)]),
     "int8_block": int8(lambda: LlamaMLP(transformers.LlamaConfig(**SIZES)), ROWS),
+    "int8_multihead_attention": int8(lambda: nn.MultiheadAttention(8, 2), ROWS * 3),
     "int8_lstm": int8(lambda: nn.LSTM(8, 6, 2, batch_first=True, proj_size=4), ROWS),
     "int8_gru": int8(lambda: nn.GRU(8, 6, bidirectional=True), ROWS),
     "int8_lstm_cell": int8(lambda: nn.LSTMCell(8, 6), STEP),

@@ -43,7 +43,7 @@ def _check_is_a_product(module: Any, *, is_transposed: bool) -> None:
         raise UnfitError("its own forward changes the type")
 
 
-def _check_weights(module: Any, is_recurrent: bool) -> None:
+def _check_weights(module: Any, is_recurrent: bool, prefix: str = "") -> None:
     if "forward" in vars(module):
         raise UnfitError("its forward was replaced")
     if nn.utils.parametrize.is_parametrized(module):
@@ -51,10 +51,11 @@ def _check_weights(module: Any, is_recurrent: bool) -> None:
     names = {name for name, value in module._parameters.items() if value is not None}
     if any(name.endswith(("_orig", "_g", "_v")) for name in names):
         raise UnfitError("its weight is computed by a hook, as pruning and weight_norm do")
-    is_odd = not is_recurrent and not {"weight"} <= names <= {"weight", "bias"}
-    if is_odd or module._modules or module._buffers:
+    weight, bias = f"{prefix}weight", f"{prefix}bias"
+    is_odd = not is_recurrent and not {weight} <= names <= {weight, bias}
+    if is_odd or (module._modules and not prefix) or module._buffers:
         raise UnfitError("it holds more than its weights and biases")
-    for parameter in module.parameters():
+    for parameter in module.parameters(recurse=False):
         if isinstance(parameter, nn.UninitializedParameter):
             raise UnfitError("its weights are not initialized yet")
         if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
@@ -65,6 +66,14 @@ def _check_weights(module: Any, is_recurrent: bool) -> None:
             raise UnfitError("it has no weights")
         if not parameter.is_meta and parameter.untyped_storage().nbytes() == 0:
             raise UnfitError("its weights are offloaded")
+
+
+def _check_attention(module: nn.MultiheadAttention) -> None:
+    if getattr(stock_type(module), "forward", None) is not nn.MultiheadAttention.forward:
+        raise UnfitError("it is a subclass with its own forward")
+    if not module._qkv_same_embed_dim:
+        raise UnfitError("its Q, K and V weights have different widths")
+    _check_weights(module, False, "in_proj_")
 
 
 def _check_has_no_matrix(module: nn.Module) -> None:
@@ -83,7 +92,8 @@ def kind_of(module: Any) -> str | None:
     is_conv1d = type(weight) is nn.Parameter and weight.shape[1:] == (getattr(module, "nf", None),)
     recurrent = next((kind for base, kind in _RECURRENT.items() if isinstance(module, base)), None)
     if isinstance(module, nn.MultiheadAttention):
-        raise UnfitError("its Q, K and V weights are parameters of its own, and no linear layers")
+        _check_attention(module)
+        return "int8_multihead_attention"
     if isinstance(module, nn.RNN | nn.RNNCell):
         raise UnfitError("there is no kernel for a plain RNN")
     if getattr(module, "original_name", None) in ("Linear", "LSTM", "GRU"):

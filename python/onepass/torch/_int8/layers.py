@@ -79,7 +79,7 @@ class Int8(Fused):
             if handle is None:
                 shown[name] = nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
                 continue
-            is_matrix = isinstance(layout, LinearLayout) and name == "weight"
+            is_matrix = isinstance(layout, LinearLayout) and name.endswith("weight")
             axis = int(layout.is_transposed) if is_matrix else None
             shown[name] = StandIn(handle, name, shape, dtype, axis)
             shown[name]._is_param = True
@@ -151,6 +151,8 @@ class Int8(Fused):
             )
         if moved.is_meta or moved.dtype != dtype:
             self._hold(None if moved.is_meta else self._onepass, moved.dtype)
+        for child in self.children() if recurse else ():
+            child._apply(fn)
         return self
 
     def _save_to_state_dict(self: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -184,6 +186,9 @@ class Int8(Fused):
             super()._load_from_state_dict(state, prefix, metadata, strict, *problems)  # type: ignore[misc]
             return
         given = {key[len(prefix) :]: t for key, t in state.items() if key.startswith(prefix)}
+        given = {
+            name: t for name, t in given.items() if name.partition(".")[0] not in self._modules
+        }
         layout, shown = self._int8_layout(), self._onepass_shown
         is_float = getattr(given.get(next(iter(shown))), "dtype", None) in FLOATS
         is_float &= not any("_scale" in name for name in given)
@@ -298,7 +303,7 @@ class Linear(Int8):
             return torch.nested.as_nested_tensor(rows, layout=x.layout)
         if not is_compiling() and torch.autograd.forward_ad.unpack_dual(x).tangent is not None:
             raise RuntimeError(operators.NO_GRADIENT)
-        return operators.linear(x, self._onepass_handle, self._int8_layout().outputs, dtype)
+        return operators.linear(x, self._onepass_handle, self._int8_layout().outputs, dtype, 0)
 
 
 class Conv1D(Linear):
@@ -309,6 +314,22 @@ class Conv1D(Linear):
     def _int8_layout(self: Any) -> LinearLayout:
         has_bias = self._parameters.get("bias") is not None
         return LinearLayout(self.nf, self._parameters["weight"].shape[0], has_bias, True)
+
+
+class MultiheadAttention(Int8):
+    """Its joined Q, K and V weight. The stock code multiplies by the stand-in, or by its thirds."""
+
+    kind = "int8_multihead_attention"
+    does = "QuantizedLinear, for Q, K and V"
+
+    def _int8_layout(self: Any) -> LinearLayout:
+        has_bias = self._parameters.get("in_proj_bias") is not None
+        return LinearLayout(3 * self.embed_dim, self.embed_dim, has_bias, False, "in_proj_")
+
+    def forward(self: Any, *args: Any, **named: Any) -> Any:
+        if isinstance(query := args[0] if args else named.get("query"), Tensor):
+            self._runs_stock(query)  # It raises if there are no weights yet.
+        return stock_forward(self)(*args, **named)
 
 
 class _Recurrent(Int8):

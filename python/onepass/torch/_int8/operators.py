@@ -31,9 +31,13 @@ def _register(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     return register
 
 
-@_register(lambda x, handle, outputs, dtype: x.new_empty(*x.shape[:-1], outputs, dtype=dtype))
-def linear(x: Tensor, handle: Tensor, outputs: int, dtype: torch.dtype) -> Tensor:
-    return weights_of(handle).layer(x.detach(), dtype=dtype)  # type: ignore[no-any-return]
+@_register(
+    lambda x, handle, outputs, dtype, first: x.new_empty(*x.shape[:-1], outputs, dtype=dtype)
+)
+def linear(x: Tensor, handle: Tensor, outputs: int, dtype: torch.dtype, first: int) -> Tensor:
+    """That many of the layer's outputs, from `first` on."""
+    layer = weights_of(handle).layer_for(range(first, first + outputs))
+    return layer(x.detach(), dtype=dtype)  # type: ignore[no-any-return]
 
 
 def _fake_recurrent(x: Tensor, _handle: Tensor, _states: Any, sizes: Sequence[int]) -> list[Tensor]:
@@ -50,9 +54,13 @@ def recurrent(
     return list(rnn_stack.run(weights_of(handle).layers, x.detach(), None, states, False))
 
 
-@_register(lambda handle, name, shape, dtype: handle.new_empty(shape, dtype=dtype))
-def dequantized(handle: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return weights_of(handle).dequantized(name).to(dtype)  # type: ignore[no-any-return]
+@_register(lambda handle, name, shape, dtype, first: handle.new_empty(shape, dtype=dtype))
+def dequantized(
+    handle: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype, first: int
+) -> Tensor:
+    """A parameter, or the rows of one from `first` on."""
+    whole: Tensor = weights_of(handle).dequantized(name).to(dtype)
+    return whole if len(whole) == shape[0] else whole[first : first + shape[0]].clone()
 
 
 @_register(lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype))

@@ -58,7 +58,7 @@ def _choose(model: nn.Module, skipped: dict[nn.Module, str], report: Report) -> 
             report.left_in_float.append(Entry(name, type(module).__name__, str(reason)))
             continue
         if kind:
-            for own, parameter in module.named_parameters(name):
+            for own, parameter in module.named_parameters(name, recurse=False):
                 check_finite(f"quantize: {own}", parameter)
             chosen.append((name, module, kind))
     return chosen
@@ -79,11 +79,13 @@ def _beyond_parameters(module: Any) -> int:
         return 0
     types = module._int8_layout().types().values()
     stored = sum(dtype.itemsize * torch.Size(shape).numel() for dtype, shape in types)
-    return int(stored - sum(p.numel() * p.element_size() for p in module.parameters()))
+    return int(stored - sum(p.nbytes for p in module.parameters(recurse=False)))
 
 
 def _convert(module: Any, kind: str, smooth_scale: Any) -> None:
-    floats = {name: parameter.detach() for name, parameter in module.named_parameters()}
+    floats = {
+        name: parameter.detach() for name, parameter in module.named_parameters(recurse=False)
+    }
     stock = stock_type(module)
     converted = probe.bare(module, fused_class(kind, stock))
     vars(converted)["_parameters"] = dict(module._parameters)
@@ -173,7 +175,8 @@ def quantize(
     report.bytes_after = _size(model)
     report.weights = sum(weight.numel() for weight in _weights(model))
     layers = [m for m in model.modules() if isinstance(m, Int8) and m._is_intact()]
-    report.int8_weights = sum(p.numel() for m in layers for p in m.parameters() if p.dim() == 2)
+    shown = (p for m in layers for p in m.parameters(recurse=False))
+    report.int8_weights = sum(p.numel() for p in shown if p.dim() == 2)
     if layers and not chosen:
         report.notes.append(f"{len(layers)} layers were in int8 already.")
     return report

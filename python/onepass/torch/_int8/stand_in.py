@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from onepass.torch._int8 import operators
@@ -61,6 +62,8 @@ class StandIn(Tensor):
     """Whether it shows that parameter transposed."""
     outputs_axis: int | None
     """Where the stock weight of a linear layer has its outputs."""
+    first: int
+    """Its first row in that parameter, if it is a part of attention's joined projection."""
 
     @staticmethod
     def __new__(
@@ -70,6 +73,7 @@ class StandIn(Tensor):
         shape: tuple[int, ...],
         dtype: torch.dtype,
         outputs_axis: int | None = None,
+        first: int = 0,
         is_flipped: bool = False,
     ) -> "StandIn":
         layout: Any = {"strides": (1, shape[1])} if is_flipped else {}
@@ -79,20 +83,22 @@ class StandIn(Tensor):
                 cls, shown, dtype=dtype, device=handle.device, **layout
             )
         self.handle, self.part, self.stock_shape = handle, part, shape
-        self.outputs_axis, self.is_flipped = outputs_axis, is_flipped
+        self.outputs_axis, self.first, self.is_flipped = outputs_axis, first, is_flipped
         return self  # type: ignore[no-any-return]
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         with torch._C.DisableTorchFunctionSubclass():
             dtype = self.dtype
-        return ["handle"], (self.part, self.stock_shape, dtype, self.outputs_axis, self.is_flipped)
+        facts = self.part, self.stock_shape, dtype, self.outputs_axis, self.first, self.is_flipped
+        return ["handle"], facts
 
     @staticmethod
     def __tensor_unflatten__(inner: Any, facts: Any, *_layout: Any) -> "StandIn":
         return StandIn(inner["handle"], *facts)
 
     def floats(self) -> Tensor:
-        values: Tensor = operators.dequantized(self.handle, self.part, self.stock_shape, self.dtype)
+        facts = self.part, self.stock_shape, self.dtype, self.first
+        values: Tensor = operators.dequantized(self.handle, *facts)
         return values.t() if self.is_flipped else values
 
     def element_size(self) -> int:
@@ -123,6 +129,11 @@ class StandIn(Tensor):
                 raise RuntimeError(operators.NO_GRADIENT)
             if func in _NEED_MEMORY:
                 args = args[0].floats(), *args[1:]
+        # PyTorch would expand the weight for rows that it cannot view as a matrix.
+        if func is functional.linear and args and not args[0].is_nested:
+            args = args[0].contiguous(), *args[1:]
+        elif func is functional.multi_head_attention_forward:
+            args = *_contiguous(*args[:3]), *args[3:]
         with torch._C.DisableTorchFunctionSubclass():
             return _guard_views(func(*args, **kwargs))
 
@@ -141,6 +152,27 @@ class StandIn(Tensor):
         return func(*args, **kwargs)
 
 
+def _contiguous(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Those that were one tensor still are, which gives them one product."""
+    q = query.contiguous()
+    k = q if key is query else key.contiguous()
+    return q, k, k if value is key else value.contiguous()
+
+
+def _projections(joined: StandIn, sizes: int | list[int], axis: int = 0) -> list[StandIn] | None:
+    """Attention's Q, K and V weights or biases, if that is how it is being split."""
+    rows, *rest = joined.stock_shape
+    is_joined = joined.part.startswith("in_proj_") and not joined.is_flipped and axis == 0
+    counts = [sizes] * 3 if isinstance(sizes, int) else sizes
+    if not is_joined or sum(counts) != rows or any(n == 0 or 3 * n % rows for n in counts):
+        return None
+    facts = joined.dtype, joined.outputs_axis
+    return [
+        StandIn(joined.handle, joined.part, (count, *rest), *facts, joined.first + sum(counts[:i]))
+        for i, count in enumerate(counts)
+    ]
+
+
 def _view(weight: StandIn, *, flips: bool) -> StandIn:
     *facts, is_flipped = weight.__tensor_flatten__()[1]
     return StandIn(weight.handle, *facts, is_flipped != flips)  # type: ignore[call-arg]
@@ -152,17 +184,21 @@ def _product(x: Any, weight: Any, bias: Any, outputs_axis: int) -> Tensor | None
         return None
     if weight.outputs_axis ^ weight.is_flipped != outputs_axis or x.dtype != weight.dtype:
         return None
-    outputs = weight.shape[outputs_axis]
-    if isinstance(bias, StandIn) and bias.handle is weight.handle:
-        return operators.linear(x, weight.handle, outputs, x.dtype)  # type: ignore[no-any-return]
+    handle, outputs, first = weight.handle, weight.shape[outputs_axis], weight.first
+    if isinstance(bias, StandIn) and bias.handle is handle and bias.first == first:
+        return operators.linear(x, handle, outputs, x.dtype, first)  # type: ignore[no-any-return]
     # The layer adds its own bias, which this caller has not asked for.
-    y: Tensor = operators.linear(x, weight.handle, outputs, torch.float32)
-    y = y - operators.dequantized(weight.handle, "bias", (outputs,), torch.float32)
+    y: Tensor = operators.linear(x, handle, outputs, torch.float32, first)
+    y = y - operators.dequantized(handle, "bias", (outputs,), torch.float32, first)
     return (y if bias is None else y + bias).to(x.dtype)  # type: ignore[no-any-return]
 
 
-def _without_floats(func: Any, *args: Any) -> Tensor | None:
+def _without_floats(func: Any, *args: Any) -> Tensor | list[StandIn] | None:
     """The result of the operators that need no float weights."""
+    if func in (aten.split.Tensor, aten.split_with_sizes.default, aten.split.sizes):
+        return _projections(*args)
+    if func is aten.chunk.default and args[1] == 3:
+        return _projections(args[0], args[0].shape[0] // 3, *args[2:])
     if func in (aten.detach.default, aten.alias.default):
         return _view(args[0], flips=False)
     if func in (aten.t.default, aten.numpy_T.default) and args[0].dim() == 2:

@@ -63,6 +63,8 @@ class LinearLayout(NamedTuple):
     has_bias: bool
     is_transposed: bool
     """The stock weight is `[inputs, outputs]`."""
+    prefix: str = ""
+    """Goes before each name, in the module and in the stored form."""
 
     def types(self) -> Types:
         types: Types = {
@@ -70,13 +72,19 @@ class LinearLayout(NamedTuple):
             "weight_scale": (torch.float32, (self.outputs,)),
             "smooth_scale": (torch.float32, (self.inputs,)),
         }
-        return types | ({"bias": types["weight_scale"]} if self.has_bias else {})
+        types |= {"bias": types["weight_scale"]} if self.has_bias else {}
+        return {self.prefix + name: each for name, each in types.items()}
+
+    def _unprefixed(self, tensors: Mapping[str, Tensor]) -> Stored:
+        return {name.removeprefix(self.prefix): tensor for name, tensor in tensors.items()}
 
     def quantize(self, floats: Mapping[str, Tensor], smooth_scale: Tensor) -> Weights:
+        floats = self._unprefixed(floats)
         weight = floats["weight"].t() if self.is_transposed else floats["weight"]
         return LinearWeights(self, weight, floats.get("bias"), None, smooth_scale)
 
     def restore(self, stored: Stored) -> Weights:
+        stored = self._unprefixed(stored)
         vectors = stored.get("bias"), stored["weight_scale"], stored["smooth_scale"]
         return LinearWeights(self, stored["weight"][0], *vectors)
 
@@ -92,14 +100,25 @@ class LinearWeights(Weights):
         self.layer = QuantizedLinear(
             weight, bias, weight_scale=scale, smooth_scale=smooth, rotate=True
         )
+        self._parts = {range(layout.outputs): self.layer}
         super().__init__(self.layer)
+
+    def layer_for(self, outputs: range) -> QuantizedLinear:
+        """A layer with some of its outputs, and their bits. It is copied at its first use."""
+        if outputs not in self._parts:
+            arrays = self.layer.int8_weights()
+            for name in arrays.keys() & {"weight", "weight_scale", "bias"}:
+                arrays[name] = arrays[name][outputs.start : outputs.stop]
+            self._parts[outputs] = QuantizedLinear(**arrays)
+        return self._parts[outputs]
 
     def stored(self) -> Stored:
         stored = _tensors(self.layer)
-        return stored | {"weight": stored["weight"][None]}
+        stored["weight"] = stored["weight"][None]
+        return {self.layout.prefix + name: tensor for name, tensor in stored.items()}
 
     def dequantized(self, name: str) -> Tensor:
-        if name == "bias":
+        if name.endswith("bias"):
             return self.bias.clone()
         weight = torch.from_numpy(self.layer.dequantized_weight())
         return weight.t().contiguous() if self.layout.is_transposed else weight
