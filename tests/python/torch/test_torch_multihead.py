@@ -75,7 +75,7 @@ def test_its_child_follows_a_change_of_type():
 
 
 @pytest.mark.parametrize(
-    ("options", "words"), [({"kdim": 4}, "different widths"), ({"add_bias_kv": True}, "holds more")]
+    ("options", "words"), [({"kdim": 4}, "different widths"), ({"add_bias_kv": True}, "adds a key")]
 )
 def test_other_forms_stay_in_float(options, words):
     (entry,) = twins(**options)[2].left_in_float

@@ -51,14 +51,17 @@ def in_int8(module):
     return fuse(module, quantize="int8")
 
 
-def int8(make, shapes):
-    """Its floats are gone, so it has no gradient and cannot be changed in place or undone."""
+def int8(make, shapes, *, has_gradient=False):
+    """Its floats are gone, so it cannot be changed in place or undone.
+
+    Only code that multiplies by a stand-in weight has a gradient, for its input.
+    """
     refusals = (
         ("backward", "no gradient"),
         ("write_a_column", "changed in place"),
         ("free_and_refill", "invalid python storage"),
     )
-    return Subject(make, shapes, quantize, None, 0.05, refusals)
+    return Subject(make, shapes, quantize, None, 0.05, refusals[1:] if has_gradient else refusals)
 
 
 SIZES = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "pad_token_id": 0}
@@ -111,7 +114,9 @@ SUBJECTS = {
     "int8_linear": int8(lambda: nn.Linear(8, 6), ROWS),
     "int8_conv1d": int8(lambda: Conv1D(6, 8), [(3, 8)]),
     "int8_block": int8(lambda: LlamaMLP(transformers.LlamaConfig(**SIZES)), ROWS),
-    "int8_multihead_attention": int8(lambda: nn.MultiheadAttention(8, 2), ROWS * 3),
+    "int8_multihead_attention": int8(
+        lambda: nn.MultiheadAttention(8, 2), ROWS * 3, has_gradient=True
+    ),
     "int8_lstm": int8(lambda: nn.LSTM(8, 6, 2, batch_first=True, proj_size=4), ROWS),
     "int8_gru": int8(lambda: nn.GRU(8, 6, bidirectional=True), ROWS),
     "int8_lstm_cell": int8(lambda: nn.LSTMCell(8, 6), STEP),

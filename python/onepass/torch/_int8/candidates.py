@@ -73,6 +73,8 @@ def _check_attention(module: nn.MultiheadAttention) -> None:
         raise UnfitError("it is a subclass with its own forward")
     if not module._qkv_same_embed_dim:
         raise UnfitError("its Q, K and V weights have different widths")
+    if module.bias_k is not None:
+        raise UnfitError("it adds a key and a value of its own")
     _check_weights(module, False, "in_proj_")
 
 
