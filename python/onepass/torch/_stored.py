@@ -63,11 +63,12 @@ def fused_class(kind: str, stock: Any) -> type:
     members = {"stock_class": stock, "__module__": stock.__module__, "__doc__": stock.__doc__}
     members["__qualname__"] = stock.__qualname__
     members["forward"] = with_signature(_MIXINS[kind].forward, stock.forward)
-    bases = _MIXINS[kind], stock
+    bases: tuple[type, ...] = _MIXINS[kind], stock
     if _has_another_layout(stock):
         empty = type(stock.__name__, (stock,), {"__module__": stock.__module__})
         bases = empty, *_MIXINS[kind].__mro__[:-1], stock
-    return _metaclass(type(stock))(stock.__name__, bases, members)
+    usual: type = type(stock)
+    return _metaclass(usual)(stock.__name__, bases, members)
 
 
 def is_our_class(cls: Any) -> bool:

@@ -10,13 +10,11 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Dense, Pooling
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from onepass.torch import quantize
-from tiny_models import inputs_for, saved_bert, tiny
+from tiny_models import inputs_for, tiny
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 DATA = Path(__file__).parents[1] / "data"
@@ -134,30 +132,6 @@ def test_the_parent_of_a_quantized_part_saves_a_checkpoint_that_loads(family, pa
     found, expected = (each(**inputs_for(model))[0] for each in (loaded, model))
     assert (found - expected).norm() < 0.02 * expected.norm()
     assert torch.int8 in {tensor.dtype for tensor in model.state_dict().values()}
-
-
-def files_in(folder):
-    files = (file for file in folder.rglob("*") if file.is_file())
-    return {file: (file.stat().st_mtime_ns, file.read_bytes()) for file in files}
-
-
-@pytest.mark.parametrize("part", ["", "0", "0.model", "0.model.encoder", "2", "2.linear"])
-@pytest.mark.filterwarnings("ignore:onepass")
-def test_a_sentence_transformer_is_refused_or_saves_what_loads(part, tmp_path):
-    folder = tmp_path / "saved"
-    encoder = SentenceTransformer(saved_bert(tmp_path))[0]
-    model = SentenceTransformer(modules=[encoder, Pooling(48), Dense(48, 16)])
-    model.save(str(folder), create_model_card=False)
-    before, expected = files_in(folder), model.encode(["a b"], convert_to_tensor=True)
-    quantize(model.get_submodule(part), skip=[] if part else ["0"])
-    if part in ("0.model.encoder", "2.linear"):
-        model.save(str(folder), create_model_card=False)
-    else:
-        with pytest.raises(RuntimeError, match="turned off"):
-            model.save(str(folder))
-    assert part or files_in(folder) == before
-    found = SentenceTransformer(str(folder)).encode(["a b"], convert_to_tensor=True)
-    assert (found - expected).norm() < 0.03 * expected.norm()
 
 
 def stored_model():

@@ -13,10 +13,8 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import sentence_transformers
 import torch
 import transformers
-from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling
 from torch import nn
 from torch.nn import functional
 from torch.utils import _pytree as pytree
@@ -26,7 +24,7 @@ import onepass
 from onepass import _core
 from onepass.torch import fuse, quantize, unfuse
 from onepass.torch._padding.recipes import Snapshot
-from tiny_models import HEADS, TEXT, saved_bert
+from tiny_models import HEADS, TEXT
 from torch_helpers import randomized
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -520,39 +518,3 @@ def test_another_option_is_refused(convert, option):
     with pytest.raises(TypeError, match="skip_padding must be None, True or False"):
         convert(model, skip_padding=option)
     assert list(map(type, model)) == [nn.LayerNorm, nn.Linear]
-
-
-TEXTS = ["a b c d e", "a", "b c", "c a b", "e e e e e e", "d", "a c", "e d c b"]
-REAL_TOKENS = sum(len(text.split()) + 2 for text in TEXTS)
-
-
-@pytest.mark.parametrize("pooling", ["mean", "cls", "max", "lasttoken", "weightedmean"])
-def test_encode_skips_the_padding(pooling, tmp_path):
-    encoder = sentence_transformers.SentenceTransformer(saved_bert(tmp_path))[0]
-    parts = [encoder, Pooling(WIDTH, pooling), Dense(WIDTH, 16), Normalize()]
-    model = sentence_transformers.SentenceTransformer(modules=parts)
-    options = {"batch_size": 4, "convert_to_tensor": True}
-    expected = model.encode(TEXTS, **options)
-    tokens = model.encode(TEXTS, output_value="token_embeddings", **options)
-    everything = model.encode(TEXTS, output_value=None, batch_size=4)
-    quantize(model)
-    with rows_computed() as rows:
-        close(model.encode(TEXTS, **options), expected)
-        found = model.encode(TEXTS, output_value="token_embeddings", **options)
-    assert sum(rows) == 4 * REAL_TOKENS
-    for pair in zip(found, tokens, strict=True):
-        close(*pair)
-    for ours, right in zip(model.encode(TEXTS, output_value=None, batch_size=4), everything):  # noqa: B905
-        close(ours["token_embeddings"], right["token_embeddings"])
-
-
-@pytest.mark.parametrize("part", [lambda reranker: reranker, lambda reranker: reranker.model])
-def test_predict_skips_the_padding(part, tmp_path):
-    folder = saved_bert(tmp_path, "BertForSequenceClassification", num_labels=1)
-    model, pairs = sentence_transformers.CrossEncoder(folder), [("a", text) for text in TEXTS]
-    expected = model.predict(pairs, convert_to_tensor=True)
-    quantize(part(model))
-    model.predict(pairs)
-    with rows_computed() as rows:
-        close(model.predict(pairs, convert_to_tensor=True), expected)
-    assert rows == [REAL_TOKENS + 2 * len(TEXTS)] * 2

@@ -42,7 +42,7 @@ class _Pickled(dict[str, Tensor]):
         return dict, (dict(self),)
 
 
-def _by_value(temporary: object) -> tuple[object, ...]:
+def _by_value(temporary: object) -> tuple[Callable[[bytes], object], tuple[bytes]]:
     """torch.multiprocessing would share its memory, which is gone before a child opens it."""
     return pickle.loads, (pickle.dumps(temporary),)
 

@@ -11,6 +11,7 @@ from onepass.torch._padding.operations import Call, Function, without_padding
 from onepass.torch._padding.pending import Guard, Pending
 
 _Value = TypeVar("_Value")
+_CPU = torch.device("cpu")
 
 
 class Lazy(Tensor):
@@ -20,8 +21,7 @@ class Lazy(Tensor):
 
     @staticmethod
     def __new__(cls: type["Lazy"], pending: Pending) -> "Lazy":
-        made = Tensor._make_wrapper_subclass(cls, pending.shape, dtype=pending.dtype, device=_CPU)
-        self = cast("Lazy", made)
+        self = Tensor._make_wrapper_subclass(cls, pending.shape, dtype=pending.dtype, device=_CPU)
         self.pending = pending
         # Code that goes round PyTorch's functions then gets an error, and not a null pointer.
         torch._C._set_throw_on_mutable_data_ptr(self)
@@ -31,10 +31,10 @@ class Lazy(Tensor):
         return self
 
     # Every layer asks for these.
-    shape = property(lambda self: self.pending.shape)  # type: ignore[assignment]
-    dtype = property(lambda self: self.pending.dtype)  # type: ignore[assignment]
-    requires_grad = property(  # type: ignore[assignment]
-        lambda self: self.pending.requires_grad, Tensor.requires_grad_
+    shape = property(lambda self: self.pending.shape)
+    dtype = property(lambda self: self.pending.dtype)
+    requires_grad = property(
+        lambda self: self.pending.requires_grad, lambda self, flag: self.requires_grad_(flag)
     )
 
     @classmethod
@@ -77,9 +77,6 @@ class Lazy(Tensor):
         del self.pending
 
 
-_CPU = torch.device("cpu")
-
-
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _call(function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     given: dict[Pending, Lazy] = {}
@@ -113,7 +110,7 @@ def _call(function: Function, args: Sequence[object], kwargs: Mapping[str, objec
 
 def computed(value: _Value) -> _Value:
     """A plain tensor in place of a lazy one, with right values everywhere."""
-    return cast("_Value", value.pending.read()) if type(value) is Lazy else value
+    return cast("_Value", value.pending.read()) if type(value) is Lazy else value  # type: ignore[attr-defined]
 
 
 def with_guard(tensor: Lazy, guard: Guard) -> Lazy:

@@ -109,10 +109,8 @@ def _covers(pending: Pending, ignored: Tensor) -> bool:
 
 def _stays_lazy(call: Call, real: Callable[[Tensor], Tensor]) -> Pending | None:
     """For an operation within tokens. `real` gives what broadcasts to a result's real elements."""
-    learns = torch.is_grad_enabled() and any(
-        operand.requires_grad for operand in (*call.pendings, *call.others)
-    )
-    if learns:
+    operands: list[Pending | Tensor] = [*call.pendings, *call.others]
+    if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
         return None  # Autograd would save padding that is not there yet.
     first, result = call.pendings[0], call.run(Pending.dense)
     if result is first.dense():

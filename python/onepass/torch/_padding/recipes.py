@@ -60,4 +60,4 @@ class Snapshot:
 
     def is_current(self) -> bool:
         live = self._live.data if self._is_dense else self._live.tobytes()
-        return self._bytes == live and self.source.data_ptr() == self._address
+        return self._bytes == live and self.source.data_ptr() == self._address  # type: ignore[comparison-overlap]
