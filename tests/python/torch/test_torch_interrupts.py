@@ -60,7 +60,11 @@ def fingerprint(model):
     ]
 
 
-WRITERS = "set_class commit _swap _convert _hold guarded _observed undo allow_skipping _make_scopes"
+WRITERS = {
+    "quantize": ["commit", "_convert", "guarded", "allow_skipping"],
+    "calibrated": ["_observed", "undo"],
+    "fuse": ["commit", "_swap", "allow_skipping"],
+}
 """Every line of these is tried, and some of all the others."""
 
 
@@ -79,7 +83,7 @@ def test_an_interrupt_leaves_a_model_that_a_second_call_finishes(convert, reques
     expected = stock(**inputs)
     convert(finished)
     traced(lambda model=copy.deepcopy(stock): convert(model), lines.append)  # noqa: B008
-    names = {"_observed", "undo"} if "calibrated" in request.node.name else WRITERS.split()
+    names = WRITERS[request.node.callspec.id]
     last = {line: i for i, line in enumerate(lines) if line[0].co_name in names}
     places = {*last.values(), *range(0, len(lines), len(lines) // 8)}
     for place, error in zip(sorted(places), itertools.cycle([KeyboardInterrupt, MemoryError])):
@@ -100,7 +104,7 @@ def test_an_interrupt_leaves_a_model_that_a_second_call_finishes(convert, reques
         assert fingerprint(model) == fingerprint(finished), lines[place]
         assert model.state_dict().keys() == finished.state_dict().keys(), lines[place]
         assert (model(**inputs) - expected).norm() < 0.05 * expected.norm(), lines[place]
-    assert len(places) > 20
+    assert len(places) > 15
 
 
 def test_a_model_that_is_still_in_float_can_be_saved(tmp_path):

@@ -68,6 +68,14 @@ def test_compiled_cross_attention_stays_in_int8():
     assert error(found, model(Q, K, K)[0]) < 1e-5
 
 
+def test_calibration_sees_the_keys_too():
+    stock = randomized(nn.MultiheadAttention(8, 2))
+    model, query = copy.deepcopy(stock), Q * torch.tensor([1e-6, 1.0] * 4)
+    quantize(model, calibration=[{"value": V, "key": K, "query": query}])
+    assert error(model(query, K, V)[0], stock(query, K, V)[0]) < 0.02
+    assert model.state_dict()["in_proj_weight"].dtype == torch.int8
+
+
 def test_its_child_follows_a_change_of_type():
     stock, model, _ = twins()
     x = Q.bfloat16()

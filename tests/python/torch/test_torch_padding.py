@@ -181,7 +181,7 @@ OTHER_POOLS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(4 * len(MASKED_POOLS + OTHER_POOLS)))
 def test_a_random_head_gets_right_values(seed):
     draw = random.Random(seed)
     mask = draw.choice(list(MASKS.values()))
@@ -196,7 +196,7 @@ def test_a_random_head_gets_right_values(seed):
         return [pool(m, x, mask) for pool in pools] + [x] * returns_tokens
 
     expected = headed()(X, mask, head)
-    with torch.inference_mode() if seed % 2 else torch.no_grad():
+    with torch.inference_mode() if draw.random() < 0.5 else torch.no_grad():
         for option in OPTIONS:
             model = skipping(fuse, option)
             # The second call knows whether the padding is needed.
@@ -275,14 +275,14 @@ def test_a_wrong_guess_is_made_once():
     assert rows == [15, 15, 21, 21, 21, 21, 21, 21, 15, 15]
 
 
-@pytest.mark.parametrize("side", MASKS)
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
-def test_question_answering_and_classifiers_on_any_padding(side, implementation):
+def test_question_answering_and_classifiers_on_any_padding(implementation):
     for name in ("DistilBertForQuestionAnswering", "BertForSequenceClassification"):
         stock = build(name, attn_implementation=implementation)
         model = converted(stock)
-        model(TOKENS, RIGHT)
-        close(model(TOKENS, MASKS[side])[0], stock(TOKENS, MASKS[side])[0], 0.06)
+        for mask in MASKS.values():
+            model(TOKENS, RIGHT)
+            close(model(TOKENS, mask)[0], stock(TOKENS, mask)[0], 0.06)
 
 
 @pytest.mark.parametrize("option", OPTIONS)

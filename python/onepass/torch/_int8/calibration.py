@@ -24,7 +24,13 @@ class Observer:
         self._generator = torch.Generator().manual_seed(0)
 
     def __call__(self, layer: nn.Module, args: Any, kwargs: Any, _result: object) -> None:
-        x = next(iter((*args, *kwargs.values())))
+        inputs = [next(iter((*args, *kwargs.values())))]
+        if isinstance(layer, nn.MultiheadAttention):
+            inputs = [*args[:3], *(kwargs[n] for n in ("query", "key", "value") if n in kwargs)]
+        for x in {id(each): each for each in inputs}.values():
+            self._see(layer, x)
+
+    def _see(self, layer: nn.Module, x: Any) -> None:
         x = x.data if isinstance(x, nn.utils.rnn.PackedSequence) else x
         rows = torch.cat(x.unbind()) if x.is_nested else x.reshape(-1, x.shape[-1])
         if len(rows):

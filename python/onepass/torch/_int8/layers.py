@@ -123,7 +123,7 @@ class Int8(Fused):
         self._dequantize_parameters()
         self._list_weights()
         restore_stock(self)
-        self.to_empty(device="cpu")
+        self.to_empty(device="cpu", recurse=False)
         fuse(self)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:

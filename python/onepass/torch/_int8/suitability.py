@@ -42,6 +42,7 @@ def _product(kind: str, floats: Mapping[str, Tensor]) -> Product | None:
     """`floats` are a module's parameters by name. On the meta device they tell nothing."""
     if any(tensor.is_meta for tensor in floats.values()):
         return None
+    floats = {name.removeprefix("in_proj_"): tensor for name, tensor in floats.items()}
     for suffix in ("_ih_l0", "_ih", ""):
         if (weight := floats.get(f"weight{suffix}")) is not None:
             matrix = weight.t() if kind == "int8_conv1d" else weight
