@@ -13,6 +13,8 @@ RELEASED = json.loads((DATA / "api_0.1.0.json").read_text())
 STORED = {
     "attention_float_v1.pickle": "d4ecbb8a299eea59",
     "attention_float_v1.safetensors": "100ec215652acfa9",
+    "attention_int8_v1.pickle": "d62371a492ca152b",
+    "attention_int8_v1.safetensors": "5f1348a922963671",
     "fused_v1.onnx": "030904802e9d01f0",
     "int8_modules_v1.pickle": "a3ce7fa3b21bbafd",
     "int8_state_v1.safetensors": "be1f5baea794080c",
