@@ -5,9 +5,8 @@ from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from onepass.torch._padding.operations import Call, Function, without_padding
+from onepass.torch._padding.operations import Arguments, Call, Function, without_padding
 from onepass.torch._padding.pending import Guard, Pending
 
 _Value = TypeVar("_Value")
@@ -56,8 +55,7 @@ class Lazy(Tensor):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         """For callers in C++, such as TorchScript."""
-        args, kwargs = pytree.tree_map_only(Lazy, computed, (args, kwargs or {}))
-        return func(*args, **(kwargs or {}))
+        return Arguments(args, kwargs or {}).mapped(computed).give_to(func)
 
     def _mark(self, guard: Guard) -> None:
         """For the callers in C++, which see this tensor and not what is behind it."""
@@ -81,13 +79,15 @@ class Lazy(Tensor):
 def _call(function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
     given: dict[Pending, Lazy] = {}
 
-    def unwrap(tensor: Lazy) -> Pending:
-        given[tensor.pending] = tensor
-        return tensor.pending
+    def unwrap(value: object) -> object:
+        if type(value) is not Lazy:
+            return value
+        given[value.pending] = value
+        return value.pending
 
-    call = Call(function, *pytree.tree_map_only(Lazy, unwrap, (args, kwargs)))
+    call = Call(function, Arguments(args, kwargs).mapped(unwrap))
     if not given:
-        # They are in a container that PyTorch's dispatcher can open, and pytree cannot.
+        # They are in another kind of container, so `__torch_dispatch__` has to find them.
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
     result = without_padding(call)

@@ -5,13 +5,12 @@ real elements have the same bits whether or not the padding was computed.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
 from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils import _pytree as pytree
 
 from onepass.torch._padding.pending import Pending
 from onepass.torch._padding.recipes import Recipe, compact
@@ -19,15 +18,35 @@ from onepass.torch._padding.recipes import Recipe, compact
 Function = Callable[..., object]
 
 
+def _mapped(change: Callable[[object], object], value: object) -> object:
+    """PyTorch's arguments nest only in tuples and lists. This is quicker than pytree."""
+    if type(value) is tuple or type(value) is list:
+        return type(value)([_mapped(change, each) for each in value])
+    return change(value)
+
+
+class Arguments(NamedTuple):
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+
+    def mapped(self, change: Callable[[object], object]) -> "Arguments":
+        named = {name: _mapped(change, value) for name, value in self.kwargs.items()}
+        return Arguments([_mapped(change, value) for value in self.args], named)
+
+    def give_to(self, function: Function) -> object:
+        return function(*self.args, **self.kwargs)
+
+
 class Call:
     """A call of one of PyTorch's functions, with a `Pending` for each lazy argument."""
 
-    def __init__(
-        self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> None:
-        self.function, self.args, self.kwargs = function, args, kwargs
-        self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
-        self.pendings = [leaf for leaf in self._leaves if isinstance(leaf, Pending)]
+    def __init__(self, function: Function, arguments: Arguments) -> None:
+        self.function, self._arguments = function, arguments
+        self.args, self.kwargs = arguments
+        leaves: list[object] = []
+        arguments.mapped(leaves.append)
+        self.pendings = [leaf for leaf in leaves if isinstance(leaf, Pending)]
+        self.others = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
     @property
     def subject(self) -> Pending | None:
@@ -35,39 +54,32 @@ class Call:
         is_first = self.args and self.args[0] is self.pendings[0]
         return self.pendings[0] if is_first and len(self.pendings) == 1 else None
 
-    @cached_property
-    def others(self) -> list[Tensor]:
-        return [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
-
     def argument(self, place: int, name: str, default: object = None) -> object:
         return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
 
     def run(
         self,
         on_lazy: Callable[[Pending], Tensor],
-        on_other: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+        on_other: Callable[[Tensor], Tensor] | None = None,
         function: Function | None = None,
     ) -> object:
-        leaves = [
-            on_lazy(x) if isinstance(x, Pending) else on_other(x) if isinstance(x, Tensor) else x
-            for x in self._leaves
-        ]
-        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        return (function or self.function)(*args, **kwargs)
+        def change(leaf: object) -> object:
+            if isinstance(leaf, Pending):
+                return on_lazy(leaf)
+            return on_other(leaf) if on_other and isinstance(leaf, Tensor) else leaf
+
+        return self._arguments.mapped(change).give_to(function or self.function)
 
     def recipe(self, part: int | None = None) -> Recipe | None:
         """For its result, or for one of several. None if the arguments have their padding."""
         if all(pending.recipe is None for pending in self.pendings):
             return None
-        function, structure = self.function, self._structure
-        places = [i for i, leaf in enumerate(self._leaves) if isinstance(leaf, Pending)]
-        leaves = [None if isinstance(leaf, Pending) else _kept(leaf) for leaf in self._leaves]
+        function, gap = self.function, object()
+        kept = self._arguments.mapped(lambda x: gap if isinstance(x, Pending) else _kept(x))
 
         def again(*values: Tensor) -> Tensor:
-            given = dict(zip(places, values, strict=True))
-            filled = [given.get(place, leaf) for place, leaf in enumerate(leaves)]
-            args, kwargs = pytree.tree_unflatten(filled, structure)
-            result = function(*args, **kwargs)
+            rest = iter(values)
+            result = kept.mapped(lambda x: next(rest) if x is gap else x).give_to(function)
             return result if part is None else result[part]  # type: ignore[index, return-value]
 
         return Recipe(again, *(p.recipe or Recipe.of(p.dense()) for p in self.pendings))
