@@ -5,8 +5,10 @@ python examples/real_models/onnx_table.py [model ...]
 
 import argparse
 import collections
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,8 @@ from huggingface_hub import hf_hub_download
 import onepass.onnx
 import silero
 import workloads
-from onepass.onnx._runtime.check import compare
+from onepass import _timing
+from onepass.onnx._runtime.sessions import open_session, quiet_options
 from speech import speak
 
 Case = tuple[str, Path, dict[str, Any]]
@@ -99,8 +102,12 @@ def row(case: Case, folder: Path) -> str:
     nodes = ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
     cells = [label, nodes]
     for threads in (1, onepass.get_num_threads()):
-        result = compare(path, folder / "fused.onnx", inputs, threads, rounds=21)
-        cells += [f"{1e3 * result.before:.4g}", f"**{result.ratio:.2f}**"]
+        calls = {
+            name: partial(open_session(file, quiet_options(threads)).run, None, inputs)
+            for name, file in (("stock", path), ("fused", folder / "fused.onnx"))
+        }
+        before, after = map(statistics.median, _timing.interleave(calls, 21, 0.1).values())
+        cells += [f"{1e3 * before:.4g}", f"**{before / after:.2f}**"]
     return f"| {' | '.join(cells + differences(path, folder / 'fused.onnx', inputs))} |"
 
 

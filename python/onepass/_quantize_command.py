@@ -28,7 +28,7 @@ def _run(options: argparse.Namespace) -> int:
     from onepass.onnx._runtime import inputs
 
     def change(stored: Any) -> Report:
-        samples, notes = None, []
+        samples, notes = None, list[str]()
         if options.calibration:
             arrays, notes = inputs.read(options.calibration, stored.proto)
             samples = list(inputs.batches(arrays, stored.proto))

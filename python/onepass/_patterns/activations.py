@@ -124,7 +124,7 @@ POINTS = np.concatenate([-_SIZES[::-1], [0.0], _SIZES])
 @functools.cache
 def _expected() -> dict[str, NDArray[np.float64]]:
     def sigmoid(x: NDArray[np.float64]) -> NDArray[np.float64]:
-        return 1 / (1 + np.exp(-x))
+        return np.asarray(1 / (1 + np.exp(-x)))
 
     x = POINTS
     with np.errstate(all="ignore"):

@@ -6,6 +6,7 @@ Its distance from the model itself is the part of that model's error that a conv
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import onnx
 from onnx import NodeProto, helper
@@ -21,7 +22,7 @@ class _Writer:
         self.names = names
         self.nodes: list[NodeProto] = []
 
-    def add(self, op_type: str, *inputs: str, **attributes: float) -> str:
+    def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
         self.nodes.append(helper.make_node(op_type, inputs, [next(self.names)], **attributes))
         return str(self.nodes[-1].output[0])
 
