@@ -100,6 +100,14 @@ def test_both_branches_of_a_flag_are_compared():
         assert verdict(signature, "y = Identity(x)", wrong) == check.FAILED
 
 
+def test_a_model_that_magnifies_any_rounding_is_held_to_the_given_inputs():
+    body = "s = MatMul(x, w) t = Mul(s, gain) y = Sin(t)"
+    onnx.save(model_of(TEXT, f"x = Gather(table, ids) {body}", gain=3.5, **CONSTANTS), "in")
+    assert main(["quantize", "in", "out", "--check"]) == 0
+    np.savez("x.npz", ids=IDS, m=MASK)
+    assert main(["quantize", "in", "out", "--check", "--inputs=x.npz"]) == 1
+
+
 def test_what_is_nan_in_the_original_is_not_passed():
     body = "z = Mul(x, zero) y = Div(z, z)"
     assert verdict(ROWS, body, body, x=normal((2, 32))) == check.UNDECIDED

@@ -168,7 +168,7 @@ def test_the_command_with_external_data(tmp_path, capsys):
     ]
     for model in (source, onnx.load(source), onnx.load(source, load_external_data=False)):
         assert len(onepass.onnx.fuse(model)[1].fused) == 1
-    assert main(["fuse", str(target), str(target)]) == 0
+    assert main(["fuse", str(source), str(target)]) == 0
     assert session(onnx.load(target)).run(None, {"x": normal((2, 512))})[0].shape == (2, 4)
 
 

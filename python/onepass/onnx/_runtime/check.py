@@ -4,7 +4,7 @@ import contextlib
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,9 +18,9 @@ from onepass.onnx._model import storage, zeros
 from onepass.onnx._runtime.differences import Difference, arrays_of, difference
 from onepass.onnx._runtime.inputs import Feed, batches
 from onepass.onnx._runtime.padding import real_positions
+from onepass.onnx._runtime.rounding import ROUNDING, shake, unround
 from onepass.onnx._runtime.sessions import RuntimeRefusal, open_session, quiet_options, refusals
 from onepass.onnx._runtime.trials import Maker, Trial
-from onepass.onnx._runtime.unrounded import unround
 
 PASSED, FAILED, UNDECIDED = 0, 1, 3
 """Exit statuses. 2 is for a wrong command line."""
@@ -28,8 +28,7 @@ _RANDOM = ("RandomNormal", "RandomUniform", "Bernoulli", "Multinomial")
 _TOLERANCES = {"float32": 1e-4, "16 bits": 1e-2, "int8": 1e-1}
 _ROW_FACTOR = 5
 """How many times the tolerance one row may have."""
-_ROUNDING = 0.01
-"""About what int8 changes a row by."""
+_GIVEN = "the given inputs"
 
 
 def _session(model: Path | storage.Stored, *, optimize: bool = True) -> Any:
@@ -118,7 +117,8 @@ class Comparison:
     def __init__(
         self, original: Path, changed: Path, tolerance: float | None, is_int8: bool
     ) -> None:
-        self.changed, self.tolerance, self.is_int8 = changed, tolerance, is_int8
+        self.original, self.changed = original, changed
+        self.tolerance, self.is_int8 = tolerance, is_int8
         self.usual = _usual_tolerance(storage.load(original), is_int8)
         self.before = _session(original)
         self.names = [output.name for output in self.before.get_outputs()]
@@ -149,7 +149,7 @@ class Comparison:
         ):  # They saturate a softmax or a gate, which any error can flip.
             noise = np.random.default_rng(0).standard_normal
             shaken = {
-                name: np.asarray(a + _ROUNDING * a.std(dtype=float) * noise(a.shape), a.dtype)
+                name: np.asarray(a + ROUNDING * a.std(dtype=float) * noise(a.shape), a.dtype)
                 for name, a in feed.items()
                 if a.dtype.kind == "f" and a.size
             }
@@ -169,15 +169,35 @@ class Comparison:
             (factor, list(map(difference, expected, results)))
             for factor, results in self._doubts(feed, is_large=is_large)
         ]
+        findings = list(self._judged(trial, found, doubts))
+        # On nonsense, a deep model can magnify any rounding. That takes a session to find out.
+        may_magnify = self.is_int8 and self.tolerance is None and trial != _GIVEN
+        if may_magnify and any(1 < finding.share < math.inf for finding in findings):
+            with contextlib.suppress(RuntimeRefusal):
+                own = map(difference, expected, _results(self._shaken, feed))
+                doubts.append(
+                    (2.0, [d._replace(relative=min(d.relative, self.usual)) for d in own])
+                )
+                findings = list(self._judged(trial, found, doubts))
+        self.findings += findings
+
+    @cached_property
+    def _shaken(self) -> Any:
+        shake(stored := storage.load(self.original))
+        return _session(stored)
+
+    def _judged(
+        self, trial: str, found: list[Difference], doubts: list[tuple[float, list[Difference]]]
+    ) -> Iterator[Finding]:
         for index, name in enumerate(self.names):
-            own = [(f, each[index]) for f, each in doubts if each[index].relative < math.inf]
+            own = [(f, each[index]) for f, each in doubts if each[index].worst_row < math.inf]
             allowed, in_a_row = self.usual, _ROW_FACTOR * self.usual
             allowed += max((f * d.relative for f, d in own), default=0)
             in_a_row += max((f * d.worst_row for f, d in own), default=0)
             if self.tolerance is not None:
                 allowed, in_a_row = self.tolerance, _ROW_FACTOR * self.tolerance
             doubt = max((d.relative for _, d in own), default=0)
-            self.findings.append(Finding(name, trial, found[index], allowed, in_a_row, doubt))
+            yield Finding(name, trial, found[index], allowed, in_a_row, doubt)
 
     def attempt(self, maker: Maker, trial: Trial) -> str:
         """Returns why the original cannot take part in the trial, if it cannot."""
@@ -239,7 +259,7 @@ def run(
     try:
         for sample in samples:
             feed, expected = first_run(comparison.before, maker, sample)
-            comparison.add("the given inputs" if given else "a short row", feed, expected)
+            comparison.add(_GIVEN if given else "a short row", feed, expected)
     except NeedsInputs as error:
         return UNDECIDED, f"Undecided: {error}"
     for trial in maker.trials():

@@ -1,7 +1,7 @@
 """Leaves the layers that int8 would ruin in float, and finds the others' `smooth_scale`."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from onepass._suitability import Floats, Survey
 from onepass.torch._int8 import calibration
 from onepass.torch._modules import probe
 
-Chosen = list[tuple[str, nn.Module, str]]
+Chosen = list[tuple[str, Any, str]]
 """Modules with their names and mixins."""
 
 

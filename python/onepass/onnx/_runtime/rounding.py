@@ -1,18 +1,18 @@
-"""A model from ONNX Runtime's `quantize_dynamic`, without its rounding of the activations.
-
-Its distance from the model itself is the part of that model's error that a conversion can remove.
-"""
+"""A model with less rounding, or with more. Its distance from them is an error of its own."""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import NodeProto, helper
 
 from onepass.onnx._model.storage import PREFIX, Stored, graphs_in
 
+ROUNDING = 0.01
+"""About what int8 changes a layer's results by."""
 _FLOAT = onnx.TensorProto.FLOAT
 _READERS = ("MatMulInteger", "MatMulIntegerToFloat")
 
@@ -63,8 +63,26 @@ def _unround(graph: onnx.GraphProto, names: Iterator[str]) -> bool:
 
 
 def unround(stored: Stored) -> bool:
-    """Changes the model in place, and returns whether it had such layers."""
+    """Takes the rounding of activations out of a model from ONNX Runtime's `quantize_dynamic`.
+
+    Returns whether it had such layers.
+    """
     names = (f"{PREFIX}unrounded_{number}" for number in itertools.count())
     # The inner graphs first, since a graph's nodes are copied with theirs.
     changes = [_unround(graph, names) for graph in reversed(list(graphs_in(stored.proto)))]
     return any(changes)
+
+
+def shake(stored: Stored) -> None:
+    """Changes each weight of the linear layers by a little of itself, which keeps its sign."""
+    names = {n for node in stored.nodes() if node.op_type in ("MatMul", "Gemm") for n in node.input}
+    random = np.random.default_rng(0)
+    for tensor in stored.tensors():
+        if tensor.name in names and len(tensor.dims) == 2:
+            weight = stored.array(tensor)
+            if weight.dtype.kind == "f":
+                steps = random.random(weight.shape, np.float32) - 0.5
+                shaken = weight * (1 + 12**0.5 * ROUNDING * steps)
+                tensor.CopyFrom(
+                    onnx.numpy_helper.from_array(shaken.astype(weight.dtype), tensor.name)
+                )
