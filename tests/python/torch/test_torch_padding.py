@@ -511,6 +511,18 @@ def test_a_pickle_keeps_the_option(option):
     assert rows == [15 if option else 21] * 2
 
 
+def test_a_pickle_without_scopes_keeps_its_zeros():
+    """0.1.0 saved the option on each layer, and left the modules around them alone."""
+    stock = build("BertModel")
+    model = converted(stock, skip_padding=False)
+    for layer in model.encoder.layer:
+        vars(layer).update(_onepass_skips_padding=True, _onepass_feeds_a_layer=True)
+    with rows_computed() as rows:
+        found = pickle.loads(pickle.dumps(model))(TOKENS, RIGHT)[0]
+    close(found, stock(TOKENS, RIGHT)[0] * RIGHT[..., None])
+    assert rows == [15, 15]
+
+
 @pytest.mark.parametrize("convert", [fuse, quantize])
 @pytest.mark.parametrize("option", [1, 0, "auto"])
 def test_another_option_is_refused(convert, option):

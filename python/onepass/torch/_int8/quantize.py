@@ -166,7 +166,7 @@ def quantize(
     with checkpoints.guarded(model, {module for _, module, _ in chosen}), torch.no_grad():
         for name, module, kind in chosen:
             _convert(module, kind, scales.get(module))
-            report.quantized.append(Entry(name, type(module).__name__, type(module).does))
+            report.quantized.append(Entry(name, type(module).__name__, str(module.does)))
     _core.trim_heap()
     report.fused, report.skipped = fused.fused, fused.skipped
     holders = list(_holders(model))
