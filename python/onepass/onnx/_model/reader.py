@@ -210,6 +210,8 @@ class Reader:
     def GroupNormalization(self, node: ir.Node, _: int) -> Description | None:
         if self.constants.opset < 21:  # Its parameters were for each group.
             return None
+        if any(len(sizes(value) or ()) != 1 for value in node.inputs[1:]):
+            return None
         groups = attribute(node, "num_groups")
         return self.norm(
             "group_norm", node, node.inputs[0], self.parameters(node), num_groups=groups
