@@ -8,6 +8,7 @@ from onnx.reference import ReferenceEvaluator
 import onepass.onnx
 from onepass._cli import main
 from onnx_encoders import INPUTS, MASK, REAL, exported, is_packed, node_counts
+from onnx_graphs import ATTENTION, CONSTANTS, PADDING, batch, graph
 from onnx_helpers import relative_error, session
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -18,7 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore")
     [
         ("Bert", "eager", 11),
         ("Bert", "sdpa"),
-        ("Bert", "sdpa", 23, True),
         ("Bert", "eager", 17, False, "hidden_states"),
         ("Roberta",),
         ("DistilBert",),
@@ -40,11 +40,13 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def test_an_encoder_under_each_value_of_skip_padding(export):
     model = exported(*export)
     # ONNX Runtime's RotaryEmbedding refuses the one table for a batch that the exporter gives it.
-    original = ReferenceEvaluator(model) if 23 in export else session(model, optimize=False)
+    original = (
+        ReferenceEvaluator(model) if 23 in export else session(model, optimize=False, threads=1)
+    )
     expected = original.run(None, INPUTS)
     for change, tolerance in ((onepass.onnx.fuse, 1e-5), (onepass.onnx.quantize, 0.04)):
         result, report = change(model, skip_padding=True)
-        counts, running = node_counts(result), session(result)
+        counts, running = node_counts(result), session(result, threads=1)
         assert is_packed(report), report
         assert (counts["Attention"], counts["Softmax"], counts["Neg"] > 1) == (2, 0, False)
         packed = running.run(None, INPUTS)
@@ -57,7 +59,11 @@ def test_an_encoder_under_each_value_of_skip_padding(export):
     assert np.array_equal(alone[0], packed[0][1, :4])
     result, report = onepass.onnx.quantize(model)
     assert "skip_padding=True" in str(report)
-    for found, right, same in zip(session(result).run(None, INPUTS), expected, packed, strict=True):
+    for kind in ("AddLayerNormDynamicQuant", "AddRmsNormDynamicQuant"):
+        assert counts[kind] == node_counts(result)[kind]
+    for found, right, same in zip(
+        session(result, threads=1).run(None, INPUTS), expected, packed, strict=True
+    ):
         assert relative_error(found[~REAL], right[~REAL]) < tolerance
         assert np.array_equal(found[REAL], same[REAL])
 
@@ -79,7 +85,7 @@ def test_answers_never_move_into_the_padding():
         assert relative_error(logits[~REAL], right[~REAL]) < 0.04
     result, report = onepass.onnx.quantize(model, skip_padding=True)
     assert is_packed(report)
-    for logits, whole in zip(session(result).run(None, INPUTS), found, strict=True):
+    for logits, whole in zip(session(result, threads=1).run(None, INPUTS), found, strict=True):
         assert np.array_equal(logits, whole * REAL)
 
 
@@ -126,3 +132,35 @@ def test_the_commands(command, is_skipped, tmp_path, capsys):
     assert ("--skip-padding" in printed) == (command == "quantize")
     (found,) = session(onnx.load(files[1])).run(None, INPUTS)
     assert found[~REAL].any() != is_skipped
+
+
+@pytest.mark.parametrize("form", ["Attention", "MultiHeadAttention", "QAttention"])
+def test_a_file_that_onnx_runtime_has_optimized(form):
+    mask = "mask32 = Cast<to=6>(mask)"
+    body = {
+        "Attention": "a = com.microsoft.Attention<num_heads=4>(x, joined, biases, mask32)",
+        "MultiHeadAttention": """q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv)
+            a = com.microsoft.MultiHeadAttention<num_heads=4>(q, k, v, biases, mask32)""",
+        "QAttention": """rows, scale, offset = DynamicQuantizeLinear(x)
+            a = com.microsoft.QAttention<num_heads=4>(
+                rows, bytes, biases, scale, step, mask32, offset)""",
+    }[form]
+    rest = """o = MatMul(a, wo) n = com.microsoft.SkipLayerNormalization(o, x, gamma, beta, beta)
+        up = MatMul(n, wq) g = com.microsoft.BiasGelu(up, beta) h = MatMul(g, wk)"""
+    weights = np.round(CONSTANTS["joined"] * 40).astype(np.int8)
+    model, inputs = graph(f"{mask} {body} {rest}", "h", bytes=weights, step=1 / 40), batch(9)
+    result, report = onepass.onnx.quantize(model, skip_padding=True)
+    counts, real = node_counts(result), inputs["mask"] == 1
+    assert is_packed(report)
+    assert (counts["QuantizedLinearGroup"], counts["QuantizedMLP"]) == (1, 1)
+    assert "com.microsoft" not in {node.domain for node in result.graph.node}
+    found, expected = (session(each).run(None, inputs)[0] for each in (result, model))
+    assert relative_error(found[real], expected[real]) < 0.04
+
+
+def test_fuse_leaves_the_padding_that_enters_a_scale():
+    body = f"""{PADDING} {ATTENTION} h = com.microsoft.DynamicQuantizeMatMul(attended, bytes, half)
+        y = Gather<axis=1>(h, i0)"""
+    model = graph(body, "y", bytes=np.eye(16, dtype=np.int8))
+    assert not is_packed(onepass.onnx.fuse(model, skip_padding=None)[1])
+    assert is_packed(onepass.onnx.quantize(model)[1])

@@ -32,12 +32,15 @@ TOKEN_WISE = [
     "_s = Shape(X) _f = Reshape(X, flat) _g = Gemm(_f, wk, beta) Y = Reshape(_g, _s)",
     "_a, _b = Split<axis=2, num_outputs=2>(X) Y = Concat<axis=-1>(_b, _a)",
     "_s = Sin(x) Y = Add(X, _s)",
+    "_g = Unsqueeze(gamma, both) _m = ReduceMax(X, third) _p = Mul(_g, X) Y = Sub(_p, _m)",
+    "_a = Slice(X, first, third, third) _b = Slice(X, third, end, last) Y = Concat<axis=2>(_b, _a)",
     "_f = Gather<axis=1>(X, first) Y = Add(X, _f)",
 ]
 MIXING = [
     "_t = Transpose<perm=[0, 2, 1]>(X) _c = Conv<pads=[1, 1]>(_t, filters)"
     " Y = Transpose<perm=[0, 2, 1]>(_c)",
-    """_t = Transpose<perm=[1, 0, 2]>(X) _l = LSTM<hidden_size=8, direction="bidirectional">(_t, w, r)
+    """_t = Transpose<perm=[1, 0, 2]>(X)
+    _l = LSTM<hidden_size=8, direction="bidirectional">(_t, w, r)
     _u = Transpose<perm=[2, 0, 1, 3]>(_l) Y = Reshape(_u, whole)""",
     "Y = CumSum(X, i1)",
     "Y = Softmax<axis=1>(X)",
@@ -110,7 +113,7 @@ def with_promised_zeros(model, name, right, mask):
 
 def check(model, inputs, change, tolerance):
     """Returns whether the rows were packed, and the outputs that have zeros, for each option."""
-    expected, packed, zeroed = session(model, optimize=False).run(None, inputs), {}, {}
+    expected, packed, zeroed = session(model, optimize=False, threads=1).run(None, inputs), {}, {}
     for option in (None, True, False):
         result, report = change(model, skip_padding=option)
         packed[option], zeroed[option] = is_packed(report), {*promises(result)}
@@ -122,7 +125,7 @@ def check(model, inputs, change, tolerance):
             assert not (found.any() or right.any()) or relative_error(found, right) < tolerance, (
                 what
             )
-    assert not (zeroed[None] or zeroed[False] or packed[False])
+    assert (zeroed[None], zeroed[False], packed[False]) == (set(), set(), False)
     return packed, zeroed[True]
 
 
@@ -137,6 +140,9 @@ def test_random_heads(seed):
     steps = {step for head in heads for step in head}
     model = with_heads(chance.choice(sorted(MASKS)), heads)
     inputs = batch(chance.choice([6, 19, 70]), seed)
+    for value in model.graph.input:  # Some models have a fixed batch, or a fixed length.
+        for axis in [(), (), (0,), (1,), (0, 1)][seed % 5]:
+            value.type.tensor_type.shape.dim[axis].dim_value = inputs["mask"].shape[axis]
     # A maximum's place can move with the rounding of int8.
     is_int8 = seed % 3 == 0 and not any("ArgMax" in step for step in steps)
     change, tolerance = (onepass.onnx.quantize, 0.05) if is_int8 else (onepass.onnx.fuse, 1e-4)

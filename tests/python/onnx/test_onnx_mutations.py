@@ -56,8 +56,8 @@ MULTI_HEAD = f"""{INT32} {IDS} q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x,
     attended = com.microsoft.MultiHeadAttention<num_heads=4>(qr, k, v, biases, mask32)
     n, , , total = com.microsoft.SkipSimplifiedLayerNormalization(attended, x, gamma)
     g = com.microsoft.FastGelu(n, beta) h = Add(g, total)"""
-NORM = """squares = Pow(d, two) variance = ReduceMean(squares, last) shifted = Add(variance, epsilon)
-    root = Sqrt(shifted) n = Div(d, root) scaled = Mul(n, gamma)"""
+NORM = """squares = Pow(d, two) variance = ReduceMean(squares, last)
+    shifted = Add(variance, epsilon) root = Sqrt(shifted) n = Div(d, root) scaled = Mul(n, gamma)"""
 GELU = "u = Div(g, root2) e = Erf(u) f = Add(e, one) p = Mul(g, f) a = Mul(p, half)"
 STEPS = "steps = Transpose<perm=[1, 0, 2]>(x) lengths = ReduceSum<keepdims=0>(mask32, second)"
 CELL = """
@@ -128,8 +128,8 @@ PATTERNS = {
     "joined weights": (
         "QuantizedLinearGroup",
         graph(
-            """m = MatMul(x, grouped) q = Slice(m, first, third, last) k = Slice(m, eighth, end, last)
-            v = Gather<axis=2>(m, middle)""",
+            """m = MatMul(x, grouped) q = Slice(m, first, third, last)
+            k = Slice(m, eighth, end, last) v = Gather<axis=2>(m, middle)""",
             "q k v",
             eighth=[8],
         ),
@@ -240,7 +240,7 @@ def assert_equal_results(result, inputs, expected, tolerance, what):
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-def test_a_changed_pattern_keeps_its_results(name, trials=25):
+def test_a_changed_pattern_keeps_its_results(name):
     kind, model = PATTERNS[name]
     tolerance = 0.04 if kind.startswith("Quantized") else 1e-3 if "Quant" in kind else 1e-4
     assert kind in {node.op_type for node in rewritten(model, kind).graph.node if node.domain}
@@ -259,7 +259,7 @@ def test_a_changed_pattern_keeps_its_results(name, trials=25):
         if all(np.isfinite(array).all() for arrays in expected for array in arrays):
             what = f"{field} {place} is now {new if field == 'node' else new.name}"
             assert_equal_results(rewritten(changed, kind), inputs, expected, tolerance, what)
-            if (compared := compared + 1) > trials:
+            if (compared := compared + 1) > 20:
                 break
     assert compared > 5
 

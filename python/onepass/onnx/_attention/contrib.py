@@ -55,7 +55,7 @@ def _obstacle(node: ir.Node) -> str:
     if result.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
         return "it is not in float32 or float16"
     if node.op_type == "QAttention":
-        source = x and x.producer()
+        source = x.producer() if x else None
         given = [input_of(node, index) for index in (0, 3, 6)]
         if not is_standard(source, "DynamicQuantizeLinear") or [*source.outputs] != given:
             return "its rows are not quantized as it runs"
@@ -70,6 +70,15 @@ def _masks(node: ir.Node) -> tuple[ir.Value | None, ir.Value | None]:
     if node.op_type == "QAttention":
         return input_of(node, 5), None
     return input_of(node, 3 if node.op_type == "Attention" else 4), input_of(node, 5)
+
+
+def _rows(node: ir.Node) -> ir.Value:
+    """Its first input, as floats."""
+    x = node.inputs[0]
+    quantizer = x.producer() if x and node.op_type == "QAttention" else None
+    rows = quantizer.inputs[0] if quantizer else x
+    assert rows is not None
+    return rows
 
 
 class _Writer:
@@ -100,16 +109,14 @@ class _Writer:
         return [self.node("Slice", joined, *map(self.editor.integers, each)) for each in bounds]
 
     def _projections(self, node: ir.Node, width: int) -> Sequence[ir.Value | None]:
-        x, weight, bias = _inputs(node, 3)
+        x, weight, bias = _rows(node), input_of(node, 1), input_of(node, 2)
         if node.op_type == "MultiHeadAttention":
             if not (bias := input_of(node, 3)):
                 return _inputs(node, 3)
             pairs = zip(node.inputs, self._thirds(bias, width), strict=False)
             return [self.node("Add", *pair) for pair in pairs]
         if node.op_type == "QAttention":
-            assert x is not None
-            rows = x.producer().inputs[0]  # type: ignore[union-attr]
-            inputs = rows, weight, input_of(node, 4), input_of(node, 7), bias
+            inputs = x, weight, input_of(node, 4), input_of(node, 7), bias
             joined = self.editor.instead(node, "DynamicQuantizeMatMul", *inputs, domain=CONTRIB)
         else:
             joined = self.editor.instead(node, "MatMul", x, weight)
@@ -117,13 +124,10 @@ class _Writer:
         return self._thirds(joined, width)
 
     def attention(self, node: ir.Node) -> ir.Node:
-        (mask, bias), result, x = _masks(node), node.outputs[0], node.inputs[0]
+        (mask, bias), result, x = _masks(node), node.outputs[0], _rows(node)
         width = (sizes(result) or ())[-1]
-        assert x is not None
         assert isinstance(width, int)
         rows = self._projections(node, width)
-        if node.op_type != "MultiHeadAttention":
-            x = x.producer().inputs[0] if node.op_type == "QAttention" else x  # type: ignore[union-attr]
         parts = [Part(bias)] if bias else []
         if mask:
             parts.append(Part(self._padding(mask, x, attribute(node, "mask_filter_value", -1e4))))

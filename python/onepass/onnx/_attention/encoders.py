@@ -1,7 +1,7 @@
 """The passes that make nodes of a model's attentions, and run its encoders on packed rows."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import contextlib
+from collections.abc import Iterator
 
 from onepass._report import Entry, Report
 from onepass.onnx._attention import contrib, packing, rewrite
@@ -13,31 +13,33 @@ from onepass.onnx._model.storage import Stored
 from onepass.onnx._model.view import DOMAIN, View
 
 _PACKED = "on the real tokens alone"
-_T = TypeVar("_T")
 
 
-def _changed(stored: Stored, change: Callable[[Editor, Constants], _T]) -> _T:
+@contextlib.contextmanager
+def _edited(stored: Stored) -> Iterator[tuple[Editor, Constants]]:
     editor = Editor(View(stored))
-    result = change(editor, shapes.infer(editor.view, presumes=True))
+    yield editor, shapes.infer(editor.view, presumes=True)
     commit(editor)
-    return result
 
 
-def rewrite_encoders(stored: Stored, skip_padding: bool | None, *, plain: bool) -> Report:
-    """`plain` says whether to take the attentions without a padding mask too."""
+def rewrite_encoders(stored: Stored, skip_padding: bool | None, *, quantizes: bool) -> Report:
+    """Unless the model is then quantized, only attentions with a padding mask are taken."""
     report, names = Report(), dict[str, str]()
     nodes = stored.proto.graph.node
     if any(node.op_type in contrib.JOINED and node.domain != DOMAIN for node in nodes):
-        names |= _changed(stored, lambda *parts: contrib.take_apart(*parts, report))
+        with _edited(stored) as (editor, constants):
+            names |= contrib.take_apart(editor, constants, report)
     if any(node.op_type in ("Softmax", "Attention") and node.domain != DOMAIN for node in nodes):
-        names |= _changed(stored, lambda *parts: rewrite.rewrite(*parts, report, plain=plain))
+        with _edited(stored) as (editor, constants):
+            names |= rewrite.rewrite(editor, constants, report, plain=quantizes)
     packed = set[str]()
     may_skip = skip_padding is None or skip_padding
     if may_skip and any(node.op_type == "Attention" for node in nodes):
-        packed = _changed(
-            stored,
-            lambda *parts: packing.skip_padding(*parts, report, gives_zeros=bool(skip_padding)),
-        )
+        with _edited(stored) as (editor, constants):
+            zeros, is_exact = bool(skip_padding), not (quantizes or skip_padding)
+            packed = packing.skip_padding(
+                editor, constants, report, gives_zeros=zeros, is_exact=is_exact
+            )
     names |= {name: name for name in sorted(packed - names.keys())}
     for new, old in names.items():
         report.fused.append(Entry(old, "Attention", _PACKED if new in packed else ""))

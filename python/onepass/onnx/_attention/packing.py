@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from onepass._patterns.terms import LONGEST_CHAIN
+from onepass._patterns.terms import LONGEST_CHAIN, Size
 from onepass._report import Report
 from onepass.onnx._attention.stacks import Stack, Weighting, stacks_in
-from onepass.onnx._attention.tokens import FLAT, RESHAPES, Axes
+from onepass.onnx._attention.tokens import FLAT, REDUCTIONS, RESHAPES, ROWS, Axes, broadcasts
 from onepass.onnx._model import zeros
 from onepass.onnx._model.constants import Constants, is_small
 from onepass.onnx._model.editor import Editor, named_inputs
@@ -122,83 +122,100 @@ class _Rows:
 
 
 class _Packing:
-    """Packed values are `[1, T, ...]`, so that the nodes on them keep their axes."""
+    """A packed value is `[T, ...]`, with one axis for the batch and the length."""
 
     def __init__(self, rows: _Rows, needed: ir.Value) -> None:
-        self.rows, self.editor, self.stack, self.needed = rows, rows.editor, rows.stack, needed
+        self.editor, self.constants, self.stack = rows.editor, rows.constants, rows.stack
         node, integers = self.node, self.integers = rows.node, rows.integers
-        ones = node("Cast", needed, to=_INT64)
-        self._flat = node("Reshape", ones, integers(-1))
-        entry = node("Flatten", self.stack.entry, axis=2)
-        self.values = {self.stack.entry: node("Gather", entry, node("NonZero", self._flat))}
+        self.needed, ones = needed, node("Cast", needed, to=_INT64)
+        flat = node("Reshape", ones, integers(-1))
+        taken = self.editor.along("Squeeze", node("NonZero", flat), 0)
+        entry = self.stack.entry
+        self.values = {entry: node("Gather", node("Flatten", entry, axis=2), taken)}
         self._places = {
             "lengths": self.editor.along("ReduceSum", ones, 1, keepdims=0),
-            "positions": node("Gather", node("NonZero", ones), integers(1, rank=0)),
+            "positions": node("Mod", taken, self.stack.sizes.axes(1)),
         }
-        self._counts = node(
-            "Reshape", node("CumSum", self._flat, integers(0, rank=0)), rows.leading
-        )
+        counts = node("CumSum", flat, integers(0, rank=0))
+        self._counts = node("Reshape", counts, rows.leading)
         self._sources = {needed: node("Mul", self._counts, ones)}
         """Each row's place among the packed ones, counted from 1, and 0 for the others."""
-        self._matrices: dict[ir.Value, ir.Value] = {}
-
-    def _matrix(self, value: ir.Value) -> ir.Value:
-        """As `[T, ...]`."""
-        if value not in self._matrices:
-            packed, is_flat = self.values[value], self.stack.axes[value] == FLAT
-            self._matrices[value] = packed if is_flat else self.editor.along("Squeeze", packed, 0)
-        return self._matrices[value]
 
     def _operand(self, value: ir.Value | None) -> ir.Value | None:
         if value is None or value in self.values:
             return value and self.values[value]
-        constants = self.rows.constants
-        is_computed = is_small(value) and not constants.is_weight(value)
-        if is_computed and value not in constants.assumed and constants.has(value):
-            return self.editor.constant("constant", constants.get(value))
+        is_computed = is_small(value) and not self.constants.is_weight(value)
+        if is_computed and value not in self.constants.assumed and self.constants.has(value):
+            return self.editor.constant("constant", self.constants.get(value))
         return value
 
+    def _copy(self, step: ir.Node) -> ir.Node:
+        """Its axes are counted from the end, and what it broadcasts with loses the batch's."""
+        x = next(value for value in step.inputs if value in self.values)
+        rank, inputs = len(sizes(x) or ()), [*map(self._operand, step.inputs)]
+        attributes: dict[str, int | list[int]] = {}
+        if is_standard(step, "Slice"):
+            parts = sliced_axes(step, self.constants) or {}
+            kind = (step.inputs[1] and step.inputs[1].dtype) or _INT64
+            axes = [axis - rank for axis in parts]
+            inputs[3] = self.editor.constant("index", np.array(axes, kind.numpy()))
+        elif is_standard(step, *REDUCTIONS):
+            axes = [axis % rank - rank for axis in self.constants.axes(step) or ()]
+            if "axes" in step.attributes:
+                attributes["axes"] = axes
+            else:
+                inputs[1] = self.integers(*axes)
+        elif "axis" in step.attributes:
+            attributes["axis"] = attribute(step, "axis") % rank - rank
+        if broadcasts(step, self.constants) and self.stack.axes[step.outputs[0]] == ROWS:
+            for place, (old, new) in enumerate(zip(step.inputs, inputs, strict=False)):
+                if new and old not in self.values and len(sizes(old) or ()) == rank:
+                    inputs[place] = self.editor.along("Squeeze", new, 0)
+        return self.editor.copy(step, inputs, **attributes)
+
     def write(self, step: ir.Node) -> None:
-        editor, result = self.editor, step.outputs[0]
-        editor.begin(step)
+        result = step.outputs[0]
+        self.editor.begin(step)
         if step.domain == DOMAIN and step.op_type in ("Attention", "Rotary"):
-            inputs = {
-                name: self._matrix(value) if name in ("q", "k", "v", "x") else value
-                for name, value in named_inputs(step).items()
-            }
+            inputs = {name: self._operand(value) for name, value in named_inputs(step).items()}
             options = {
                 name: given.value
                 for name, given in step.attributes.items()
                 if name not in ("inputs", "outputs")
             }
-            y = editor.custom(step.op_type, inputs | self._places, {"y": result.dtype}, **options)
-            self._matrices[result] = y["y"]
-            self.values[result] = editor.along("Unsqueeze", y["y"], 0)
+            self.values[result] = self.editor.custom(
+                step.op_type, inputs | self._places, {"y": result.dtype}, **options
+            )["y"]
         elif is_standard(step, *RESHAPES, "Expand"):
-            last, is_expand = self.stack.axes[result][1], step.op_type == "Expand"
-            rest = [size for size in (sizes(result) or ())[last + 1 :] if isinstance(size, int)]
-            shape = self.integers(*[1] * last, 1 if is_expand else -1, *rest)
-            kind = "Expand" if is_expand else "Reshape"
-            self.values[result] = self.node(kind, self._operand(step.inputs[0]), shape)
+            x = step.inputs[0]
+            assert x is not None
+            kind, first = ("Expand", 1) if step.op_type == "Expand" else ("Reshape", -1)
+            shape = self.integers(first, *(size for size in self._row(result) if type(size) is int))
+            is_same = self._row(x) == self._row(result)
+            self.values[result] = (
+                self.values[x] if is_same else self.node(kind, self.values[x], shape)
+            )
         else:
-            copy = editor.copy(step, map(self._operand, step.inputs))
-            self.values.update(zip(step.outputs, copy.outputs, strict=True))
+            self.values.update(zip(step.outputs, self._copy(step).outputs, strict=True))
+
+    def _row(self, value: ir.Value) -> tuple[Size, ...]:
+        """The shape of one token's part of it."""
+        return (sizes(value) or ())[self.stack.axes[value][1] + 1 :]
 
     def padded(self, value: ir.Value, rows: ir.Value) -> ir.Value:
         """With zeros but at `rows`, which must be among the packed ones."""
-        node = self.node
+        node, shape = self.node, self._row(value)
         if rows not in self._sources:
             self._sources[rows] = node("Mul", self._counts, node("Cast", rows, to=_INT64))
-        sources, rank = self._sources[rows], len(sizes(value) or ()) - self.stack.axes[value][1]
+        sources = self._sources[rows]
         if self.stack.axes[value] == FLAT:
             sources = node("Reshape", sources, self.integers(-1))
-        shape = (sizes(value) or ())[self.stack.axes[value][1] + 1 :]
         assert value.dtype is not None
-        if all(isinstance(size, int) for size in shape):
-            row = self.editor.constant("zeros", np.zeros((1, *shape), value.dtype.numpy()))
-            table = node("Concat", row, self._matrix(value), axis=0)
+        if len(known := [size for size in shape if isinstance(size, int)]) == len(shape):
+            row = self.editor.constant("zeros", np.zeros((1, *known), value.dtype.numpy()))
+            table = node("Concat", row, self.values[value], axis=0)
         else:
-            table = node("Pad", self._matrix(value), self.integers(1, *[0] * (2 * rank - 1)))
+            table = node("Pad", self.values[value], self.integers(1, *[0] * (2 * len(shape) + 1)))
         return node("Gather", table, sources)
 
 
@@ -223,14 +240,15 @@ def _pack(rows: _Rows, weightings: Sequence[Weighting]) -> _Packing:
 
 
 def skip_padding(
-    editor: Editor, constants: Constants, report: Report, *, gives_zeros: bool
+    editor: Editor, constants: Constants, report: Report, *, gives_zeros: bool, is_exact: bool
 ) -> set[str]:
     """Returns the names of the attentions that are now on packed rows.
 
-    With `gives_zeros` the model's outputs need not be right at padded positions.
+    With `gives_zeros` the model's outputs need not be right at padded positions. Unless
+    `is_exact`, a quantizer that has one scale for all the tokens may see only the packed ones.
     """
     names, notes = set[str](), {}
-    for stack in stacks_in(editor, constants):
+    for stack in stacks_in(editor, constants, is_exact=is_exact):
         reader, weightings = stack.demand(with_outputs=False)
         if reader:
             notes[0] = f"The padding is computed whatever skip_padding is, as {reader} may read it."

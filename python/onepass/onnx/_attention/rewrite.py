@@ -126,7 +126,7 @@ class _Writer:
                 )["y"]
                 continue
             is_rms = change.kind == "rms_norm"
-            gamma, beta = (term and _value(term) for term in (change.gamma, change.beta))
+            gamma, beta = (_value(term) if term else None for term in (change.gamma, change.beta))
             split = node("Reshape", x, integers(0, 0, heads.number, heads.size))
             x = editor.custom(
                 "RmsNorm" if is_rms else "LayerNorm",

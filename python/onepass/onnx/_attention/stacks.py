@@ -114,14 +114,14 @@ def _entries(attention: ir.Node, constants: Constants, places: dict[ir.Node, int
 
 def _is_pick(node: ir.Node, axes: Axes, constants: Constants) -> bool:
     rank = len(sizes(node.inputs[0]) or ())
-    axis = attribute(node, "axis", 0) % rank
+    axis: int = attribute(node, "axis", 0) % rank
     if is_standard(node, "Gather"):
         return axis == axes[1]
     if is_standard(node, "GatherElements"):
         return axis == 1 and axes == ROWS
     if is_standard(node, "GatherND"):
         depth = (sizes(node.inputs[1]) or [None])[-1]
-        return axes == ROWS and depth == 2 - attribute(node, "batch_dims", 0)
+        return axes == ROWS and depth == 2 - int(attribute(node, "batch_dims", 0))
     if is_standard(node, "Slice"):
         parts = sliced_axes(node, constants) or {}
         return axes[0] != axes[1] and axes[1] in parts and not is_whole(parts[axes[1]])
@@ -152,7 +152,8 @@ def _weighting(node: ir.Node, rows: ir.Value, axes: Axes) -> Weighting | None:
 class _Search:
     """One pass over the nodes, in order."""
 
-    def __init__(self, editor: Editor, constants: Constants) -> None:
+    def __init__(self, editor: Editor, constants: Constants, is_exact: bool) -> None:
+        self._is_exact = is_exact
         self.editor, self.constants, self.graph = editor, constants, editor.view.graph
         self.stacks: list[Stack] = []
         self._inputs = from_inputs(self.graph)
@@ -223,6 +224,8 @@ class _Search:
         is_packed = stack.packed.issuperset(known)
         are_free = all(self._is_free(value, stack) for value in node.inputs if value not in known)
         axes: Axes | None
+        if self._is_exact and node.op_type.startswith("DynamicQuantize"):
+            return False
         if is_ours(node, "Attention"):
             rows = {value for name, value in named_inputs(node).items() if name in ("q", "k", "v")}
             fits = all(known.get(value) == ROWS for value in rows) and len(known) == len(rows)
@@ -267,5 +270,5 @@ class _Search:
         return True
 
 
-def stacks_in(editor: Editor, constants: Constants) -> list[Stack]:
-    return [stack for stack in _Search(editor, constants).stacks if stack.attentions]
+def stacks_in(editor: Editor, constants: Constants, *, is_exact: bool) -> list[Stack]:
+    return [stack for stack in _Search(editor, constants, is_exact).stacks if stack.attentions]

@@ -22,7 +22,7 @@ _ELEMENTWISE = (
     "Sqrt", "Swish", "Tanh",
 )  # fmt: skip
 _FROM_AN_AXIS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-_REDUCTIONS = (
+REDUCTIONS = (
     "ReduceMean", "ReduceMax", "ReduceMin", "ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare",
 )  # fmt: skip
 _ALONG_AN_AXIS = {"Split": 0, "Concat": 0, "Gather": 0, "ArgMax": 0, "ArgMin": 0}
@@ -47,6 +47,10 @@ def _is_norm(node: ir.Node) -> bool:
     return is_standard(node, *_FROM_AN_AXIS) or (node.domain == DOMAIN and node.op_type in _OURS)
 
 
+def broadcasts(node: ir.Node, constants: Constants) -> bool:
+    return _is_elementwise(node, constants) or _is_norm(node)
+
+
 def _is_layer(node: ir.Node, constants: Constants) -> bool:
     if is_contrib(node, "DynamicQuantizeMatMul", "MatMulIntegerToFloat") or is_standard(
         node, "MatMul", "MatMulInteger", "Gemm"
@@ -59,10 +63,9 @@ def _is_layer(node: ir.Node, constants: Constants) -> bool:
 def may_keep_tokens(node: ir.Node, constants: Constants) -> bool:
     """By its type alone."""
     return (
-        _is_elementwise(node, constants)
-        or _is_norm(node)
+        broadcasts(node, constants)
         or _is_layer(node, constants)
-        or is_standard(node, *RESHAPES, *_REDUCTIONS, "Slice", "Split", "DynamicQuantizeLinear")
+        or is_standard(node, *RESHAPES, *REDUCTIONS, "Slice", "Split", "DynamicQuantizeLinear")
         or (is_standard(node, "Gather") and constants.is_weight(node.inputs[1]))
     )
 
@@ -104,7 +107,7 @@ def _worked_axes(node: ir.Node, constants: Constants) -> Sequence[int] | None:
         return [attribute(node, "axis", -1)]
     if _is_layer(node, constants) or is_ours(node, "Rotary"):
         return [-1]
-    if is_standard(node, *_REDUCTIONS):
+    if is_standard(node, *REDUCTIONS):
         return constants.axes(node) or None
     if is_standard(node, "Softmax", "LogSoftmax") and constants.opset < 13:
         return [attribute(node, "axis", 1)]
@@ -152,10 +155,12 @@ def result_axes(
 def can_be_packed(
     node: ir.Node, packed: Mapping[ir.Value, Axes], axes: Axes, constants: Constants
 ) -> bool:
-    """Whether it can run on `[1, T, ...]` or `[T, ...]`. `axes` is what `result_axes` gave."""
+    """Whether it can run on `[T, ...]`. `axes` is what `result_axes` gave."""
     result = node.outputs[0]
     if axes not in (ROWS, FLAT, ()) or is_standard(node, "Transpose"):
         return False
+    if is_standard(node, "Slice") and min(sliced_axes(node, constants) or [0]) <= max(axes):
+        return False  # It names an axis of the tokens, if only to take all of it.
     if is_standard(node, *RESHAPES, "Expand"):
         rest = (sizes(result) or ())[max(axes, default=0) + 1 :]
         return bool(axes) and all(isinstance(size, int) and size > 0 for size in rest)
@@ -167,7 +172,7 @@ def can_be_packed(
         return not others
     if node.op_type == "Gemm":
         others = others[1:]
-    elif not (_is_elementwise(node, constants) or _is_norm(node)):
+    elif not broadcasts(node, constants):
         return True
     # What it broadcasts with must be the same for all the tokens.
     shapes, free = map(sizes, others), _rank(result) - max(axes, default=-1) - 1

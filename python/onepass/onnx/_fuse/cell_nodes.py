@@ -28,10 +28,11 @@ class Cell(NamedTuple):
     c: ir.Value
 
 
-def _made_by(value: ir.Value, op_type: str) -> Any:
+def _made_by(value: ir.Value | None, op_type: str) -> Any:
     """The inputs of the node that makes a value for one user alone; or none."""
-    node = value.producer()
-    if node is None or not is_standard(node, op_type) or value.is_graph_output():
+    if value is None or not is_standard(node := value.producer(), op_type):
+        return ()
+    if value.is_graph_output():
         return ()
     return node.inputs if len(value.uses()) == 1 else ()
 

@@ -103,13 +103,13 @@ class Pass:
         return self.report
 
 
-def after_attention(stored: Stored, skip_padding: bool | None, *, plain: bool) -> Pass:
-    """A pass over the model once its attentions are nodes. Without `plain`, only the masked are."""
+def after_attention(stored: Stored, skip_padding: bool | None, *, quantizes: bool) -> Pass:
+    """A pass over the model once its attentions are nodes."""
     if opsets_of(stored.proto).get("", 0) < _OLDEST_OPSET:
         return Pass(stored)
     stored.check_tensors()
     budget.check(stored)
-    report = rewrite_encoders(stored, skip_padding, plain=plain)
+    report = rewrite_encoders(stored, skip_padding, quantizes=quantizes)
     work = Pass(stored)
     work.report = report
     return work
@@ -120,7 +120,7 @@ def fuse_in_place(
 ) -> Report:
     check_quantize("fuse", quantize)
     is_kept = skip_padding is not None and not skip_padding
-    work = Pass(stored) if is_kept else after_attention(stored, skip_padding, plain=False)
+    work = Pass(stored) if is_kept else after_attention(stored, skip_padding, quantizes=False)
     claimed = rivals.claimed_values(work.constants) if work.graphs else {}
     floats, wanted = (RecurrentWeights(work.editor, work.constants, q) for q in (None, quantize))
 

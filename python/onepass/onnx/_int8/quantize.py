@@ -89,7 +89,7 @@ def quantize_in_place(
 ) -> Report:
     bytes_before = stored.weight_bytes()
     _inline_functions(stored)
-    work = after_attention(stored, skip_padding, plain=True)
+    work = after_attention(stored, skip_padding, quantizes=True)
     selection = Selection(work.constants, skip)
     plans, weights = screened(work, selection, calibration)
     work.report.left_in_float = selection.finish()

@@ -85,14 +85,16 @@ class Editor:
         new.metadata_props.update((entry.key, entry.value) for entry in proto.metadata_props)
         new.name, new.doc_string = old.name, proto.doc_string
 
-    def copy(self, node: ir.Node, inputs: Iterable[ir.Value | None]) -> ir.Node:
+    def copy(
+        self, node: ir.Node, inputs: Iterable[ir.Value | None], **changed: int | list[int]
+    ) -> ir.Node:
         """The same node, with its name and its metadata, on other inputs."""
         self._anchor = node
         outputs = [
             self._value("packed", v.dtype) if v.name else ir.Value(name="") for v in node.outputs
         ]
-        copy: ir.Node = self._insert(node.op_type, [*inputs], {}, outputs, node.domain)
-        copy.attributes.update(node.attributes)
+        copy: ir.Node = self._insert(node.op_type, [*inputs], changed, outputs, node.domain)
+        copy.attributes.update({k: v for k, v in node.attributes.items() if k not in changed})
         self._name_as(copy, node)
         self.originals.update(zip(outputs, node.outputs, strict=True))
         return copy

@@ -229,10 +229,8 @@ class Reader:
         norm = node.inputs[0].producer()
         if not is_standard(norm, "InstanceNormalization") or any(self.parameters(norm)):
             return None
-        if (
-            not is_standard(into := norm.inputs[0].producer(), "Reshape")
-            or into.graph is not self.graph
-        ):
+        into = grouped.producer() if (grouped := norm.inputs[0]) else None
+        if not is_standard(into, "Reshape") or into.graph is not self.graph:
             return None
         x, groups = into.inputs[0], self.term(norm.inputs[1]).width
         shape: Any = sizes(x)
