@@ -1,11 +1,7 @@
 """Names an activation by its operations and their constants, however a graph arranges them."""
 
-import functools
 import math
 from collections.abc import Iterator
-
-import numpy as np
-from numpy.typing import NDArray
 
 from onepass._patterns.polynomials import (
     NoNormalFormError,
@@ -112,36 +108,3 @@ def activations(root: Term, *, loosely: bool = False) -> Iterator[tuple[str, Ter
         if len(frontier) == 1 and (name := _name(steps, x := next(iter(frontier)), tolerance)):
             yield name, operand(x)
             return
-
-
-_SIZES = np.concatenate(
-    [np.geomspace(1e-30, 0.1, 30), np.linspace(0.125, 9, 72), np.geomspace(10, 1e38, 38)]
-)
-POINTS = np.concatenate([-_SIZES[::-1], [0.0], _SIZES])
-"""Where `name_of` compares: near enough to zero and far enough out to show a floor or a cap."""
-
-
-@functools.cache
-def _expected() -> dict[str, NDArray[np.float64]]:
-    def sigmoid(x: NDArray[np.float64]) -> NDArray[np.float64]:
-        return np.asarray(1 / (1 + np.exp(-x)))
-
-    x = POINTS
-    with np.errstate(all="ignore"):
-        return {
-            "silu": x * sigmoid(x),
-            "gelu": x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2,
-            "gelu_tanh": x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
-            "quick_gelu": x * sigmoid(1.702 * x),
-            "relu": np.maximum(x, 0),
-            "sigmoid": sigmoid(x),
-        }
-
-
-def name_of(values: NDArray[np.float64]) -> str | None:
-    """The activation that has these float64 values at `POINTS`."""
-    cancellation = np.where(np.abs(POINTS) < 1000, 1e-15 * np.abs(POINTS), 0)
-    for name, exact in _expected().items():
-        if (np.abs(values - exact) <= 4e-7 * np.abs(exact) + cancellation).all():
-            return name
-    return None

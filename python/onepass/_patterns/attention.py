@@ -11,6 +11,7 @@ from onepass._patterns.views import Axis, View, columns_in, places
 HIDING = -9984.0
 """A mask hides a key with this or less. It is -10000, as bfloat16 rounds that."""
 _ABSORBING = -1e30
+_LOWEST = -3.4028234663852886e38
 _RESHAPES = ("reshape", "unsqueeze", "squeeze")
 
 
@@ -22,9 +23,9 @@ class Mask(NamedTuple):
 
     term: Term
     kind: Literal["added", "seen", "hidden"]
-    is_finite: bool = False
-    """Hidden keys get one finite score, so a query that sees no key weighs them all alike. The
-    lowest float, added to their scores, does the same."""
+    hidden_score: float = -math.inf
+    """What to add to the score of a hidden key. A finite one absorbs the score, so that a query
+    that sees no key weighs them all alike."""
 
 
 class Attention(NamedTuple):
@@ -112,7 +113,8 @@ def _spelled_out(softmax: Term) -> _Scores:
         elif term.op == "add":
             masks.append(Mask(other, "added"))
         elif term.op == "where" and place and number is not None and number <= HIDING:
-            masks.append(Mask(term.args[0], "seen" if place == 1 else "hidden", number > -math.inf))
+            score = number if number <= _ABSORBING else _LOWEST
+            masks.append(Mask(term.args[0], "seen" if place == 1 else "hidden", score))
             fills.append(number)
         else:
             raise Mismatch(f"its scores go through a {term.op} that is no constant scale or mask")

@@ -71,6 +71,10 @@ def fused_class(kind: str, stock: Any) -> type:
     return _metaclass(usual)(stock.__name__, bases, members)
 
 
+def mixin_named(kind: str) -> Any:
+    return _MIXINS[kind]
+
+
 def is_our_class(cls: Any) -> bool:
     """False for a user's subclass of a public module, which has a name and code of its own."""
     return cls is fused_class(cls.kind, cls.stock_class)

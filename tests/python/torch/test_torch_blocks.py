@@ -1,6 +1,12 @@
 """A block's program must do what its own forward does, however that is written."""
 
 import copy
+import gc
+import logging
+import random
+import sys
+import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,10 +26,11 @@ class Attention(nn.Module):
     def __init__(self):
         super().__init__()
         self.q, self.k, self.v = (nn.Linear(16, 16) for _ in range(3))
-        self.steps, self.scribbles = 0, False
+        self.steps, self.counts, self.scribbles = 0, False, False
 
     def forward(self, x, extra=None):
-        self.steps += 1
+        if self.counts:
+            self.steps += 1
         q = self.q(x)
         if self.scribbles:
             x.mul_(3)
@@ -90,6 +97,10 @@ class AsksForATuple(Parts):
 
 
 class ReadsItsChild(Parts):
+    def __init__(self):
+        super().__init__()
+        self.attention.counts = True
+
     def forward(self, x):
         return self.mlp(self.attention(self.norm(x))[0]) * self.attention.steps
 
@@ -191,18 +202,33 @@ class OwnNorms(PreNorm):
         self.norm, self.rms = Doubled(16), SizedByAnInteger()
 
 
-FOLLOWED = [OwnNorms, HandsOnAShift, PreNorm, Parallel, Scaled, Halves, HiddenIsReturned]
+class Prints(Parts):
+    def forward(self, x):
+        print("called")
+        return self.mlp(x)
+
+
+class Rolls(Parts):
+    def forward(self, x):
+        return self.mlp(x) * random.random()
+
+
+class CountsInItsClass(Parts):
+    calls = 0
+
+    def forward(self, x):
+        CountsInItsClass.calls += 1
+        return self.mlp(x)
+
+
+FOLLOWED = [
+    OwnNorms, PreNorm, Parallel, Scaled, Halves, HiddenIsReturned, AsksIfItsChildGaveNone,
+    AsksIfNone, AsksForATuple,
+]  # fmt: skip
 OTHERS = [
-    AsksIfItsChildGaveNone,
-    AsksIfNone,
-    AsksForATuple,
-    ReadsItsChild,
-    Counts,
-    Remembers,
-    Logs,
-    Draws,
-    AddsInPlace,
-]
+    HandsOnAShift, ReadsItsChild, Counts, Remembers, Logs, Draws, AddsInPlace, Branches, Prints,
+    Rolls, CountsInItsClass,
+]  # fmt: skip
 
 
 def twins(kind):
@@ -219,19 +245,25 @@ def assert_alike(block, plain, *shapes):
         results = []
         for module in (block, plain):
             torch.manual_seed(seed)
+            random.seed(seed)
             inputs = [torch.randn(shape) for shape in shapes or [(2, 5, 16)]]
             results.append([module(*inputs), inputs])
         torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
 
 
-@pytest.mark.parametrize("kind", [*FOLLOWED, *OTHERS, Branches])
-def test_it_does_what_its_own_code_does(kind):
+@pytest.mark.parametrize("kind", FOLLOWED + OTHERS)
+def test_it_does_what_its_own_code_does(kind, capsys):
     LOG.clear()
     block, plain = twins(kind)
     assert not LOG
+    assert not capsys.readouterr().out
+    assert kind is not CountsInItsClass or kind.calls == 0
     assert_alike(block, plain)
     assert block.attention.steps == plain.attention.steps
-    assert (type(block) is not kind) == (kind in FOLLOWED)
+    assert len(LOG) == 6 * (kind is Logs)
+    with kernel_calls() as calls:
+        block(torch.randn(2, 5, 16))
+    assert (calls == ["run_program"]) == (kind in FOLLOWED)
 
 
 @pytest.mark.parametrize(
@@ -293,6 +325,116 @@ def test_threads_can_share_a_block_and_its_input():
     block, x = twins(PreNorm)[0], torch.randn(4, 50, 16)
     with kernel_calls() as calls:
         expected = block(x)
-    assert len(calls) == 4
+    assert calls == ["run_program"]
     with ThreadPoolExecutor(3) as pool:
         assert all(torch.equal(y, expected) for y in pool.map(block, [x] * 30))
+
+
+def test_threads_can_trace_while_others_run():
+    block, plain = twins(Parallel)
+    inputs = [torch.randn(*shape, 16) for shape in ((1, 1), (1, 6), (6, 1), (6, 7))] * 10
+
+    def compare(x):
+        torch.testing.assert_close(block(x), plain(x), atol=0.02, rtol=0.02)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(torch.no_grad()(compare), inputs))
+
+
+GAIN, GAINS, SETTINGS = 1.0, {"mlp": 1.0}, types.SimpleNamespace(gain=1.0)
+
+
+def helper(x):
+    return x
+
+
+def with_a_closure():
+    gain = 1.0
+
+    def change(value):
+        nonlocal gain
+        gain = value
+
+    class Outside(Parts):
+        factor = 1.0
+
+        def __init__(self):
+            super().__init__()
+            self.config = types.SimpleNamespace(gains=[1.0], inner=types.SimpleNamespace(gain=1.0))
+
+        def forward(self, x):
+            own = self.config.gains[0] * self.config.inner.gain * self.factor
+            return x + helper(self.mlp(x)) * (GAIN * GAINS["mlp"] * SETTINGS.gain * gain * own)
+
+    return Outside, change
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch, *_: patch.setattr(sys.modules[__name__], "GAIN", 3.0),
+        lambda patch, *_: patch.setattr(sys.modules[__name__], "helper", torch.tanh),
+        lambda patch, *_: patch.setitem(GAINS, "mlp", 3.0),
+        lambda patch, *_: patch.setattr(SETTINGS, "gain", 3.0),
+        lambda patch, *_: patch.setattr(Parts, "mlp", lambda self, x: self.half_down(x)),
+        lambda patch, kind, *_: patch.setattr(kind, "factor", 3.0),
+        lambda _patch, _kind, set_gain, _: set_gain(3.0),
+        lambda _patch, _kind, _set, block: block.config.gains.__setitem__(0, 3.0),
+        lambda _patch, _kind, _set, block: setattr(block.config.inner, "gain", 3.0),
+    ],
+)
+def test_a_change_to_what_its_code_reads_is_seen(change, monkeypatch):
+    kind, set_gain = with_a_closure()
+    (block, plain), x = twins(kind), torch.randn(2, 5, 16)
+    with kernel_calls() as calls:
+        before = block(x)
+    assert calls == ["run_program"]
+    for module in (block, plain):
+        change(monkeypatch, kind, set_gain, module)
+    assert not torch.allclose(block(x), before, atol=0.02)
+    assert_alike(block, plain)
+
+
+def test_hooks_and_changes_that_are_undone_need_no_new_trace(caplog):
+    block, x = twins(PreNorm)[0], torch.randn(2, 5, 16)
+    expected = block(x)
+    with caplog.at_level(logging.INFO, "onepass.torch"):
+        for module in (block, block.attention.q):
+            with module.register_forward_hook(halve):
+                assert not torch.equal(block(x), expected)
+            assert torch.equal(block(x), expected)
+        block(torch.randn(7, 31, 16))
+        assert not caplog.messages
+        for epsilon in (0.123, 1e-5, 0.123):
+            block.norm.eps = epsilon
+            block(x)
+    assert caplog.messages == ["PreNorm runs as a program"]
+
+
+def test_code_that_keeps_changing_is_traced_only_so_often(caplog, monkeypatch):
+    monkeypatch.setattr("onepass.torch._blocks.runner._MOST_TRACES", 2)
+    block, plain = twins(Scaled)
+    with caplog.at_level(logging.INFO, "onepass.torch"):
+        for gain in range(4):
+            block.gain = plain.gain = 1.01 + gain
+            assert_alike(block, plain)
+    assert len(caplog.messages) == 2
+    assert "traced no more" in caplog.messages[1]
+
+
+def test_a_trace_keeps_no_model_alive():
+    class Closes(Parts):
+        def __init__(self):
+            super().__init__()
+            self.activation = lambda x: x * self.gain
+
+        def forward(self, x):
+            return self.activation(self.mlp(x))
+
+    for kind in (PreNorm, Closes):
+        block = twins(kind)[0]
+        block(torch.randn(2, 5, 16))
+        weight = weakref.ref(block.norm.weight)
+        del block
+        gc.collect()
+        assert weight() is None

@@ -45,13 +45,14 @@ X = torch.randn(*RIGHT.shape, WIDTH, generator=torch.Generator().manual_seed(0))
 @contextlib.contextmanager
 def rows_computed():
     """Collects how many tokens each native layer is given."""
-    counts, layer = [], _core.transformer_layer
+    counts, layer = [], _core.run_program
 
-    def counting(packed, x, *rest):
-        counts.append(x.shape[:-1].numel())
-        return layer(packed, x, *rest)
+    def counting(program, rows, operands, *rest):
+        if len(operands) >= 4:  # A head has one norm at most.
+            counts.append(rows[0].shape[:-1].numel())
+        return layer(program, rows, operands, *rest)
 
-    with mock.patch.object(_core, "transformer_layer", counting):
+    with mock.patch.object(_core, "run_program", counting):
         yield counts
 
 
@@ -228,7 +229,6 @@ def test_masked_heads_skip_the_padding(step, side):
     assert rows == [mask.sum()] * 2
 
 
-@pytest.mark.xfail(reason="attention does not yet take the mask as data", strict=False)
 @pytest.mark.parametrize("side", ["right", "left", "middle"])
 def test_real_tokens_have_the_same_bits_under_each_option(side):
     mask = MASKS[side].repeat_interleave(23, 1)

@@ -18,22 +18,16 @@ def error(found, exact):
     return float((found.detach().float() - exact.detach()).norm() / exact.detach().float().norm())
 
 
-# Norms that quantize, joined projections, MLPs, single layers, and whole transformer layers.
+# Programs, and single layers: heads, and the keys and values of an encoder's states.
 CALLS = {
-    "bert": (1, 0, 0, 2, 2),
-    "distilbert": (0, 0, 0, 0, 2),
-    "mpnet": (0, 0, 0, 1, 2),
-    "vit": (0, 0, 0, 1, 2),
-    "dinov2": (4, 2, 2, 2, 0),
-    "llama": (0, 0, 0, 1, 2),
-    "qwen3": (4, 2, 2, 3, 0),
-    "gemma2": (4, 2, 2, 3, 0),
-    "phi3": (4, 2, 2, 3, 0),
-    "gpt2": (4, 2, 2, 3, 0),
-    "t5": (10, 8, 4, 7, 0),
-    "flan-t5": (10, 8, 4, 7, 0),
-    "bart": (4, 6, 2, 5, 1),
-    "whisper": (6, 6, 2, 5, 1),
+    "bert": (3, 0),
+    "distilbert": (2, 0),
+    "mpnet": (2, 1),
+    "vit": (2, 1),
+    "dinov2": (2, 0),
+    **dict.fromkeys(("llama", "qwen3", "gemma2", "phi3", "gpt2"), (4, 1)),
+    **dict.fromkeys(("t5", "flan-t5"), (6, 5)),
+    **dict.fromkeys(("bart", "whisper"), (5, 5)),
 }
 
 
@@ -51,10 +45,7 @@ def test_each_family_runs_its_blocks_in_few_calls(family):
     assert error(found, exact) < 0.04
     assert not report.left_in_float
     counts = Counter(calls)
-    norms = counts["add_layer_norm_dynamic_quant"] + counts["add_rms_norm_dynamic_quant"]
-    products = [counts[f"quantized_{kind}"] for kind in ("linear_group", "mlp", "linear")]
-    whole = counts["transformer_layer"] + counts["transformer_finish"]
-    assert (norms, *products, whole) == CALLS[family]
+    assert (counts["run_program"], counts["quantized_linear"]) == CALLS[family]
     assert not counts["dequantized_weight"]
     # The stock code around single int8 layers differs only where a value rounds the other way.
     unfuse(model)
@@ -112,7 +103,7 @@ def test_without_no_grad_it_runs_and_only_backward_is_refused(family):
     inputs = inputs_for(model)
     with kernel_calls() as calls:
         loss = model(**inputs, labels=inputs["input_ids"]).loss
-    assert {"transformer_layer", "transformer_finish"} & set(calls)
+    assert "run_program" in calls
     with pytest.raises(RuntimeError, match="an int8 layer has no gradient"):
         loss.backward()
     with pytest.raises(RuntimeError, match="an int8 layer has no gradient"):
@@ -251,7 +242,7 @@ def test_calibrated_layers_that_read_one_tensor_stay_joined():
     assert model.training
     with kernel_calls() as calls:
         model.eval()(**inputs)
-    assert (calls.count("quantized_linear_group"), calls.count("quantized_mlp")) == (8, 4)
+    assert calls.count("run_program") == 6
 
 
 class Clamped(nn.Linear):

@@ -51,7 +51,7 @@ def test_an_encoder_runs_on_its_real_tokens(name, implementation):
     expected = stock(TOKENS, MASK)[0]
     for model, kernel, tolerance in (
         (converted(stock, fuse, skip_padding=True), "attention", 1e-5),
-        (converted(stock, quantize, skip_padding=True), "transformer_layer", 0.03),
+        (converted(stock, quantize, skip_padding=True), "run_program", 0.03),
     ):
         model(TOKENS, MASK)
         with kernel_calls() as calls:
@@ -98,7 +98,7 @@ def test_hidden_states_and_attention_weights(name):
         close(found[:4], right[:4], 0.03)
     with kernel_calls() as calls:
         model(TOKENS, MASK)
-    assert calls.count("transformer_layer") == 2
+    assert calls.count("run_program") == 2
 
 
 def test_a_mask_that_is_not_padding_and_padding_that_is_kept():
@@ -157,13 +157,13 @@ def test_16_bits_skipped_layers_and_no_no_grad(dtype):
     assert not found[~REAL].any()
 
 
-@pytest.mark.parametrize(("family", "layers"), [("vit", 2), ("whisper", 1), ("dinov2", 0)])
+@pytest.mark.parametrize(("family", "layers"), [("vit", 2), ("whisper", 5), ("dinov2", 2)])
 def test_layers_without_a_mask(family, layers):
     stock = randomized(tiny(family))
     model, inputs = converted(stock, quantize), inputs_for(stock)
     with kernel_calls() as calls:
         close(model(**inputs)[0], stock(**inputs)[0], 0.04)
-    assert calls.count("transformer_layer") == layers
+    assert calls.count("run_program") == layers
 
 
 @pytest.mark.parametrize("cache", [None, "static"])
@@ -180,7 +180,7 @@ def test_a_step_of_generate_is_two_calls_a_layer(name, implementation, cache):
             found = model.generate(
                 TOKENS[rows], attention_mask=mask, cache_implementation=cache, **options
             )
-        assert calls.count("transformer_project") == calls.count("transformer_finish") == 8
+        assert calls.count("run_program") == 16
         assert "quantized_mlp" not in calls
         whole = torch.cat([mask, torch.ones(len(rows), 4, dtype=mask.dtype)], 1)
         places = (whole.cumsum(1) - 1).clamp(min=0)

@@ -25,9 +25,7 @@ KERNELS = (
     "gate_backward",
     "group_norm_backward",
     "recurrent_backward",
-    "transformer_layer",
-    "transformer_project",
-    "transformer_finish",
+    "run_program",
 )
 
 

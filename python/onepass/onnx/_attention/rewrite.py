@@ -1,7 +1,5 @@
 """Writes each self-attention that the shared pattern finds as one node."""
 
-import math
-
 import numpy as np
 import onnx_ir as ir
 
@@ -11,7 +9,7 @@ from onepass._patterns.heads import Heads, Rotary, Views
 from onepass._patterns.terms import LONGEST_CHAIN, Mismatch
 from onepass._patterns.views import Table
 from onepass._report import Entry, Report
-from onepass.onnx._attention.masks import LOWEST, Masks, Part, from_inputs
+from onepass.onnx._attention.masks import Masks, Part, from_inputs
 from onepass.onnx._attention.rotary import Lookup
 from onepass.onnx._attention.sizes import Sizes, reads_elements
 from onepass.onnx._attention.terms import AttentionReader
@@ -155,9 +153,7 @@ class _Writer:
         parts = [
             Part(_value(mask.term))
             if mask.kind == "added"
-            else Part(
-                _value(mask.term), LOWEST if mask.is_finite else -math.inf, mask.kind == "hidden"
-            )
+            else Part(_value(mask.term), mask.hidden_score, mask.kind == "hidden")
             for mask in found.masks
         ]
         ends = {*(each.rows for each in heads), *(mask.term for mask in found.masks)}

@@ -8,18 +8,16 @@ from onepass import _core
 from onepass._layers import check_quantize
 from onepass._report import Entry, Report
 from onepass._suitability import survey
-from onepass.torch._fuse.recipes import Recipe, recipes
+from onepass.torch._blocks.mixins import SkipsPadding, Traced
+from onepass.torch._blocks.selection import find_blocks, mark
+from onepass.torch._fuse.recipes import Recipe, prove, recipes
 from onepass.torch._modules import probe, recurrent_mixins, scopes
 from onepass.torch._modules.mixin import Fused, UnfitError
 from onepass.torch._modules.swap import has_foreign_forward, is_recurrent, restore_stock, set_class
 from onepass.torch._ops import packing
 from onepass.torch._stored import fused_class
-from onepass.torch._transformer import layer
 
-_NO_ENCODER_NOTE = (
-    "skip_padding changed nothing: no module is an encoder layer of separate Q, K and V "
-    "projections, plain attention, an MLP and two norms."
-)
+_NO_ENCODER_NOTE = "skip_padding changed nothing: no module is a layer of self-attention."
 _NO_INT8_NOTE = (
     'quantize="int8" changed nothing: it applies to LSTM and GRU, and none was fused. '
     "For linear layers, use onepass.torch.quantize."
@@ -60,6 +58,7 @@ def _probed(module: nn.Module, candidates: list[Recipe]) -> Recipe:
                 fused = probe.bare(stock)
                 _swap(fused, recipe)
                 probe.compare(stock, fused, recipe.calls, random, int8=is_int8)
+            prove(recipe, stock.float())
         except UnfitError as reason:
             reasons.append(reason)
         else:
@@ -102,13 +101,14 @@ def _decide(model: nn.Module, report: Report) -> list[tuple[str, Any, Recipe | N
 
 def _skip_padding(model: nn.Module, option: bool | None, report: Report) -> None:
     layers = set()
-    for name, module, structure in layer.find_layers(model):
-        is_encoder = not structure.heads.causal and structure.rotary is None
-        if is_encoder and not isinstance(module, Fused):
-            stock: Any = type(module)
-            set_class(module, fused_class(layer.SkipsPadding.kind, stock))
-            report.fused.append(Entry(name, type(module).__name__, layer.SkipsPadding.does))
-        if is_encoder:
+    for block in find_blocks(model, lambda _: True):
+        name, module, kind = block.name, block.module, type(block.module).__name__
+        if block.is_layer and not isinstance(module, Fused):
+            mark(block, SkipsPadding.kind)
+            report.fused.append(Entry(name, kind, SkipsPadding.does))
+        elif block.reason:
+            report.skipped.append(Entry(name, kind, block.reason))
+        if block.is_layer and isinstance(module, Traced):
             layers.add(module)
     scopes.allow_skipping(model, layers, option, report)
     if not layers:

@@ -1,5 +1,6 @@
-"""Which mixin might fit a module, judged by what it holds. A probe then decides."""
+"""Which mixin might fit a module, judged by what it holds. Its operations then decide."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -8,11 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from onepass._patterns import activations
 from onepass.torch._modules.mixin import UnfitError, stock_type
 from onepass.torch._modules.probe import Stubs, bare, probing, shell
+from onepass.torch._stored import mixin_named
+from onepass.torch._tracing import proofs
+from onepass.torch._tracing.trace import Forward
 
 Shape = tuple[int, ...]
+_IMAGES = ("conv_group_norm", "resnet_block")
+"""The kinds whose rows have channels and positions."""
 
 
 class Recipe(NamedTuple):
@@ -94,16 +99,41 @@ def _custom_rms_norms(module: Any) -> Iterator[Recipe]:
                 yield Recipe("custom_rms_norm", (name, *rest), calls)
 
 
-def activation_of(child: nn.Module) -> str:
+def _activation(child: nn.Module) -> str:
     with probing() as random:
         try:
-            points = torch.tensor(activations.POINTS, device="cpu")
-            values = shell(child, random).double()(points).numpy()
-        except Exception as error:
-            raise UnfitError(f"its activation cannot be probed: {error}") from error
-    if name := activations.name_of(values):
-        return name
-    raise UnfitError(f"no kernel has its activation, {type(child).__name__}")
+            return proofs.activation_of(shell(child, random))
+        except UnfitError as reason:
+            kind = type(child).__name__
+            raise UnfitError(f"no kernel has its activation, {kind}: {reason}") from reason
+
+
+def _gelu(module: Any, x: torch.Tensor) -> Any:
+    return module.gelu(x)
+
+
+@functools.cache
+def _formula(kind: str) -> Forward:
+    """A mixin's own code, which is plain PyTorch on tensors that the kernels cannot take."""
+    return lambda module, *tensors: mixin_named(kind)._fused(module, module._modules, *tensors)
+
+
+def prove(recipe: Recipe, stock: nn.Module) -> None:
+    """Raises UnfitError unless a shell's operations are the mixin's. PyTorch's own are known."""
+    if recipe.settings is None:
+        return
+    usual = recipe.calls[len(recipe.calls) // 2]
+    # A trace takes sizes of 1 for constants, and others for sizes that are never 1.
+    kept = slice(1, None) if recipe.kind in _IMAGES else slice(-1, None)
+    single = [(1,) * (len(shape) - len(shape[kept])) + shape[kept] for shape in usual]
+    for shapes in (usual, single):
+        if recipe.kind == "custom_rms_norm":
+            name, offset, *_ = recipe.settings
+            proofs.check_rms_norm(stock, shapes, getattr(stock, name), offset)
+        else:
+            proofs.check_formula(stock, shapes, _formula(recipe.kind))
+    if recipe.kind == "geglu" and proofs.activation_of(stock, _gelu) != "gelu":
+        raise UnfitError("its gelu is another activation")
 
 
 def _block(
@@ -123,7 +153,7 @@ def _block(
     idle = {
         n: stock_type(c) for n, c in module._modules.items() if c is not None and n not in stubs
     }
-    name = activation_of(module._modules[activation]) if activation else None
+    name = _activation(module._modules[activation]) if activation else None
     if name == "sigmoid" and nn.GroupNorm in replaced.values():
         raise UnfitError("no kernel has a sigmoid after GroupNorm")
     return Recipe(kind, (name, idle | replaced), calls, stubs)

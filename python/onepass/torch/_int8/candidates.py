@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from onepass.torch._int8.layers import FLOATS
 from onepass.torch._modules import probe
 from onepass.torch._modules.mixin import Fused, UnfitError, stock_type
+from onepass.torch._tracing import proofs
+from onepass.torch._tracing.trace import Forward
 
 _MOST_INPUTS = 1 << 17
 """Beyond this the int32 sums could overflow."""
@@ -20,8 +22,23 @@ _RECURRENT = {
 }
 
 
+def _plus_bias(module: Any, y: Tensor) -> Any:
+    return y if module.bias is None else y + module.bias
+
+
+_PRODUCTS: tuple[Forward, ...] = (
+    lambda module, x: functional.linear(x, module.weight, module.bias),
+    lambda module, x: _plus_bias(module, x @ module.weight.t()),
+    lambda module, x: _plus_bias(module, functional.linear(x, module.weight)),
+)
+_TRANSPOSED_PRODUCTS: tuple[Forward, ...] = (
+    lambda m, x: torch.addmm(m.bias, x.view(-1, x.shape[-1]), m.weight).view(*x.shape[:-1], m.nf),
+    lambda module, x: _plus_bias(module, x @ module.weight),
+)
+
+
 def _check_is_a_product(module: Any, *, is_transposed: bool) -> None:
-    """Probes a class with its own `forward`, on a small copy."""
+    """For a class with its own `forward`. A probe of a small copy shows its types."""
     small = probe.bare(module)
     shapes = {"weight": (4, 6) if is_transposed else (6, 4), "bias": (6,)}
     sizes = {"nx": 4, "nf": 6} if is_transposed else {"in_features": 4, "out_features": 6}
@@ -41,6 +58,12 @@ def _check_is_a_product(module: Any, *, is_transposed: bool) -> None:
             raise UnfitError("its own forward is not a plain product") from error
     if dtype != torch.bfloat16:
         raise UnfitError("its own forward changes the type")
+    try:
+        for shape in ((2, 3, 4), (1, 1, 4)):
+            formulas = _TRANSPOSED_PRODUCTS if is_transposed else _PRODUCTS
+            proofs.check_formula(small.float(), [shape], *formulas)
+    except UnfitError as reason:
+        raise UnfitError(f"its own forward is not a plain product: {reason}") from reason
 
 
 def _check_weights(module: Any, is_recurrent: bool, prefix: str = "") -> None:

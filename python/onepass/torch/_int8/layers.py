@@ -24,8 +24,6 @@ from onepass.torch._ops import layer_operators, rnn_stack
 from onepass.torch._padding import Lazy, computed, map_rows
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-SHARED = "_onepass_shared"
-"""The attribute of a tensor that several layers are about to read."""
 _LARGEST = 1e36
 """Beyond this a rotated weight might overflow."""
 _STATE = "_onepass", "_onepass_handle", "_onepass_shown"
@@ -283,9 +281,6 @@ class Linear(Int8):
         is_autocast = torch.is_autocast_enabled("cpu")
         if is_compiling() or is_autocast or not _core.are_plain(x):
             return self._dispatched(x, torch.get_autocast_dtype("cpu") if is_autocast else x.dtype)
-        shared = x.__dict__.get(SHARED)
-        if shared is not None and (result := shared.take(self, x)) is not None:
-            return result
         return _core.quantized_linear(self._onepass.layer._packed, x, None, None, None, None, None)
 
     def _dispatched(self: Any, x: Tensor, dtype: torch.dtype) -> Any:

@@ -1,6 +1,6 @@
 """Puts a model's layers in int8, and makes blocks of the modules around them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,14 +11,12 @@ from onepass import _core
 from onepass._report import Entry, Report
 from onepass.torch._fuse import fuse
 from onepass.torch._int8 import blocks, candidates, checkpoints, suitability
-from onepass.torch._int8.layers import Int8, Linear, check_finite
+from onepass.torch._int8.layers import Int8, check_finite
 from onepass.torch._modules import probe, scopes
 from onepass.torch._modules.mixin import Fused, UnfitError, stock_type
 from onepass.torch._modules.swap import set_class
 from onepass.torch._ops import packing
-from onepass.torch._stored import fused_class, has_our_class
-from onepass.torch._transformer.layer import find_layers
-from onepass.torch._transformer.structure import Structure
+from onepass.torch._stored import fused_class
 
 Chosen = list[tuple[str, Any, str]]
 """Modules with their names and mixins."""
@@ -100,46 +98,6 @@ def _convert(module: Any, kind: str, smooth_scale: Any) -> None:
     set_class(module, type(converted), vars(converted))
 
 
-def _holders(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
-    """The modules that have int8 layers below them, each with one of those."""
-    for name, module in model.named_modules():
-        layers = [below for below in module.modules() if isinstance(below, Int8)]
-        if layers:
-            yield name, module, next((m for m in layers if isinstance(m, Linear)), layers[0])
-
-
-def _can_skip(structure: Structure) -> bool:
-    return not structure.heads.causal and structure.rotary is None
-
-
-def _make_blocks(
-    model: nn.Module, holders: Sequence[tuple[str, Any, Any]], report: Report, option: bool | None
-) -> None:
-    holding = {module for _, module, _ in holders}
-    found = [
-        (module, structure) for _, module, structure in find_layers(model) if module in holding
-    ]
-    whole = {module: "a transformer layer" for module, _ in found}
-    encoders = {module for module, structure in found if _can_skip(structure)}
-    scopes.allow_skipping(model, whole.keys() - encoders, False, report)
-    scopes.allow_skipping(model, encoders, option, report)
-    entries = {entry.name: entry for entry in report.fused}
-    for name, module, layer in holders:
-        if isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False  # Only its path for float weights takes those.
-        is_foreign = isinstance(module, Fused) and not has_our_class(module)
-        if isinstance(module, Int8):
-            entries.pop(name, None)
-        elif is_foreign or "forward" in vars(module) or isinstance(module, scopes.Scope):
-            continue
-        elif summary := whole.get(module) or blocks.describe(module, layer._shown_dtype()):
-            kept = {key: value for key, value in vars(module).items() if key != "_onepass"}
-            set_class(module, fused_class(blocks.Block.kind, stock_type(module)), kept)
-            entries[name] = Entry(name, type(module).__name__, summary)
-    report.fused = list(entries.values())
-    report.skipped = [entry for entry in report.skipped if entry.name not in entries]
-
-
 def quantize(
     model: nn.Module,
     *,
@@ -169,8 +127,7 @@ def quantize(
             report.quantized.append(Entry(name, type(module).__name__, str(module.does)))
     _core.trim_heap()
     report.fused, report.skipped = fused.fused, fused.skipped
-    holders = list(_holders(model))
-    _make_blocks(model, holders, report, skip_padding)
+    blocks.make_blocks(model, report, skip_padding)
 
     report.bytes_after = _size(model)
     report.weights = sum(weight.numel() for weight in _weights(model))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -162,19 +162,3 @@ def is_row_norm(module: Any) -> bool:
         has_gamma = kind == "layer_norm" or module._parameters.get("weight") is not None
         return has_gamma and len(module.normalized_shape) == 1
     return kind == "custom_rms_norm" and "weight" in module._parameters
-
-
-class RowNorm(NamedTuple):
-    is_rms: bool
-    epsilon: float
-    gamma_offset: float
-    width: int
-
-
-def row_norm_of(norm: Any) -> RowNorm:
-    """For a module that `is_row_norm`."""
-    if type(norm).kind == "custom_rms_norm":
-        name, offset, *_ = norm._onepass
-        return RowNorm(True, getattr(norm, name), offset, norm._parameters["weight"].shape[0])
-    epsilon = torch.finfo(torch.float32).eps if norm.eps is None else norm.eps
-    return RowNorm(type(norm).kind == "rms_norm", epsilon, 0.0, norm.normalized_shape[0])

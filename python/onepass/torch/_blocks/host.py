@@ -1,0 +1,125 @@
+"""Writes the part of a trace that stays in PyTorch: whatever is not computed from hidden states."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from onepass._patterns import Term
+from onepass._patterns.attention import Mask
+from onepass._patterns.lowering import Masks, Operand
+from onepass._patterns.views import Table
+from onepass.torch._tracing.inputs import expression
+from onepass.torch._tracing.source import Source
+from onepass.torch._tracing.terms import is_in_place, value_of
+from onepass.torch._tracing.trace import Trace
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def _as_scores(mask: Tensor, is_seen: bool, hidden: float) -> Tensor:
+    scores = mask.new_zeros(mask.shape, dtype=torch.float32)
+    return scores.masked_fill_(~mask if is_seen else mask, hidden)
+
+
+def _terms_in(operand: Operand) -> list[Term]:
+    if isinstance(operand, Masks):
+        return [mask.term for mask in operand.parts]
+    return [operand.term if isinstance(operand, Table) else operand]
+
+
+class Host:
+    """Gives the expression for a value, and writes the lines that it needs, once."""
+
+    def __init__(
+        self, trace: Trace, terms: Mapping[fx.Node, Term], source: Source, *, tokens_first: bool
+    ) -> None:
+        self._trace, self._terms, self._source = trace, terms, source
+        self._tokens_first = tokens_first
+        self._names: dict[fx.Node, str] = {}
+        self._stages: dict[fx.Node, int] = {}
+        self._results: dict[fx.Node, int] = {}
+        self._symbols: dict[str, int] = {}
+
+    def note_update(self, node: fx.Node, stage: int) -> None:
+        """Its results can be had from this stage on."""
+        update = self._trace.updates[node]
+        self._results.update(dict.fromkeys(update.results, stage))
+        self._symbols.update(dict.fromkeys(update.sizes.keys() - self._trace.foreseen, stage))
+        self._stages = dict(self._results)
+
+    def stage(self, given: fx.Node | Operand) -> int:
+        if not isinstance(given, fx.Node):
+            return max(self.stage(term.source) if term.source else 0 for term in _terms_in(given))
+        if given not in self._stages:
+            if isinstance(value := value_of(given), _SYMBOLIC):
+                found = [self._symbols.get(str(s), 0) for s in value.node.expr.free_symbols]
+            else:
+                is_hidden = self._terms[given].is_hidden
+                found = [] if is_hidden else [*map(self.stage, given.all_input_nodes)]
+            self._stages[given] = max(found, default=0)
+        return self._stages[given]
+
+    def value(self, given: Any, known: Mapping[fx.Node, str] = {}) -> str:
+        """Of an argument of a node. `known` has the hidden tensors that it may need."""
+        if isinstance(given, fx.Node):
+            if given not in known and given not in self._names:
+                self._names[given] = self._computed(given)
+            return known.get(given) or self._names[given]
+        if isinstance(given, list | tuple) and not isinstance(given, torch.Size):
+            items = "".join(f"{self.value(each, known)}, " for each in given)
+            return f"[{items}]" if isinstance(given, list) else f"({items})"
+        if isinstance(given, dict):
+            items = ", ".join(f"{self.value(k)}: {self.value(v, known)}" for k, v in given.items())
+            return f"{{{items}}}"
+        return self._source.constant(given)
+
+    def arguments(self, node: fx.Node, known: Mapping[fx.Node, str] = {}) -> str:
+        given = [self.value(each, known) for each in node.args]
+        if is_in_place(node):  # What it overwrites may be needed later here than in the trace.
+            given[0] += ".clone()"
+        return ", ".join(
+            [*given, *([f"**{self.value(node.kwargs, known)}"] if node.kwargs else [])]
+        )
+
+    def _computed(self, node: fx.Node) -> str:
+        source, value = self._source, value_of(node)
+        if isinstance(value, _SYMBOLIC):
+            return f"({expression(value)})"
+        if self._terms[node].is_hidden:  # Only its shape and its type are asked for.
+            sizes = ", ".join(map(expression, value.shape))
+            dtype = source.constant(value.dtype)
+            return source.let(f"torch.empty([{sizes}], dtype={dtype}, device='cpu')")
+        if node.op == "placeholder":
+            return str(node.target)
+        if node.op == "get_attr":
+            return source.constant(operator.attrgetter(str(node.target))(self._trace.module))
+        return source.let(f"{source.constant(node.target)}({self.arguments(node)})")
+
+    def _mask(self, mask: Mask, *, is_alone: bool) -> str:
+        given = self.operand(mask.term)
+        if mask.kind == "added":
+            return given
+        if is_alone and mask.hidden_score == -torch.inf:
+            return given if mask.kind == "seen" else f"~{given}"
+        hidden = self._source.constant(mask.hidden_score)
+        return f"{self._source.constant(_as_scores)}({given}, {mask.kind == 'seen'}, {hidden})"
+
+    def operand(self, operand: Operand) -> str:
+        if isinstance(operand, Masks):
+            is_alone = len(operand.parts) == 1
+            return " + ".join(self._mask(mask, is_alone=is_alone) for mask in operand.parts)
+        if isinstance(operand, Term):
+            if operand.source is None:
+                return f"torch.full((), {self._source.constant(operand.number)}, device='cpu')"
+            return self.value(operand.source)
+        assert self._trace.rows is not None
+        sizes = value_of(self._trace.rows).shape
+        tokens, batch = (0, 1) if self._tokens_first else (1, 0)
+        leading = [sizes[place] if place in operand.leading else 1 for place in (batch, tokens)]
+        shape = [*map(expression, (*leading, operand.width))]
+        is_shaped = shape == [*map(expression, value_of(operand.term.source).shape)]
+        name = self.value(operand.term.source)
+        return name if is_shaped else f"{name}.reshape({', '.join(shape)})"

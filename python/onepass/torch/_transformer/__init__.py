@@ -1,1 +1,0 @@
-"""Runs a whole transformer layer at once, and on the real tokens alone."""
