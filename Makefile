@@ -21,7 +21,7 @@ PACKAGE_FILES := CMakeLists.txt $(shell find cmake include src python -type f -n
 
 PRESETS := sanitize sanitize-short threads arm arm-short clang
 
-.PHONY: help demo bench sweep test test-cpp test-python $(PRESETS:%=test-%) test-nehalem \
+.PHONY: help demo bench sweep scaling test test-cpp test-python $(PRESETS:%=test-%) test-nehalem \
   test-install test-package fuzz lint format clean
 
 help: ## this list
@@ -42,6 +42,10 @@ bench: $(VENV)/.onepass $(VENV)/.group-test $(WITH_ONEDNN) ## the listed cases, 
 
 sweep: $(VENV)/.onepass $(VENV)/.group-test $(WITH_ONEDNN) ## grids of shapes, as heat maps
 	$(BENCH) --sweep
+
+scaling: build/release/.tests ## predict a layer's efficiency on 16 and 64 threads
+	$(VENV)/bin/cmake --build build/release --target onepass_program_scaling
+	build/release/tests/cpp/onepass_program_scaling
 
 test: test-cpp test-ascend test-python ## the C++, Ascend and Python tests
 

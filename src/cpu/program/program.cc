@@ -6,6 +6,12 @@
 #include "runtime/launch.h"
 
 namespace onepass::program {
+namespace {
+
+/// It keeps the arithmetic on the scratch's size within 64 bits.
+constexpr std::int64_t kMostRows = std::int64_t{1} << 28;
+
+}  // namespace
 
 struct Program::Compiled {
   Compiled(std::span<const std::int64_t> widths, std::span<const Step> steps,
@@ -39,6 +45,9 @@ std::vector<TensorType> Program::infer(std::span<const ConstTensor> rows) const 
       kProgram.bad_value("rows[0] must be [T, W] or [B, S, W], got ", shape);
     }
     kProgram.matches({name, rows[index]}, shape.with(-1, graph.widths[index]));
+  }
+  if (shape.slice(0, shape.rank() - 1).elements() > kMostRows) {
+    kProgram.bad_value("rows[0] must have at most 2^28 rows, got ", shape);
   }
   std::vector<TensorType> types;
   types.reserve(graph.results.size());

@@ -57,6 +57,7 @@ class Costs {
 
   /// Cuts the batch into at most so many runs of about equal work.
   std::vector<Range> cut(std::int64_t count, double total) const {
+    count = std::min(count, batch_.sequences());
     if (count == 1) return {{0, batch_.sequences()}};
     std::vector<Range> runs;
     double done = 0;

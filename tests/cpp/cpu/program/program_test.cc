@@ -276,6 +276,9 @@ TEST(Program, RefusesBadTensorsBeforeItWrites) {
   expect_refusal("positions[1] must not be negative", packed({1, 2}, {0, -1, 0}));
   expect_refusal("cos must have a row for each position from 0 to 5", packed({1, 2}, {0, 0, 5}));
 
+  const ConstTensor huge = TensorType{kFloat32, {1 << 20, 1 << 20, 32}};
+  expect_error([&] { program.infer({&huge, 1}); }, Error::Kind::kValue, "at most 2^28 rows");
+
   Arrays arrays = good.tensors();
   Inputs in;
   for (const Array& array : arrays) in.push_back(array.view());
