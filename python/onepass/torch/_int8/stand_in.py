@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
+from onepass import _core
 from onepass.torch._int8 import operators
+from onepass.torch._int8.weights import weights_of
 
 aten = torch.ops.aten
 _WRITES = {Tensor.__setitem__, Tensor.data.__set__}  # type: ignore[attr-defined]
@@ -186,6 +188,9 @@ def _product(x: Any, weight: Any, bias: Any, outputs_axis: int) -> Tensor | None
         return None
     handle, outputs, first = weight.handle, weight.shape[outputs_axis], weight.first
     if isinstance(bias, StandIn) and bias.handle is handle and bias.first == first:
+        if type(handle) is Tensor and _core.are_plain(x):
+            # For a few rows, the dispatcher would take longer than the product.
+            return weights_of(handle).layer_for(range(first, first + outputs))(x)  # type: ignore[no-any-return]
         return operators.linear(x, handle, outputs, x.dtype, first)  # type: ignore[no-any-return]
     # The layer adds its own bias, which this caller has not asked for.
     y: Tensor = operators.linear(x, handle, outputs, torch.float32, first)
