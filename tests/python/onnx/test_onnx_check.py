@@ -87,6 +87,12 @@ def test_faults_of_floors_and_caps(original, changed, words, capsys):
     assert words in capsys.readouterr().out
 
 
+def test_trials_fall_back_on_the_given_sizes():
+    signature, head = "(float[B, S] x) => (float[B, 32] y)", "s = MatMul(x, w)"
+    bodies = f"{head} y = Min(s, cap)", f"{head} y = Identity(s)"
+    assert verdict(signature, *bodies, x=normal((2, 32))) == check.FAILED
+
+
 def test_one_bad_row_does_not_hide_among_many():
     first = "a = Abs(x) b = Sign(a) at = CumSum(b, origin) is_off = Equal(at, end)"
     origin = "origin = Constant<value_int=0>()"

@@ -187,23 +187,25 @@ class Maker:
     def feed(self, form: Form) -> Feed:
         return {name: self._make(name, form) for name in self.roles}
 
-    def completed(self, given: Feed) -> Feed:
-        """With made-up arrays of the same sizes for the inputs that it lacks."""
+    def _form_of(self, given: Feed) -> Form:
         sizes = {
             self._axis(shape, k): array.shape[k]
             for name, array in given.items()
             if len(shape := self.inputs[name].shape or ()) == array.ndim
             for k in range(array.ndim)
         }
-        form = Form(sizes.get("batch", 1), sizes.get("length", _SHORT))
-        return {name: self._make(name, form) for name in self.made_up} | given
+        return Form(sizes.get("batch", 1), sizes.get("length", _SHORT))
+
+    def completed(self, given: Feed) -> Feed:
+        """With made-up arrays of the same sizes for the inputs that it lacks."""
+        return {name: self._make(name, self._form_of(given)) for name in self.made_up} | given
 
     def trials(self) -> Iterator[Trial]:
         """Besides the given inputs, or a short row."""
         roles = set(self.roles.values())
-        usual = [Form(batch=3), Form()] if self.has_batch else [Form()]
+        usual = list(dict.fromkeys([Form(batch=3), Form(), self._form_of(self.given)]))
         is_masked = bool(roles & {"mask", "documents", "lengths"})
-        can_pad = is_masked or bool(self.uses.pad_tokens)
+        can_pad = is_masked or any(self.roles.get(n) == "tokens" for n in self.uses.pad_tokens)
         if can_pad:
             for side in ("right", "left"):
                 forms = [replace(form, padding=side) for form in usual]
