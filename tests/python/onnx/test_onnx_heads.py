@@ -25,7 +25,7 @@ FROM_MASK = """flags = Cast<to=9>(mask) flag = Unsqueeze(flags, last) weight = C
 # Each makes Y of X, and its own values start with _. These treat each token alone.
 TOKEN_WISE = [
     "_m = MatMul(X, wq) Y = Tanh(_m)",
-    "Y = Softmax(X)",
+    "_s = Sin(x) _c = CastLike(X, _s) _t = CastLike(two, X) _p = Mul(_c, _t) Y = Softmax(_p)",
     "_n = ReduceL2(X, last) _s = Shape(X) _e = Expand(_n, _s) Y = Div(X, _e)",
     "_t = Transpose<perm=[1, 0, 2]>(X) _n = LpNormalization(_t) _u = Div(_n, _n) _p = Mul(_u, _n)"
     " Y = Transpose<perm=[1, 0, 2]>(_p)",

@@ -167,9 +167,15 @@ class _Packing:
                 inputs[1] = self.integers(*axes)
         elif "axis" in step.attributes:
             attributes["axis"] = attribute(step, "axis") % rank - rank
-        if broadcasts(step, self.constants) and self.stack.axes[step.outputs[0]] == ROWS:
+        result = step.outputs[0]
+        has_batch = self.stack.axes[result] == ROWS and step.op_type != "CastLike"
+        if has_batch and broadcasts(step, self.constants):
             for place, (old, new) in enumerate(zip(step.inputs, inputs, strict=False)):
-                if new and old not in self.values and len(sizes(old) or ()) == rank:
+                if (
+                    new
+                    and old not in self.values
+                    and len(sizes(old) or ()) == len(sizes(result) or ())
+                ):
                     inputs[place] = self.editor.along("Squeeze", new, 0)
         return self.editor.copy(step, inputs, **attributes)
 

@@ -10,7 +10,15 @@ from onepass.onnx._model import algebra
 from onepass.onnx._model.constants import Constants
 from onepass.onnx._model.editor import named_inputs
 from onepass.onnx._model.inferred import BROADCASTING, is_whole, sliced_axes
-from onepass.onnx._model.view import DOMAIN, attribute, is_contrib, is_standard, is_used, sizes
+from onepass.onnx._model.view import (
+    DOMAIN,
+    attribute,
+    input_of,
+    is_contrib,
+    is_standard,
+    is_used,
+    sizes,
+)
 
 Axes = tuple[int, ...]
 """Those of the batch and of the length, which may be one. A value for all the tokens has none."""
@@ -55,7 +63,8 @@ def _is_layer(node: ir.Node, constants: Constants) -> bool:
     if is_contrib(node, "DynamicQuantizeMatMul", "MatMulIntegerToFloat") or is_standard(
         node, "MatMul", "MatMulInteger", "Gemm"
     ):
-        is_matrix = constants.is_weight(node.inputs[1]) and len(sizes(node.inputs[1]) or ()) == 2
+        weight = input_of(node, 1)
+        is_matrix = constants.is_weight(weight) and len(sizes(weight) or ()) == 2
         return is_matrix and not attribute(node, "transA")
     return False
 
