@@ -1,6 +1,5 @@
 #include "runtime/launch.h"
 
-#include <array>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -29,7 +28,7 @@ struct KeptScratch {
 };
 
 void run_with_scratch(const Checker& check, std::size_t bytes, std::span<std::byte> given,
-                      Holder holder, FunctionRef<std::byte*> run) {
+                      FunctionRef<std::byte*> run) {
   if (bytes == 0) {
     run(nullptr);
   } else if (!given.empty()) {
@@ -39,10 +38,8 @@ void run_with_scratch(const Checker& check, std::size_t bytes, std::span<std::by
     void* start = given.data();
     run(static_cast<std::byte*>(std::align(kCacheLine, 1, start, bytes)));
   } else {
-    // A layer calls operators while it holds scratch of its own, so a thread keeps two. One is
-    // taken out while in use: an executor may start another call on this thread as it waits.
-    thread_local std::array<KeptScratch, 2> both;
-    KeptScratch& kept = both[holder == Holder::kLayer ? 1 : 0];
+    // It is taken out while in use: an executor may start another call on this thread as it waits.
+    thread_local KeptScratch kept;
     KeptScratch scratch = std::exchange(kept, {});
     if (scratch.size < bytes) {
       scratch.buffer.reset();
@@ -60,21 +57,21 @@ std::size_t scratch_size(std::int64_t bytes) {
 }
 
 void launch(const Checker& check, const TensorType& input, Plan plan, const Context& context,
-            FunctionRef<std::byte*> run, Holder holder) {
+            FunctionRef<std::byte*> run) {
   plan.target = active_instruction_set().name;
   if (context.plan_only != nullptr) {
     *context.plan_only = plan;
     return;
   }
   if (!is_verbose()) {
-    run_with_scratch(check, plan.scratch_bytes, context.scratch, holder, run);
+    run_with_scratch(check, plan.scratch_bytes, context.scratch, run);
     return;
   }
   const std::string line =
       join("onepass: ", check.op(), " ", input, " plan=", name_of(plan.strategy),
            " tasks=", plan.tasks, " scratch=", plan.scratch_bytes, " target=", plan.target);
   const auto start = std::chrono::steady_clock::now();
-  run_with_scratch(check, plan.scratch_bytes, context.scratch, holder, run);
+  run_with_scratch(check, plan.scratch_bytes, context.scratch, run);
   const std::chrono::duration<double, std::micro> time = std::chrono::steady_clock::now() - start;
   std::fprintf(stderr, "%s time=%.1fus\n", line.c_str(), time.count());
 }

@@ -9,14 +9,11 @@
 
 namespace onepass {
 
-/// Who holds the scratch: an operator, or a layer that calls operators while it does.
-enum class Holder : std::uint8_t { kOperator, kLayer };
-
 /// The last step of every operator. Reports the plan if that is all the caller wants; else calls
 /// run(scratch) with plan.scratch_bytes from scratch_size(), and logs the call if ONEPASS_VERBOSE
 /// is set. `input` is the tensor that the log names.
 void launch(const Checker& check, const TensorType& input, Plan plan, const Context& context,
-            FunctionRef<std::byte*> run, Holder holder = Holder::kOperator);
+            FunctionRef<std::byte*> run);
 
 /// The scratch to plan for `bytes` that start on a cache line, wherever the buffer itself starts.
 std::size_t scratch_size(std::int64_t bytes);

@@ -88,7 +88,6 @@ void bind(nb::module_& module) {
   bind_smoothing(module);
   bind_linear(module);
   bind_recurrent(module);
-  bind_transformer(module);
   bind_program(module);
   bind_gradients(module);
   bind_torch(module);
