@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "cpu/attention/softmax_kernels.h"
+#include "cpu/attention/transpose_kernels.h"
 #include "cpu/simd/convert.h"
 
 namespace onepass {
@@ -15,22 +16,33 @@ constexpr std::int64_t kKeyBlock = 72;
 /// The softmax keeps a sum for each of so many keys in turn. So hidden keys change no bit if they
 /// are left off a block's end, or off its start in such groups.
 constexpr std::int64_t kKeyGroup = 4;
+constexpr std::int64_t kFewKeys = 32;
+/// Half strips pay where the ends of a strip's spans move by more than this part of its keys.
+constexpr std::int64_t kSlideShare = 3;
 constexpr std::int64_t kCapacity = Blocking::kMostLanes;
 static_assert(kCapacity % cpu::kLongestChunk == 0, "whole strips");
 
 }  // namespace
 
-QueryBlocks::Heads::Heads(const ConstTensor& given, std::int64_t depth) : tensor(given) {
+QueryBlocks::Heads::Heads(const ConstTensor& given, std::int64_t size)
+    : tensor(given), depth(size) {
   const int rank = given.shape.rank();
-  const std::int64_t size = size_of(given.dtype);
-  sequence_stride = rank == 2 ? 0 : given.stride(0) * size;
-  token_stride = given.stride(rank == 2 ? 0 : 1) * size;
-  head_stride = (rank == 4 ? given.stride(2) : given.stride(-1) * depth) * size;
+  const std::int64_t bytes = size_of(given.dtype);
+  sequence_stride = rank == 2 ? 0 : given.stride(0) * bytes;
+  token_stride = given.stride(rank == 2 ? 0 : 1) * bytes;
+  head_stride = (rank == 4 ? given.stride(2) : given.stride(-1) * depth) * bytes;
+  is_direct = given.dtype == DType::kFloat32 && given.stride(-1) == 1 && depth % 4 == 0 &&
+              reinterpret_cast<std::uintptr_t>(given.data) % alignof(float) == 0;
+}
+
+std::byte* QueryBlocks::Heads::address(const QueryBlock& block, std::int64_t token,
+                                       std::int64_t head) const {
+  return bytes_of(tensor) + block.sequence * sequence_stride +
+         (block.start + token) * token_stride + head * head_stride;
 }
 
 Line QueryBlocks::Heads::at(const QueryBlock& block, std::int64_t token, std::int64_t head) const {
-  return {tensor, block.sequence * sequence_stride + (block.start + token) * token_stride +
-                      head * head_stride};
+  return {tensor, address(block, token, head) - bytes_of(tensor)};
 }
 
 QueryBlocks::QueryBlocks(const AttentionInputs& in, const Tensor& y, const AttentionShape& shape,
@@ -55,10 +67,11 @@ QueryBlocks::Space QueryBlocks::allocate_space(Arena& arena) const {
   return {.rows = arena.take<float>(kCapacity * std::max(depth_, value_depth_)),
           .queries = arena.take<float>(kCapacity * depth_),
           .sums = arena.take<float>(kCapacity * value_depth_),
+          .lane_rows = arena.take<std::byte*>(kCapacity),
           .maxima = arena.take<float>(kCapacity),
           .totals = arena.take<float>(kCapacity),
-          .spans = arena.take<Span>(kCapacity),
-          .reaches = arena.take<Reach>(kCapacity / widths_.strip),
+          .lanes = arena.take<Lane>(kCapacity),
+          .reaches = arena.take<Reach>(2 * kCapacity / widths_.strip),
           .keys = arena.take<float>(kKeyBlock * depth_),
           .values = arena.take<float>(kKeyBlock * value_depth_),
           .scores = arena.take<float>(tile),
@@ -102,112 +115,153 @@ void QueryBlocks::run(QueryBlock block, std::byte* scratch) const {
 }
 
 void QueryBlocks::read_queries(const QueryBlock& block, const Space& space) const {
+  std::byte** row = space.lane_rows;
   for (std::int64_t head = 0; head < block.heads; ++head) {
-    q_.at(block, block.first, block.head + head)
-        .read({block.count, shape_.depth}, q_.token_stride,
-              space.rows + head * block.count * depth_, depth_);
+    cpu::Operand rows{q_.address(block, block.first, block.head + head), q_.token_stride, 0,
+                      DType::kFloat32, false};
+    if (!q_.is_direct) {
+      float* const staged = space.rows + head * block.count * depth_;
+      q_.at(block, block.first, block.head + head)
+          .read({block.count, shape_.depth}, q_.token_stride, staged, depth_);
+      rows = cpu::float_rows(staged, depth_);
+    }
+    for (std::int64_t query = 0; query < block.count; ++query) *row++ = rows.row(query).data;
   }
-  const std::int64_t lanes = block.count * block.heads;
-  const std::int64_t padded = round_up(lanes, widths_.vector);
-  std::fill(space.rows + lanes * depth_, space.rows + padded * depth_, 0.0F);
+  // The last query fills its vector.
+  const std::int64_t lanes = round_up(block.count * block.heads, widths_.vector);
+  std::fill(row, space.lane_rows + lanes, row[-1]);
   for (std::int64_t lane = 0; lane < lanes; lane += widths_.strip) {
-    const cpu::Columns queries{space.queries + lane * depth_, widths_.strip, shape_.depth,
-                               std::min(widths_.strip, padded - lane)};
-    cpu::transpose(space.rows + lane * depth_, depth_, {queries.count, depth_}, queries.data,
-                   queries.stride);
-    cpu::multiply_columns(queries, scale_);
+    cpu::gather_columns(space.lane_rows + lane, scale_,
+                        {space.queries + lane * depth_, widths_.strip, depth_,
+                         std::min(widths_.strip, lanes - lane)});
   }
 }
 
 bool QueryBlocks::find_spans(const Pass& pass) const {
-  const QueryBlock& block = pass.block;
-  const std::int64_t* const before = in_.mask ? mask_.kept(block).before : nullptr;
+  const QueryBlock block = pass.block;  // A copy, which no store can change.
+  const auto end_of = [&](std::int64_t query) {
+    return causal_ ? std::max<std::int64_t>(query + 1 + block.keys - block.queries, 0) : block.keys;
+  };
+  Lane* lane = pass.space.lanes;
+  if (!in_.mask) {
+    for (std::int64_t head = 0; head < block.heads; ++head) {
+      for (std::int64_t query = 0; query < block.count; ++query) {
+        *lane++ = {{0, end_of(block.first + query)}, false};
+      }
+    }
+    return false;
+  }
+  const std::int64_t* const before = mask_.kept(block).before;
+  const std::int64_t step = mask_.terms().has_queries() ? 1 : 0;
   bool has_blind = false;
-  std::int64_t lane = 0;
-  std::int64_t strips = 0;
   for (std::int64_t head = block.head; head < block.head + block.heads; ++head) {
-    for (std::int64_t query = block.first; query < block.first + block.count; ++query, ++lane) {
-      const std::int64_t end = causal_ ? query + 1 + block.keys - block.queries : block.keys;
-      Span span{0, std::max<std::int64_t>(end, 0)};
-      bool needs_mask = false;
-      if (in_.mask) {
-        const cpu::Sight& sight = mask_.sight(block, head, query);
-        const bool sees = sight.count > 0 && sight.first < end;
-        const bool is_blind = !sees && sight.has_finite;
-        has_blind = has_blind || is_blind;
-        if (pass.is_blind ? !is_blind : !sees) {
-          span = {0, 0};
-        } else if (pass.is_blind) {
-          needs_mask = true;
-        } else {
-          span = {before[sight.first], before[std::min(sight.end, end)]};
-          needs_mask = sight.adds || sight.count != before[sight.end] - span.first;
-        }
+    const cpu::Sight* const sights = &mask_.sight(block, head, block.first);
+    for (std::int64_t query = 0; query < block.count; ++query, ++lane) {
+      const cpu::Sight sight = sights[query * step];
+      const std::int64_t end = end_of(block.first + query);
+      const bool sees = sight.count > 0 && sight.first < end;
+      const bool is_blind = !sees && sight.has_finite;
+      has_blind = has_blind || is_blind;
+      if (pass.is_blind ? !is_blind : !sees) {
+        *lane = {{0, 0}, false};
+      } else if (pass.is_blind) {
+        *lane = {{0, end}, true};
+      } else {
+        const std::int64_t first = before[sight.first];
+        *lane = {{first, before[std::min(sight.end, end)]},
+                 sight.adds || sight.count != before[sight.end] - first};
       }
-      pass.space.spans[lane] = span;
-      if (lane == strips * widths_.strip) {
-        pass.space.reaches[strips++] = {{block.keys, 0}, span, false, false};
-      }
-      Reach& reach = pass.space.reaches[strips - 1];
-      reach.all = {std::max(reach.all.first, span.first), std::min(reach.all.end, span.end)};
-      if (span.end == 0) continue;
-      reach.any = {std::min(reach.any.first, span.first / kKeyGroup * kKeyGroup),
-                   std::max(reach.any.end, span.end)};
-      reach.needs_mask = reach.needs_mask || needs_mask;
     }
   }
   return has_blind;
 }
 
-void QueryBlocks::pass_keys(const Pass& pass) const {
+QueryBlocks::Span QueryBlocks::find_reaches(Pass& pass) const {
+  const std::int64_t count = pass.block.count * pass.block.heads;
+  const Lane* const lanes = pass.space.lanes;
+  // Where the spans slide, half strips pass fewer hidden keys, in a product that is a little
+  // slower.
+  const Span early = lanes[0].span;
+  const Span late = lanes[std::min(count, widths_.strip) - 1].span;
+  const std::int64_t slide = late.first - early.first + late.end - early.end;
+  const bool halves = widths_.strip >= 4 * widths_.vector && count > widths_.strip / 2 &&
+                      kSlideShare * slide > late.end - early.first;
+  pass.width = halves ? widths_.strip / 2 : widths_.strip;
+  Span seen{pass.block.keys, 0};
+  for (std::int64_t first = 0, strip = 0; first < count; first += pass.width, ++strip) {
+    Reach reach{{pass.block.keys, 0}, lanes[first].span, false, false};
+    for (std::int64_t lane = first; lane < std::min(count, first + pass.width); ++lane) {
+      const Span span = lanes[lane].span;
+      reach.all = {std::max(reach.all.first, span.first), std::min(reach.all.end, span.end)};
+      if (span.end == 0) continue;
+      reach.any = {std::min(reach.any.first, span.first), std::max(reach.any.end, span.end)};
+      reach.needs_mask = reach.needs_mask || lanes[lane].needs_mask;
+    }
+    reach.any.first -= reach.any.first % kKeyGroup;
+    pass.space.reaches[strip] = reach;
+    seen = {std::min(seen.first, reach.any.first), std::max(seen.end, reach.any.end)};
+  }
+  return seen;
+}
+
+void QueryBlocks::pass_keys(Pass pass) const {
   const Space& space = pass.space;
   const std::int64_t lanes = pass.block.count * pass.block.heads;
-  const std::int64_t strips = ceil_div(lanes, widths_.strip);
   std::fill_n(space.maxima, round_up(lanes, widths_.vector), std::numeric_limits<float>::lowest());
   std::fill_n(space.totals, round_up(lanes, widths_.vector), 0.0F);
-  Span seen{pass.block.keys, 0};
-  for (std::int64_t strip = 0; strip < strips; ++strip) {
-    const Span any = space.reaches[strip].any;
-    seen = {std::min(seen.first, any.first), std::max(seen.end, any.end)};
-  }
+  const Span seen = find_reaches(pass);
   for (std::int64_t key = seen.first; key < seen.end;) {
-    const Span staged{key, std::min(seen.end, (key / kKeyBlock + 1) * kKeyBlock)};
-    read_keys(pass, staged);
-    for (std::int64_t strip = 0; strip < strips; ++strip) {
-      Reach& reach = space.reaches[strip];
-      const std::int64_t first = std::max(staged.first, reach.any.first);
-      const std::int64_t keys = std::min(staged.end, reach.any.end) - first;
-      const std::int64_t lane = strip * widths_.strip;
+    const Span block{key, std::min(seen.end, (key / kKeyBlock + 1) * kKeyBlock)};
+    const Rows k = read_keys(pass, k_, block, true, space.keys);
+    // The product crosses the values' rows many times, and many that lie far apart share cache
+    // sets.
+    const bool stays_cached =
+        block.end - block.first <= kFewKeys || v_.token_stride == 4 * value_depth_;
+    const Rows v = read_keys(pass, v_, block, stays_cached, space.values);
+    Reach* reach = space.reaches;
+    for (std::int64_t lane = 0; lane < lanes; lane += pass.width, ++reach) {
+      const std::int64_t first = std::max(block.first, reach->any.first);
+      const std::int64_t keys = std::min(block.end, reach->any.end) - first;
       if (keys <= 0) continue;
-      attend(pass, {lane, std::min(widths_.strip, lanes - lane), first, keys, first - key}, reach);
+      attend(pass,
+             {lane, std::min(pass.width, lanes - lane), first, keys, k.from(first - key),
+              v.from(first - key)},
+             *reach);
     }
-    key = staged.end;
+    key = block.end;
   }
-  for (std::int64_t strip = 0; strip < strips; ++strip) {
-    const std::int64_t size = widths_.strip * value_depth_;
-    if (!space.reaches[strip].has_sums) std::fill_n(space.sums + strip * size, size, 0.0F);
+  const Reach* reach = space.reaches;
+  for (std::int64_t lane = 0; lane < lanes; lane += pass.width, ++reach) {
+    float* const sums = space.sums + column_of(lane, value_depth_);
+    for (std::int64_t row = 0; !reach->has_sums && row < value_depth_; ++row) {
+      std::fill_n(sums + row * widths_.strip, pass.width, 0.0F);
+    }
   }
 }
 
-void QueryBlocks::read_keys(const Pass& pass, Span keys) const {
+QueryBlocks::Rows QueryBlocks::read_keys(const Pass& pass, const Heads& heads, Span keys,
+                                         bool in_place, float* staged) const {
   const QueryBlock& block = pass.block;
   const std::int64_t head = block.head / (shape_.heads / shape_.kv_heads);
   const auto token = [&](std::int64_t key) { return pass.kept != nullptr ? pass.kept[key] : key; };
+  const auto is_run_from = [&](std::int64_t key) {
+    return token(keys.end - 1) - token(key) < keys.end - key;
+  };
+  if (in_place && heads.is_direct && is_run_from(keys.first)) {
+    return {reinterpret_cast<const float*>(heads.address(block, token(keys.first), head)),
+            heads.token_stride / 4};
+  }
+  const std::int64_t stride = round_up(heads.depth, 4);
   for (std::int64_t key = keys.first; key < keys.end;) {
     // The longest run of neighbouring tokens.
-    std::int64_t count = keys.end - key;
-    if (token(keys.end - 1) - token(key) >= count) {
-      count = 1;
-      while (token(key + count) - token(key) == count) ++count;
-    }
-    const std::int64_t row = key - keys.first;
-    k_.at(block, token(key), head)
-        .read({count, shape_.depth}, k_.token_stride, pass.space.keys + row * depth_, depth_);
-    v_.at(block, token(key), head)
-        .read({count, shape_.value_depth}, v_.token_stride, pass.space.values + row * value_depth_,
-              value_depth_);
+    std::int64_t count = is_run_from(key) ? keys.end - key : 1;
+    while (key + count < keys.end && token(key + count) - token(key) == count) ++count;
+    heads.at(block, token(key), head)
+        .read({count, heads.depth}, heads.token_stride, staged + (key - keys.first) * stride,
+              stride);
     key += count;
   }
+  return {staged, stride};
 }
 
 void QueryBlocks::read_terms(const Pass& pass, const Terms& terms, const Strip& strip) const {
@@ -237,8 +291,8 @@ void QueryBlocks::attend(const Pass& pass, const Strip& strip, Reach& reach) con
     cpu::transpose(space.term_rows, kKeyBlock, terms, space.mask, stride);
   }
   const cpu::Columns scores{space.scores, stride, strip.keys, strip.lanes};
-  cpu::multiply_floats({strip.keys, strip.lanes, shape_.depth, space.keys + strip.staged * depth_,
-                        depth_, 1, space.queries + strip.lane * depth_, stride, space.scores,
+  cpu::multiply_floats({strip.keys, strip.lanes, shape_.depth, strip.k.data, strip.k.stride, 1,
+                        space.queries + column_of(strip.lane, depth_), stride, space.scores,
                         stride});
   if (softcap_ > 0) cpu::cap_scores(scores, softcap_);
   if (in_.bias) {
@@ -249,16 +303,16 @@ void QueryBlocks::attend(const Pass& pass, const Strip& strip, Reach& reach) con
   if (reach.needs_mask) (pass.is_blind ? cpu::add_scores : cpu::add_mask)(scores, space.mask);
   if (reach.all.first > strip.key || reach.all.end < strip.key + strip.keys) {
     for (std::int64_t lane = 0; lane < round_up(strip.lanes, widths_.vector); ++lane) {
-      const Span span = space.spans[strip.lane + std::min(lane, strip.lanes - 1)];
+      const Span span = space.lanes[strip.lane + std::min(lane, strip.lanes - 1)].span;
       space.firsts[lane] = static_cast<float>(span.first - strip.key);
       space.ends[lane] = static_cast<float>(span.end - strip.key);
     }
     cpu::hide_scores(scores, space.firsts, space.ends);
   }
   cpu::softmax_step(scores, {space.maxima + strip.lane, space.totals + strip.lane, space.keep});
-  cpu::multiply_floats({shape_.value_depth, strip.lanes, strip.keys,
-                        space.values + strip.staged * value_depth_, 1, value_depth_, space.scores,
-                        stride, space.sums + strip.lane * value_depth_, stride,
+  cpu::multiply_floats({shape_.value_depth, strip.lanes, strip.keys, strip.v.data, 1,
+                        strip.v.stride, space.scores, stride,
+                        space.sums + column_of(strip.lane, value_depth_), stride,
                         reach.has_sums ? space.keep : nullptr});
   reach.has_sums = true;
 }
@@ -267,22 +321,30 @@ void QueryBlocks::write_results(const Pass& pass) const {
   const QueryBlock& block = pass.block;
   const Space& space = pass.space;
   const std::int64_t lanes = block.count * block.heads;
+  const cpu::Operand staged = cpu::float_rows(space.rows, value_depth_);
+  const bool is_direct = y_.is_direct && !pass.is_blind;
+  for (std::int64_t head = 0, lane = 0; head < block.heads; ++head) {
+    const cpu::Operand own{y_.address(block, block.first, block.head + head), y_.token_stride, 0,
+                           DType::kFloat32, false};
+    const cpu::Operand rows = is_direct ? own : staged.row(lane);
+    for (std::int64_t query = 0; query < block.count; ++query)
+      space.lane_rows[lane++] = rows.row(query).data;
+  }
+  std::fill(space.lane_rows + lanes, space.lane_rows + round_up(lanes, 4), staged.row(lanes).data);
   for (std::int64_t lane = 0; lane < lanes; lane += widths_.strip) {
-    const cpu::Columns sums{space.sums + lane * value_depth_, widths_.strip, shape_.value_depth,
-                            std::min(widths_.strip, lanes - lane)};
-    cpu::divide_columns(sums, space.totals + lane);
-    cpu::transpose(sums.data, sums.stride, {sums.rows, sums.count},
-                   space.rows + lane * value_depth_, value_depth_);
+    cpu::scatter_columns({space.sums + lane * value_depth_, widths_.strip, value_depth_,
+                          std::min(widths_.strip, lanes - lane)},
+                         space.totals + lane, space.lane_rows + lane);
   }
   if (pass.is_blind) {
     for (std::int64_t lane = 0; lane < lanes; ++lane) {
-      if (space.spans[lane].end == 0) continue;
+      if (space.lanes[lane].span.end == 0) continue;
       y_.at(block, block.first + lane % block.count, block.head + lane / block.count)
           .write(shape_.value_depth, space.rows + lane * value_depth_);
     }
     return;
   }
-  for (std::int64_t head = 0; head < block.heads; ++head) {
+  for (std::int64_t head = 0; !is_direct && head < block.heads; ++head) {
     y_.at(block, block.first, block.head + head)
         .write({block.count, shape_.value_depth}, y_.token_stride,
                space.rows + head * block.count * value_depth_, value_depth_);

@@ -27,13 +27,16 @@ class QueryBlocks {
  private:
   /// One of q, k, v and y. Strides are in bytes.
   struct Heads {
-    Heads(const ConstTensor& given, std::int64_t depth);
+    Heads(const ConstTensor& given, std::int64_t size);
+    std::byte* address(const QueryBlock& block, std::int64_t token, std::int64_t head) const;
     Line at(const QueryBlock& block, std::int64_t token, std::int64_t head) const;
 
     const ConstTensor tensor;
+    std::int64_t depth;
     std::int64_t sequence_stride;
     std::int64_t token_stride;
     std::int64_t head_stride;
+    bool is_direct;  ///< Kernels can use its heads where they lie.
   };
 
   /// The keys that some lanes see, numbered as they pass by.
@@ -42,22 +45,28 @@ class QueryBlocks {
     std::int64_t end;
   };
 
+  struct Lane {
+    Span span;
+    bool needs_mask;  ///< The mask says more than the span does.
+  };
+
   /// What the lanes of a strip see.
   struct Reach {
     Span any;
     Span all;
-    bool needs_mask;  ///< The mask says more than the lanes' spans do.
+    bool needs_mask;
     bool has_sums;
   };
 
   /// One task's scratch. A lane is one query in one head.
   struct Space {
-    float* rows;     ///< [lane][depth]: on the way in and out
-    float* queries;  ///< [strip][depth][lane in the strip]
-    float* sums;     ///< [strip][value depth][lane in the strip]
+    float* rows;            ///< [lane][depth]: on the way in and out
+    float* queries;         ///< [strip][depth][lane in the strip]
+    float* sums;            ///< [strip][value depth][lane in the strip]
+    std::byte** lane_rows;  ///< [lane]: in a tensor, or in `rows`
     float* maxima;
     float* totals;
-    Span* spans;     ///< [lane]
+    Lane* lanes;
     Reach* reaches;  ///< [strip]
     float* keys;     ///< [key][depth]
     float* values;   ///< [key][value depth]
@@ -79,6 +88,15 @@ class QueryBlocks {
     /// terms are only added, and no key is dropped.
     bool is_blind;
     const std::int64_t* kept;  ///< the keys' tokens, unless all pass by
+    std::int64_t width = 0;    ///< of a strip: a whole one, or half
+  };
+
+  /// Keys or values.
+  struct Rows {
+    const float* data;
+    std::int64_t stride;
+
+    Rows from(std::int64_t row) const { return {data + row * stride, stride}; }
   };
 
   /// Some lanes, and some keys.
@@ -87,15 +105,26 @@ class QueryBlocks {
     std::int64_t lanes;
     std::int64_t key;
     std::int64_t keys;
-    std::int64_t staged;  ///< the row of the first key in scratch
+    Rows k;
+    Rows v;
   };
+
+  /// Where a lane is in scratch that has so many rows for each strip.
+  std::int64_t column_of(std::int64_t lane, std::int64_t rows) const {
+    const std::int64_t in_strip = lane & (widths_.strip - 1);
+    return (lane - in_strip) * rows + in_strip;
+  }
 
   Space allocate_space(Arena& arena) const;
   void read_queries(const QueryBlock& block, const Space& space) const;
-  /// Sets the spans and the reaches, and returns whether any lane is blind.
+  /// Sets the spans, and returns whether any lane is blind.
   bool find_spans(const Pass& pass) const;
-  void pass_keys(const Pass& pass) const;
-  void read_keys(const Pass& pass, Span keys) const;
+  /// Chooses the width, sets the reaches, and returns the keys that any lane sees.
+  Span find_reaches(Pass& pass) const;
+  void pass_keys(Pass pass) const;
+  /// Where they lie, if that is wanted and can be, or else copied to `staged`.
+  Rows read_keys(const Pass& pass, const Heads& heads, Span keys, bool in_place,
+                 float* staged) const;
   /// Into `term_rows`.
   void read_terms(const Pass& pass, const Terms& terms, const Strip& strip) const;
   void attend(const Pass& pass, const Strip& strip, Reach& reach) const;

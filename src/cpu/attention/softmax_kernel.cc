@@ -141,25 +141,6 @@ void cap_scores(const Columns& shared, double cap) {
   }
 }
 
-template <class Factor>
-HWY_INLINE void scale_columns(const Columns& columns, const Factor& factor_of) {
-  change_columns(columns, factor_of,
-                 [](Vector value, Vector factor, std::int64_t /*row*/, std::int64_t /*offset*/)
-                     ONEPASS_LAMBDA { return hn::Mul(value, factor); });
-}
-
-void multiply_columns(const Columns& columns, float factor) {
-  scale_columns(columns,
-                [&](std::int64_t /*column*/) ONEPASS_LAMBDA { return hn::Set(F32(), factor); });
-}
-
-void divide_columns(const Columns& columns, const float* totals) {
-  scale_columns(columns, [&](std::int64_t column) ONEPASS_LAMBDA {
-    const Vector total = hn::LoadU(F32(), totals + column);
-    return hn::IfThenZeroElse(hn::Eq(total, hn::Zero(F32())), hn::Div(hn::Set(F32(), 1), total));
-  });
-}
-
 }  // namespace
 }  // namespace onepass::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -184,14 +165,6 @@ void hide_scores(const Columns& scores, const float* firsts, const float* ends) 
 }
 
 void cap_scores(const Columns& scores, double cap) { ONEPASS_DISPATCH(cap_scores)(scores, cap); }
-
-void multiply_columns(const Columns& columns, float factor) {
-  ONEPASS_DISPATCH(multiply_columns)(columns, factor);
-}
-
-void divide_columns(const Columns& columns, const float* totals) {
-  ONEPASS_DISPATCH(divide_columns)(columns, totals);
-}
 
 }  // namespace onepass::cpu
 #endif

@@ -38,9 +38,4 @@ void hide_scores(const Columns& scores, const float* firsts, const float* ends);
 /// scores = cap * tanh(scores / cap). The scores have room as for softmax_step.
 void cap_scores(const Columns& scores, double cap);
 
-void multiply_columns(const Columns& columns, float factor);
-
-/// Divides each column by its total. A total of 0 gives zeros.
-void divide_columns(const Columns& columns, const float* totals);
-
 }  // namespace onepass::cpu
