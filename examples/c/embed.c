@@ -66,8 +66,8 @@ static void print_start(OrtValue* result) {
 
 int main(int argc, char** argv) {
   if (argc < 4 || argc > 3 + kMostTokens) fail("give LIBRARY, MODEL and 1 to 512 tokens");
-  ort = OrtGetApiBase()->GetApi(ORT_API_VERSION);
-  if (ort == NULL) fail("this ONNX Runtime is older than the header");
+  ort = OrtGetApiBase()->GetApi(23);
+  if (ort == NULL) fail("onepass needs ONNX Runtime 1.23 or later");
   OrtEnv* env = NULL;
   OrtAllocator* allocator = NULL;
   check(ort->CreateEnv(ORT_LOGGING_LEVEL_WARNING, "embed", &env));

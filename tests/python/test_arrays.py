@@ -36,6 +36,9 @@ def test_any_dlpack_producer(producer):
     assert_same_bits(out.array, onepass.rms_norm(x))
 
 
+@pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.1.0", reason="NumPy cannot export a read-only array"
+)
 def test_a_read_only_producer_is_an_input_only():
     x = np.broadcast_to(normal(8), (2, 8))
     assert_same_bits(onepass.rms_norm(Producer(x)), onepass.rms_norm(x.copy()))

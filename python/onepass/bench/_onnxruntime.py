@@ -12,6 +12,9 @@ from onnxruntime.capi import onnxruntime_pybind11_state as errors
 from onepass._reference import Values
 from onepass.bench._peers import Call, Setting, as_arrays
 
+_OPSETS = (23, 22)
+"""The first that loads is timed. ONNX Runtime 1.23 cannot quantize in opset 23."""
+
 
 def _onnx_type(array: Values) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(array.dtype))
@@ -34,6 +37,7 @@ def _model(
     outputs: Mapping[str, Values],
     *,
     widen: bool,
+    opset: int,
 ) -> bytes:
     """With `widen`, the body runs in float32 between casts."""
     for name, array in (*inputs.items(), *outputs.items()):
@@ -44,7 +48,8 @@ def _model(
             else:
                 body = f"{body} {name} = Cast<to={_onnx_type(array)}>({name}_wide)"
     model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]> peer () => () {{ {body} }}'
+        f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]>'
+        f" peer () => () {{ {body} }}"
     )
     for values, arrays in ((model.graph.input, inputs), (model.graph.output, outputs)):
         values.extend(
@@ -90,9 +95,11 @@ def forms(setting: Setting) -> Iterator[Call]:
     is_narrow = any(array.itemsize == 2 for array in inputs.values())
     for body in problem.onnx:
         for widen in (False, True)[: 1 + is_narrow]:
-            model = _model(body, inputs, weights, bound, widen=widen)
-            try:
-                session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-            except (errors.NotImplemented, errors.InvalidGraph, errors.Fail):
-                continue  # no kernel for this type, or not in this release
-            yield _bound_call(session, inputs, bound, list(outputs.values()))
+            for opset in _OPSETS:
+                model = _model(body, inputs, weights, bound, widen=widen, opset=opset)
+                try:
+                    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+                except (errors.NotImplemented, errors.InvalidGraph, errors.Fail):
+                    continue  # no kernel for this type, or not in this release
+                yield _bound_call(session, inputs, bound, list(outputs.values()))
+                break

@@ -6,6 +6,7 @@ import io
 
 import numpy as np
 import onnx
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -54,7 +55,9 @@ class Encoder(nn.Module):
     def __init__(self, name, implementation, extra=None):
         super().__init__()
         torch.manual_seed(0)
-        kind = getattr(transformers, name if "For" in name else f"{name}Model")
+        kind = getattr(transformers, name if "For" in name else f"{name}Model", None)
+        if kind is None:
+            pytest.skip(f"Transformers {transformers.__version__} has no {name}")
         settings = TEXT | SETTINGS.get(name, {})
         self.model = kind(kind.config_class(**settings, attn_implementation=implementation))
         self.extra = extra

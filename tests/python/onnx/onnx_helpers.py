@@ -1,10 +1,31 @@
+import importlib
+import warnings
+
 import numpy as np
 import onnx
 import onnxruntime
+from onnx.backend.test.case import node as node_tests
 
 import onepass.onnx
 
+OLDER_NAMES = {
+    "batch_normalization": "batchnorm",
+    "instance_normalization": "instancenorm",
+    "if_": "if",
+}
 HEADER = '<ir_version: 10, opset_import: ["": {opset}, "ai.onepass": 1]>'
+
+
+def node_cases(modules):
+    """ONNX's own node tests. Importing a module registers them, also as expanded functions."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in modules:
+            try:
+                importlib.import_module(f"{node_tests.__name__}.{name}")
+            except ModuleNotFoundError:
+                importlib.import_module(f"{node_tests.__name__}.{OLDER_NAMES[name]}")
+    return node_tests._NodeTestCases
 
 
 def model_of(signature, body, opset=18, **constants):

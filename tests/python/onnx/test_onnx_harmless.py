@@ -1,18 +1,15 @@
 """The pass leaves all that it does not fuse as it was, at a cost in proportion."""
 
-import importlib
 import random
-import warnings
 
 import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
-from onnx.backend.test.case import node as node_tests
 
 import onepass.onnx
 from helpers import normal, run_python
-from onnx_helpers import assert_agree, fused_kinds, model_of, random_inputs, session
+from onnx_helpers import assert_agree, fused_kinds, model_of, node_cases, random_inputs, session
 
 ROWS = "(float[N, 8] x) => (float[N, 8] y)"
 NORM = "n = LayerNormalization(x, g)"
@@ -205,13 +202,9 @@ PATTERNS = [
 @pytest.fixture(scope="module")
 def official():
     """ONNX's node tests that ONNX Runtime can run in opset 23, with their inputs."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for name in MODULES.split():
-            importlib.import_module(f"{node_tests.__name__}.{name}")
     op_types = {name.replace("_", "").removesuffix("op") for name in MODULES.split()}
     groups = {}
-    for case in sorted(node_tests._NodeTestCases, key=lambda case: case.name):
+    for case in sorted(node_cases(MODULES.split()), key=lambda case: case.name):
         op_type = case.model.graph.node[-1].op_type.lower()
         if op_type in op_types and all(isinstance(a, np.ndarray) for a in case.data_sets[0][0]):
             groups.setdefault(op_type, []).append(case)

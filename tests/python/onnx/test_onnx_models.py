@@ -1,22 +1,19 @@
 """ONNX's own node tests, PyTorch's exporters, files and the command."""
 
 import copy
-import importlib
 import io
-import warnings
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from onnx.backend.test.case import node as node_tests
 from torch import nn
 from torch.nn import functional
 
 import onepass.onnx
 from helpers import normal
 from onepass._cli import main
-from onnx_helpers import assert_agree, fused_kinds, model_of, session
+from onnx_helpers import assert_agree, fused_kinds, model_of, node_cases, session
 
 MODULES = [
     "layernormalization",
@@ -28,16 +25,7 @@ MODULES = [
 ]
 
 
-def official_cases():
-    """Importing a module registers its cases, as nodes and as expanded functions."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for name in MODULES:
-            importlib.import_module(f"{node_tests.__name__}.{name}")
-    return {case.name: case for case in node_tests._NodeTestCases}
-
-
-CASES = official_cases()
+CASES = {case.name: case for case in node_cases(MODULES)}
 
 
 def expected_count(name, arrays):

@@ -32,6 +32,7 @@ def test_every_way_of_saving_gives_the_same_bits(family):
         assigned, emptied = tiny(family), tiny(family)
     other = tiny(family)
     for empty in (assigned, emptied, other):
+        empty.tie_weights()  # Transformers 5.0 ties nothing on the meta device.
         quantize(empty)
     assigned.load_state_dict(state, assign=True)
     emptied.to_empty(device="cpu").load_state_dict(state)

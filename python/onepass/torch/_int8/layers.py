@@ -289,7 +289,7 @@ class Linear(Int8):
                 "onepass: an int8 layer cannot be exported to ONNX. Export the float model, "
                 "and run `onepass quantize` on the file."
             )
-        if is_exporting() or torch._C._is_tracing():
+        if is_exporting() or torch.jit.is_tracing():
             # The program may be saved, so it gets the weights and not a handle.
             names = "weight", "weight_scale", "smooth_scale", "bias"
             return layer_operators.int8_linear(x, *[_constant(self, n) for n in names], dtype)

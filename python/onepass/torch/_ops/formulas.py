@@ -35,7 +35,10 @@ def _normalized(x: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor, T
     mean = x.mean(axes, keepdim=True)
     centred = x - mean
     variance = centred.square().mean(axes, keepdim=True)
-    return centred * torch.rsqrt(variance + epsilon), mean.squeeze(axes), variance.squeeze(axes)
+    y = centred * torch.rsqrt(variance + epsilon)
+    for _ in axes:  # PyTorch 2.10 cannot squeeze several axes of a DTensor at once.
+        mean, variance = mean.squeeze(-1), variance.squeeze(-1)
+    return y, mean, variance
 
 
 def layer_norm(
