@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from onepass._patterns.heads import LAYOUTS, Heads, Rotary, Views
-from onepass._patterns.terms import LONGEST_CHAIN, Mismatch, Term, bare, either, same
+from onepass._patterns.terms import FLOATS, LONGEST_CHAIN, Mismatch, Term, bare, either, same
 from onepass._patterns.views import Axis, View, columns_in, places
 
 HIDING = -9984.0
@@ -201,6 +201,8 @@ def _check_masks(scores: _Scores, q: _Operand) -> None:
         is_usual = len(whole) == 4 and whole[1] == columns_in(*q.front)
         if shape is None or len(shape) > 4 or not (is_usual or {*shape[:-2]} <= {1}):
             raise Mismatch("its mask does not go by batch, head, query and key")
+        if mask.kind == "added" and mask.term.dtype not in FLOATS:
+            raise Mismatch("what it adds to its scores is not a tensor of floats")
         if is_grouped and not {*shape[-3:-1]} <= {1}:
             raise Mismatch("its mask differs among grouped heads")
     if is_grouped and scores.causal:

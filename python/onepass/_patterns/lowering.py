@@ -9,7 +9,7 @@ from onepass._patterns.attention import Attention, Mask, attentions
 from onepass._patterns.heads import Heads, Rotary, Views
 from onepass._patterns.norms import Norm, flaw_of, norms
 from onepass._patterns.products import Product, activated_products, plain_products
-from onepass._patterns.terms import Mismatch, Term, bare, either, is_vector, operand, power
+from onepass._patterns.terms import FLOATS, Mismatch, Term, bare, either, is_vector, operand, power
 from onepass._patterns.views import Axis, Table, columns_in, leading_axes, places
 from onepass._steps import Columns, Step
 
@@ -21,6 +21,12 @@ class Masks(NamedTuple):
 
 
 Operand = Term | Table | Masks
+
+
+def terms_in(operand: Operand) -> list[Term]:
+    if isinstance(operand, Masks):
+        return [mask.term for mask in operand.parts]
+    return [operand.term if isinstance(operand, Table) else operand]
 
 
 class UnknownTermError(Mismatch):
@@ -76,13 +82,11 @@ class Lowering:
         return axes
 
     def _operand(self, value: Operand) -> int:
-        terms = (
-            [m.term for m in value.parts]
-            if isinstance(value, Masks)
-            else [getattr(value, "term", value)]
-        )
+        terms = terms_in(value)
         if any(term.is_hidden for term in terms):
             raise Mismatch("its mask or its factors depend on its hidden states")
+        if not isinstance(value, Masks) and terms[0].dtype not in FLOATS:
+            raise Mismatch(f"one of its factors holds {terms[0].dtype}")
         if value not in self.operands:
             self.operands.append(value)
         return self.operands.index(value)
@@ -135,7 +139,7 @@ class Lowering:
         if term.is_hidden and self._views.of(term).axes[:-1] == view.axes[:-1]:
             if term.width == other.width:
                 return self._columns(term)
-        elif not term.is_hidden and view.axes[:-1] == self._axes and term.source is not None:
+        elif not term.is_hidden and view.axes[:-1] == self._axes and term.dtype in FLOATS:
             pairs = zip((term.shape or ())[::-1], (other.shape or ())[::-1], strict=False)
             if len(term.shape or ()) <= len(view.axes) and all(a in (1, b) for a, b in pairs):
                 (columns,) = self._values(other.width or 0)
@@ -163,7 +167,7 @@ class Lowering:
         for norm in norms(term):
             vectors = [each for each in (norm.gamma, norm.beta) if each]
             if not flaw_of(norm) and all(is_vector(each, term.width) for each in vectors):
-                return self._norm(x := self._columns(norm.x), norm, x.width)
+                return self._norm(self._columns(norm.x), norm, term.width or 0)
         for name, x in activations(term, loosely=True):
             return self._emit(_steps.Activate(self._columns(x), name))[0]
         base, exponent = power(term)
@@ -183,7 +187,9 @@ class Lowering:
         raise UnknownTermError(bare(term))
 
     def _norm(self, x: Columns, norm: Norm, size: int) -> Columns:
-        gamma, beta = (each and self._operand(each) for each in (norm.gamma, norm.beta))
+        gamma, beta = (
+            None if each is None else self._operand(each) for each in (norm.gamma, norm.beta)
+        )
         is_rms = norm.kind == "rms_norm"
         return self._emit(
             _steps.Norm(x, size, is_rms, norm.epsilon, gamma, beta, norm.gamma_offset)
@@ -193,7 +199,7 @@ class Lowering:
         x = self._columns(product.rows)
         layers = {name: term.attrs["layer"] for name, term in product.layers.items()}
         last = product.layers.get("down") or next(iter(product.layers.values()))
-        residual = product.residual and self._beside(product.residual, last)
+        residual = None if product.residual is None else self._beside(product.residual, last)
         step: Step = _steps.Linear(
             x, (*layers.values(),), product.activation, product.half, residual
         )
@@ -224,7 +230,10 @@ class Lowering:
         return self._done[heads]
 
     def _attention(self, found: Attention) -> Columns:
-        q = self._heads(found.q)
+        q, batch = self._heads(found.q), (self._rows.shape or ())[self.tokens_first]
+        for given in (each for each in (found.k, found.v) if isinstance(each, Term)):
+            if (given.shape or ())[0] != batch or given.width != found.q.size:
+                raise Mismatch("the keys and values that it is given do not fit its queries")
         k, v = (
             self._heads(e) if isinstance(e, Heads) else self._operand(e) for e in (found.k, found.v)
         )

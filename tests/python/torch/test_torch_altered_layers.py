@@ -69,6 +69,8 @@ CHANGES = {
     "a window when long": ("scores", lambda s: window(s) if s.shape[-1] > 32 else s, True),
     "a slope": ("scores", lambda s: s + distances(s) * -0.1, True),
     "a slope subtracted": ("scores", lambda s: s - distances(s) * 0.1, False),
+    "booleans added": ("scores", lambda s: s + (distances(s) < 3), False),
+    "a number added": ("branch", lambda y: y + y.shape[1], False),
     "a mild window": ("scores", lambda s: s.masked_fill(distances(s) > 3, -2.0), False),
     "a cap": ("scores", lambda s: torch.tanh(s / 1.5) * 1.5, True),
     "a clamp": ("scores", lambda s: s.clamp(max=1.0), False),
@@ -170,6 +172,17 @@ def test_in_int8_and_in_the_report(name, words):
     unfuse(own)
     for length in (256, 20):
         assert error(model(*arguments(length, 0)), own(*arguments(length, 0))) < 3e-3
+
+
+@pytest.mark.parametrize("shape", [(), (9,), (9, 9), (HEADS, 9, 9), (2, 1, 1, 9)])
+def test_a_mask_of_any_rank(shape):
+    stock, x = altered("nothing"), arguments(9, 0)[0]
+    model = copy.deepcopy(stock)
+    quantize(model, skip_padding=True)
+    mask = torch.randn(shape)
+    with kernel_calls() as calls:
+        assert error(model(x, mask), stock(x, mask)) < 0.03
+    assert calls == ["run_program"]
 
 
 def test_a_mask_that_is_wider_than_the_keys():

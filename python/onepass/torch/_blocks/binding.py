@@ -120,7 +120,8 @@ def _programs(
         raise Mismatch("its parameters are not all plain tensors on the CPU")
     steps = [step for part in compiled.segments for step in part.steps]
     for layer in (layer for step in steps for layer in _layers_of(step)):
-        weight, bias = (node and values[str(node.target)] for node in (layer.weight, layer.bias))
+        weight = values[str(layer.weight.target)]
+        bias = None if layer.bias is None else values[str(layer.bias.target)]
         tensors.append(weight)
         if found := int8.get(tuple(id(each) for each in (weight, bias) if each is not None)):
             weights[layer] = found

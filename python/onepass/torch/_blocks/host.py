@@ -9,8 +9,7 @@ from torch import Tensor, fx
 
 from onepass._patterns import Term
 from onepass._patterns.attention import Mask
-from onepass._patterns.lowering import Masks, Operand
-from onepass._patterns.views import Table
+from onepass._patterns.lowering import Masks, Operand, terms_in
 from onepass.torch._tracing.inputs import expression
 from onepass.torch._tracing.source import Source
 from onepass.torch._tracing.terms import is_in_place, value_of
@@ -22,12 +21,6 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 def _as_scores(mask: Tensor, is_seen: bool, hidden: float) -> Tensor:
     scores = mask.new_zeros(mask.shape, dtype=torch.float32)
     return scores.masked_fill_(~mask if is_seen else mask, hidden)
-
-
-def _terms_in(operand: Operand) -> list[Term]:
-    if isinstance(operand, Masks):
-        return [mask.term for mask in operand.parts]
-    return [operand.term if isinstance(operand, Table) else operand]
 
 
 class Host:
@@ -52,7 +45,7 @@ class Host:
 
     def stage(self, given: fx.Node | Operand) -> int:
         if not isinstance(given, fx.Node):
-            return max(self.stage(term.source) if term.source else 0 for term in _terms_in(given))
+            return max(self.stage(term.source) for term in terms_in(given))
         if given not in self._stages:
             if isinstance(value := value_of(given), _SYMBOLIC):
                 found = [self._symbols.get(str(s), 0) for s in value.node.expr.free_symbols]
@@ -112,8 +105,6 @@ class Host:
             is_alone = len(operand.parts) == 1
             return " + ".join(self._mask(mask, is_alone=is_alone) for mask in operand.parts)
         if isinstance(operand, Term):
-            if operand.source is None:
-                return f"torch.full((), {self._source.constant(operand.number)}, device='cpu')"
             return self.value(operand.source)
         assert self._trace.rows is not None
         sizes = value_of(self._trace.rows).shape

@@ -35,7 +35,7 @@ class Program(NamedTuple):
 
 def _activated(x: Tensor, activation: str | None, half: str | None = None) -> Tensor:
     if activation is None or half is None:
-        return ACTIVATIONS[activation](x)  # type: ignore[no-any-return]
+        return ACTIVATIONS[activation](x)
     return gated_activation(x, activation=activation, gate=half)  # type: ignore[no-any-return]
 
 
@@ -67,7 +67,7 @@ class _Call:
         return [self.result(step, x)]
 
     def result(self, step: Step, x: Tensor) -> Tensor:
-        y: Tensor
+        y = x
         match step:
             case _steps.Norm(_, size, is_rms, epsilon, gamma, beta, offset):
                 x, weight, bias = x.unflatten(-1, (-1, size)), *map(self.operand, (gamma, beta))

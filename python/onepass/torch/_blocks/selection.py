@@ -69,7 +69,7 @@ def _varying(modules: Sequence[nn.Module]) -> dict[nn.Module, tuple[str, ...]]:
         groups.setdefault((stock_type(module), *(p.shape for p in module.parameters())), []).append(
             module
         )
-    found = {}
+    found: dict[nn.Module, tuple[str, ...]] = {}
     for group in groups.values():
         values: dict[tuple[int, str], set[int]] = {}
         for module in group:

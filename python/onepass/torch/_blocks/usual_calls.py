@@ -37,7 +37,7 @@ def _sizes(module: Any) -> tuple[int, int]:
         (module.in_features, module.out_features)
         if isinstance(module, nn.Linear)
         else module.weight.shape
-    )  # type: ignore[no-any-return]
+    )
 
 
 def rotary_widths(model: nn.Module) -> list[int]:

@@ -101,11 +101,14 @@ class Inputs:
         is_last = axis == rank - 1
         if size < 2 or not self.rows:
             return size if size < 2 or (is_last and not self._any_width) else None
-        is_width = is_last and value.is_floating_point() and rank > 1
-        if (is_width and not (rank == 4 and is_argument)) or (rank == 4 and axis == 1):
-            return size
-        known = self.rows[:-1][0 if axis == 0 and rank > 1 else -1 :][:1]
-        return next((each for each in known if _hint(each) == size), None)
+        if rank == 4 and (axis == 1 or (is_last and not is_argument)):
+            return size  # It counts heads, or the columns of one.
+        leading = self.rows[:-1] if axis == 0 or rank == 2 else self.rows[-2:-1]
+        known = next((each for each in leading if _hint(each) == size), None)
+        is_width = (
+            is_last and value.is_floating_point() and (rank == 3 or (rank == 2 and known is None))
+        )
+        return size if is_width else known
 
     def _tensor(self, source: Source, name: str, value: Tensor, is_argument: bool) -> Tensor:
         dtype = source.constant(value.dtype)
@@ -218,7 +221,7 @@ class Inputs:
 
 
 def _hint(size: int | SymInt) -> int:
-    return size if isinstance(size, int) else int(size.node.hint)
+    return size if isinstance(size, int) else int(size.node.hint)  # type: ignore[arg-type]
 
 
 class _State(NamedTuple):
@@ -348,7 +351,7 @@ class Observed:
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(_state(self).real, list | tuple | dict):
             _refuse(self)
-        return iter(_read(self, "tuple({})", tuple))
+        return iter(tuple(_read(self, "tuple({})", tuple)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         inputs, source, name, real, _ = _state(self)

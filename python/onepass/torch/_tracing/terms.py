@@ -165,7 +165,7 @@ class _Reader:
 
     def described(self, name: str, given: dict[str, Any]) -> Term | None:
         x = next(iter(given.values()), None)
-        if name in _COPIES or name == "dropout":
+        if name in _COPIES or (name == "dropout" and _is_idle(self.node)):
             return self.term(x)
         if name in _CASTS:
             return self.cast(self.term(x))

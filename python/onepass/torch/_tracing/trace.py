@@ -159,7 +159,9 @@ def _copies(inputs: Inputs, modules: Sequence[nn.Module], varying: Collection[st
             (n, c if c is None else inputs.copies[c][1]) for n, c in children
         )
         if _is_int8_linear(module):
-            own["forward"] = partial(_product, copy, type(module).kind == "int8_conv1d")
+            own["forward"] = partial(
+                _product, copy, getattr(type(module), "kind", "") == "int8_conv1d"
+            )
         own["_compiled_call_impl"] = getattr(copy, "forward", None)  # Past the global hooks too.
     return copies
 
