@@ -5,6 +5,7 @@ Pickles name this module's three hooks, so they may not move.
 
 import inspect
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -18,20 +19,33 @@ def refuse_save_pretrained(*_args: Any, **_kwargs: Any) -> NoReturn:
     )
 
 
-def is_for_a_float_model() -> bool:
-    """Whether a framework is taking a `state_dict` for a folder that it will load in float.
+def _saver() -> FrameType | None:
+    """The call, if one is running, that writes a folder for a framework to load in float.
 
     A module that `quantize` was not given has no guard, and nothing else tells its parts of that.
     """
     frame = inspect.currentframe()
     while frame is not None:
-        name, package = frame.f_code.co_name, frame.f_globals.get("__package__") or ""
-        saves = name == "save_pretrained" and not package.startswith("peft")  # It saves adapters.
-        saves |= name == "save" and package.startswith("sentence_transformers")
-        if saves and isinstance(frame.f_locals.get("self"), nn.Module):
-            return True
+        if (name := frame.f_code.co_name) in ("save_pretrained", "save"):
+            package = frame.f_globals.get("__package__") or ""
+            saves = name == "save_pretrained" and not package.startswith("peft")  # Only adapters.
+            saves |= package.startswith("sentence_transformers")
+            if saves and isinstance(frame.f_locals.get("self"), nn.Module):
+                return frame
         frame = frame.f_back
-    return False
+    return None
+
+
+def is_for_a_float_model() -> bool:
+    return _saver() is not None
+
+
+def check_state_to_save() -> None:
+    """Refuses a `save_pretrained` that was handed a state with int8 layers, as `Trainer` does."""
+    state = frame.f_locals.get("state_dict") if (frame := _saver()) else None
+    for key in state if isinstance(state, dict) else ():
+        if "weight_scale" in key or "weight_ih_scale" in key:
+            refuse_save_pretrained()
 
 
 def _transient_buffers(model: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str]]:

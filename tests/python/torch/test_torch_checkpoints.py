@@ -133,6 +133,10 @@ def test_the_parent_of_a_quantized_part_saves_a_checkpoint_that_loads(family, pa
     found, expected = (each(**inputs_for(model))[0] for each in (loaded, model))
     assert (found - expected).norm() < 0.02 * expected.norm()
     assert torch.int8 in {tensor.dtype for tensor in model.state_dict().values()}
+    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(RuntimeError, match="turned off"):
+        model.save_pretrained(tmp_path, state_dict=model.state_dict())
+    assert files == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
 
 def stored_model():

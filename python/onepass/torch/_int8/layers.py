@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from onepass import _core
-from onepass.torch._checkpoints import is_for_a_float_model
+from onepass.torch._checkpoints import check_state_to_save, is_for_a_float_model
 from onepass.torch._fuse.fuse import fuse
 from onepass.torch._int8 import operators, suitability
 from onepass.torch._int8.stand_in import StandIn
@@ -152,6 +152,12 @@ class Int8(Fused):
         for child in self.children() if recurse else ():
             child._apply(fn)
         return self
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """This is all that a parent's `save_pretrained` asks of it, if that is given a state."""
+        if not is_compiling():
+            check_state_to_save()
+        return super().named_modules(*args, **kwargs)  # type: ignore[misc]
 
     def _save_to_state_dict(self: Any, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
