@@ -1,5 +1,7 @@
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+_Array = TypeVar("_Array")
 
 version: str
 compiler: str
@@ -17,6 +19,22 @@ class Packed:
 
     @property
     def packed_bytes(self) -> int: ...
+
+class KeyValueCache:
+    @property
+    def sequences(self) -> int: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def first(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    def copy(self) -> KeyValueCache: ...
+    def crop(self, length: int, /) -> None: ...
+    def forget(self) -> None: ...
+    def select(self, indices: object, /) -> None: ...
+    def append(self, keys: object, values: object, /) -> None: ...
+    def read(self, like: _Array, /) -> tuple[_Array, _Array]: ...
 
 class Roofline:
     def __init__(self, elements: int, inputs: list[int], outputs: list[int], /) -> None: ...
@@ -65,6 +83,8 @@ recurrent_forward: Callable[..., tuple[Any, ...]]
 recurrent_backward: Callable[..., tuple[Any, ...]]
 pack_program: Callable[..., Packed]
 run_program: Callable[..., tuple[Any, ...]]
+run_programs: Callable[..., tuple[Any, ...]]
+new_cache: Callable[..., KeyValueCache]
 lstm: Callable[..., tuple[Any, Any, Any]]
 gru: Callable[..., tuple[Any, Any]]
 quantized_linear: Callable[..., Any]

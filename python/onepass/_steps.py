@@ -2,7 +2,7 @@
 
 Values are numbered: first the program's row inputs, and then each step's results in order. An
 *operand* is any other tensor that a call brings, such as a gamma or a mask, and is named by its
-place in the call's list of operands.
+place in the call's list of operands. So is a cache, in a list of its own.
 """
 
 from typing import Any, NamedTuple
@@ -112,6 +112,30 @@ class Attention(NamedTuple):
     bias: int | None = None
 
 
+class CacheWrite(NamedTuple):
+    """Appends to an int8 cache, and has no result. The mask tells where the padding ends."""
+
+    k: Columns
+    v: Columns
+    cache: int
+    num_heads: int
+    mask: int | None = None
+
+
+class CacheRead(NamedTuple):
+    """Attention over an int8 cache: its window if a step has written it, and else all of it."""
+
+    q: Columns
+    cache: int
+    num_heads: int
+    num_kv_heads: int
+    scale: float
+    causal: bool = False
+    softcap: float = 0.0
+    mask: int | None = None
+    bias: int | None = None
+
+
 class Result(NamedTuple):
     """What a program returns, in the type of its first input unless `in_float32`.
 
@@ -123,4 +147,4 @@ class Result(NamedTuple):
     in_float32: bool = False
 
 
-Step = Norm | Linear | Mlp | Activate | Add | Scale | Gather | Rotary | Attention
+Step = Norm | Linear | Mlp | Activate | Add | Scale | Gather | Rotary | Attention | CacheWrite | CacheRead

@@ -16,6 +16,7 @@ class StepWriter {
 
   std::vector<std::int64_t> widths;  ///< of all values
   std::vector<ConstTensor> operands;
+  std::vector<KeyValueCache> caches;
 
   std::int64_t width() { return a_.pick<std::int64_t>({16, 16, 32, 48, 4, 1, 7, 144}); }
 
@@ -27,6 +28,30 @@ class StepWriter {
     if (width == 0) width = a_.flag() ? std::min(widths[value], this->width()) : widths[value];
     const std::int64_t spare = std::max<std::int64_t>(widths[value] - width, 0);
     return {static_cast<int>(value), a_.flag() ? spare : a_.byte() % (spare + 1), width};
+  }
+
+  /// Attention over a new cache, which may have a past and may be written first.
+  void cached_attention(std::vector<program::Step>& steps) {
+    const Columns q = columns();
+    const std::int64_t all = std::clamp<std::int64_t>(q.width, 1, 1024);
+    const int heads = all % 2 == 0 && a_.flag() ? 2 : 1;
+    const int shared = a_.flag() ? heads : 1;
+    const int place = a_.rarely() ? a_.byte() - 1 : static_cast<int>(caches.size());
+    KeyValueCache& cache =
+        caches.emplace_back(sequences_, shared, all / heads, a_.flag() ? a_.size() : 0);
+    const float number = 0.5F;
+    const ConstTensor past{
+        &number, DType::kFloat32, {sequences_, shared, 2 * a_.byte(), all / heads}, {0, 0, 0, 0}};
+    cache.append(past, past);
+    cache.crop(cache.length() - a_.byte() % (cache.length() + 1));
+    if (a_.flag()) cache.forget();
+    const bool writes = a_.flag();
+    const std::int64_t keys = cache.length() + (writes ? tokens_ - cache.first_needed(cache.length()) : -cache.first());
+    const std::optional<int> mask = maybe({sequences_, 1, tokens_, keys});
+    const std::int64_t width = all / heads * shared;
+    if (writes) steps.emplace_back(program::CacheWrite{columns(width), columns(width), place, shared, mask});
+    steps.push_back(yields(all, program::CacheRead{q, place, heads, shared, a_.number(0.5), a_.flag(),
+                                                   a_.number(0), mask, maybe({tokens_, keys})}));
   }
 
   program::Step step() {
@@ -158,7 +183,13 @@ Call program_call(Arguments& a) {
   }
   const std::vector<std::int64_t> widths = writer.widths;
   std::vector<program::Step> steps;
-  for (int count = a.byte() % 8; count > 0; --count) steps.push_back(writer.step());
+  for (int count = a.byte() % 8; count > 0; --count) {
+    if (a.byte() % 4 == 3) {
+      writer.cached_attention(steps);
+    } else {
+      steps.push_back(writer.step());
+    }
+  }
   std::vector<program::Result> results;
   for (int count = 1 + a.byte() % 3; count > 0; --count) {
     results.push_back({writer.columns(), a.flag()});
@@ -166,8 +197,11 @@ Call program_call(Arguments& a) {
   const program::Program program(widths, steps, results);
   std::vector<Tensor> out;
   for (const TensorType& type : program.infer(rows)) out.push_back(a.output(type, rows[0]));
-  return [=, operands = writer.operands](const Context& context) {
-    program({rows, operands, lengths, positions}, out, context);
+  return [=, operands = writer.operands, caches = writer.caches](const Context& context) {
+    std::vector<KeyValueCache> copies = caches;
+    std::vector<KeyValueCache*> own;
+    for (KeyValueCache& copy : copies) own.push_back(&copy);
+    program({rows, operands, lengths, positions, own, tokens}, out, context);
   };
 }
 

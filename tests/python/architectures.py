@@ -53,15 +53,22 @@ def _config(name, options):
             sizes[key] = 2 if key == "eos_token_id" else 1
     if len(kinds := sorted({*(getattr(usual, "layer_types", None) or ())})) == 2:
         sizes["layer_types"] = kinds[:: -1 if name != "modernbert" else 1]
+    if name == "t5":
+        sizes["decoder_start_token_id"] = 0
     return kind(**sizes | _SPECIAL.get(name, {}) | options)
 
 
-def build(name, **options):
+def build(name, has_head=False, **options):
     """Its weights are large enough for attention to be sharp, so that a wrong mask shows."""
     config = _config(name, options)
     kind = {"siglip_text_model": transformers.SiglipTextModel}.get(name)
+    generator = transformers.AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        speaks = name == "whisper"
+        generator = getattr(transformers, f"AutoModelFor{'SpeechSeq2Seq' if speaks else 'Seq2SeqLM'}")
+    auto = generator if has_head else transformers.AutoModel
     torch.manual_seed(0)
-    model = transformers.AutoModel.from_config(config) if kind is None else kind(config)
+    model = auto.from_config(config) if kind is None else kind(config)
     with torch.no_grad():
         for module in model.modules():
             is_conv1d = type(module).__name__ == "Conv1D"

@@ -1,6 +1,7 @@
 """`onepass bench-models`, on a tiny model in a folder."""
 
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ import onepass.torch
 from onepass import _timing
 from onepass._cli import main
 from onepass.bench._models import contenders, data
-from tiny_models import TEXT
+from tiny_models import DECODER, TEXT
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +53,16 @@ def test_it_prints_speed_error_and_size_and_says_why_a_peer_is_missing(folder, t
     assert 0 < result["errors"]["onepass"] < 1e-4
     assert result["sizes"]["onepass"] < result["sizes"]["PyTorch"]
     assert set(result["times"]["ragged"]["1"]) == {"PyTorch", "onepass", "onepass, float"}
+
+
+def test_a_language_model_has_a_long_context_beams_and_a_share_of_the_bandwidth(folder, tmp_path, capsys):
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path)
+    sizes = DECODER | {"max_position_embeddings": 300}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(tmp_path)
+    assert main(["bench-models", str(tmp_path), "--peer=PyTorch", "--threads=1", "--rounds=1"]) == 0
+    printed = capsys.readouterr().out
+    assert "| after 16 on 1, ms | after 268 on 1, ms | 4 beams on 1, ms |" in printed
+    assert re.search(r"Our share of the bandwidth \|  \|  \|  \| \d+% \| \d+% \|  \|", printed)
 
 
 def test_a_run_that_stops_halfway_replaces_no_file(folder, tmp_path):

@@ -1,6 +1,6 @@
 """Turns the hidden terms of a layer into the steps of a program."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from onepass import _steps
@@ -12,6 +12,8 @@ from onepass._patterns.products import Product, activated_products, plain_produc
 from onepass._patterns.terms import FLOATS, Mismatch, Term, bare, either, is_vector, operand, power
 from onepass._patterns.views import Axis, Table, columns_in, leading_axes, places
 from onepass._steps import Columns, Step
+
+_LARGEST_CACHED_HEAD = 512
 
 
 class Masks(NamedTuple):
@@ -29,6 +31,15 @@ def terms_in(operand: Operand) -> list[Term]:
     return [operand.term if isinstance(operand, Table) else operand]
 
 
+class Cached(NamedTuple):
+    """An int8 cache, which stands for a term of keys and one of values."""
+
+    place: int
+    values: Term
+    written: tuple[Term, Term] | None
+    """The hidden keys and values that it gets first."""
+
+
 class UnknownTermError(Mismatch):
     """No step computes `term`."""
 
@@ -43,8 +54,9 @@ class Lowering:
     Values are numbered as they are needed, row inputs among them. Layers are the terms' own.
     """
 
-    def __init__(self, terms: Sequence[Term], rows: Term) -> None:
-        """All hidden terms descend from `rows`."""
+    def __init__(self, terms: Sequence[Term], rows: Term, caches: Mapping[Term, Cached] = {}) -> None:
+        """All hidden terms descend from `rows`. `caches` go by their keys."""
+        self._caches = caches
         self.steps: list[tuple[Step, range]] = []
         """Each with its results."""
         self.widths: list[int] = []
@@ -122,6 +134,13 @@ class Lowering:
         if not is_usual or repeats != 1 or self.tokens_first or len(self._axes) != 2:
             raise Mismatch("what it caches is not laid out by batch, head and token")
         return self._scaled(self._heads(heads), factor), heads.number
+
+    def write(self, k: Term, v: Term, place: int, mask: int | None) -> None:
+        """Appends `[B, H, S, D]` to an int8 cache."""
+        if k.shape != v.shape or (k.width or 0) > _LARGEST_CACHED_HEAD:
+            raise Mismatch(f"its keys and values are not of one size up to {_LARGEST_CACHED_HEAD}")
+        (keys, heads), (values, _) = self.cached(k), self.cached(v)
+        self.steps.append((_steps.CacheWrite(keys, values, place, heads, mask), range(0)))
 
     def _columns(self, term: Term) -> Columns:
         view = self._views.of(term)
@@ -234,9 +253,6 @@ class Lowering:
         for given in (each for each in (found.k, found.v) if isinstance(each, Term)):
             if (given.shape or ())[0] != batch or given.width != found.q.size:
                 raise Mismatch("the keys and values that it is given do not fit its queries")
-        k, v = (
-            self._heads(e) if isinstance(e, Heads) else self._operand(e) for e in (found.k, found.v)
-        )
         # Only a mask without an axis for the heads is scanned in little time.
         shared = tuple(mask for mask in found.masks if (mask.term.shape or ())[-3:-2] in ((), (1,)))
         others = tuple(mask for mask in found.masks if mask not in shared)
@@ -246,5 +262,16 @@ class Lowering:
             None,
         )
         options = found.scale, found.causal, found.softcap, mask, bias
-        step = _steps.Attention(q, k, v, found.q.number, found.num_kv_heads, *options)
+        cache = self._caches.get(found.k) if isinstance(found.k, Term) else None
+        step: Step
+        if cache and cache.values is found.v:
+            if cache.written:
+                self.write(*cache.written, cache.place, mask)
+            step = _steps.CacheRead(q, cache.place, found.q.number, found.num_kv_heads, *options)
+        else:
+            k, v = (
+                self._heads(e) if isinstance(e, Heads) else self._operand(e)
+                for e in (found.k, found.v)
+            )
+            step = _steps.Attention(q, k, v, found.q.number, found.num_kv_heads, *options)
         return self._emit(step, self._views.of(found.product).elements.size)[0]

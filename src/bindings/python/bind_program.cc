@@ -1,9 +1,12 @@
 // Programs, for onepass.torch. The steps are the named tuples of onepass/_steps.py.
 
+#include <nanobind/stl/tuple.h>
+
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "bindings/python/cache.h"
 #include "bindings/python/layers.h"
 #include "cpu/program/program.h"
 
@@ -120,6 +123,16 @@ program::Step step_of(const Call& call, handle tuple) {
         step.flag("causal"),       step.number("softcap"),       step.operand("mask"),
         step.operand("bias")};
   }
+  if (kind == "CacheWrite") {
+    return program::CacheWrite{step.columns("k"), step.columns("v"), step.integer("cache"),
+                               step.integer("num_heads"), step.operand("mask")};
+  }
+  if (kind == "CacheRead") {
+    return program::CacheRead{
+        step.columns("q"), step.integer("cache"), step.integer("num_heads"),
+        step.integer("num_kv_heads"), step.number("scale"), step.flag("causal"),
+        step.number("softcap"), step.operand("mask"), step.operand("bias")};
+  }
   call.check().bad_type("must be one of the steps, got ", kind);
 }
 
@@ -170,14 +183,23 @@ Tensor output_of(Call& call, std::string_view name, const TensorType& type, std:
   return {cached.data, type};
 }
 
-nb::object run_program(handle self, handle rows, handle operands, handle lengths,
-                       handle positions) {
-  if (!nb::isinstance<PackedProgram>(self)) {
-    kProgram.bad_type("needs what pack_program returned, got ", nb::inst_name(self).c_str());
+/// One program's share of a call from Python.
+class ProgramCall {
+ public:
+  ProgramCall(Call& call, CachesInUse& in_use, handle self, std::vector<ConstTensor> rows,
+              handle operands, handle caches)
+      : packed_(packed_of(self)), rows_(std::move(rows)), operands_(inputs(call, "operands", operands)) {
+    for (const handle cache : nb::tuple(caches)) caches_.push_back(&in_use.take(cache));
+    for (const TensorType& type : packed_.program.infer(rows_)) {
+      out.push_back(output_of(call, Name("results", out.size()), type, packed_.heads[out.size()]));
+    }
+    const Shape& shape = rows_[0].shape;
+    // Attention over a cache may be any amount of work.
+    call.weigh(shape.slice(0, shape.rank() - 1),
+               caches_.empty() ? packed_.packed_bytes() / kBytesPerElement : INT32_MAX);
   }
-  const auto& packed = nb::cast<const PackedProgram&>(self);
-  Call call(kProgram.op());
-  const auto inputs = [&](std::string_view name, handle list) {
+
+  static std::vector<ConstTensor> inputs(Call& call, std::string_view name, handle list) {
     const nb::tuple entries(list);
     std::vector<ConstTensor> tensors;
     tensors.reserve(entries.size());
@@ -185,21 +207,62 @@ nb::object run_program(handle self, handle rows, handle operands, handle lengths
       tensors.push_back(call.input(Name(name, tensors.size()), entry));
     }
     return tensors;
-  };
-  const std::vector<ConstTensor> given = inputs("rows", rows);
-  const std::vector<ConstTensor> others = inputs("operands", operands);
-  const program::Inputs in{given, others, call.integers("lengths", lengths),
-                           call.integers("positions", positions)};
-  std::vector<Tensor> out;
-  out.reserve(packed.heads.size());
-  for (const TensorType& type : packed.program.infer(given)) {
-    out.push_back(output_of(call, Name("results", out.size()), type, packed.heads[out.size()]));
   }
-  const Shape& shape = given[0].shape;
-  call.weigh(shape.slice(0, shape.rank() - 1), packed.packed_bytes() / kBytesPerElement);
-  const nb::object result =
-      call.run([&](const Context& context) { packed.program(in, out, context); });
+
+  void run(const Context& context, const ConstTensor& lengths = {},
+           const ConstTensor& positions = {}, std::int64_t padded_length = 0) const {
+    packed_.program({rows_, operands_, lengths, positions, caches_, padded_length}, out, context);
+  }
+
+  std::vector<Tensor> out;
+
+ private:
+  static const PackedProgram& packed_of(handle self) {
+    if (!nb::isinstance<PackedProgram>(self)) {
+      kProgram.bad_type("needs what pack_program returned, got ", nb::inst_name(self).c_str());
+    }
+    return nb::cast<const PackedProgram&>(self);
+  }
+
+  const PackedProgram& packed_;
+  std::vector<ConstTensor> rows_;
+  std::vector<ConstTensor> operands_;
+  std::vector<KeyValueCache*> caches_;
+};
+
+nb::object as_tuple(const nb::object& result) {
   return nb::isinstance<nb::tuple>(result) ? result : nb::make_tuple(result);
+}
+
+nb::object run_program(handle self, handle rows, handle operands, handle lengths,
+                       handle positions, handle caches, std::int64_t padded_length) {
+  Call call(kProgram.op());
+  CachesInUse in_use;
+  const ProgramCall own(call, in_use, self, ProgramCall::inputs(call, "rows", rows), operands, caches);
+  const ConstTensor counts = call.integers("lengths", lengths);
+  const ConstTensor places = call.integers("positions", positions);
+  return as_tuple(
+      call.run([&](const Context& context) { own.run(context, counts, places, padded_length); }));
+}
+
+/// Each of `calls` has a program, its operands and its caches. The first takes x, and each other the
+/// result of the one before. All their results are returned.
+nb::object run_programs(handle x, handle calls) {
+  Call call(kProgram.op());
+  CachesInUse in_use;
+  const nb::tuple entries(calls);
+  std::vector<ProgramCall> all;
+  all.reserve(entries.size());
+  ConstTensor rows = call.input("x", x);
+  for (const handle entry : entries) {
+    const auto [self, operands, caches] = nb::cast<std::tuple<handle, handle, handle>>(entry);
+    const ProgramCall& own = all.emplace_back(call, in_use, self, std::vector{rows}, operands, caches);
+    if (own.out.size() != 1) kProgram.bad_value("each must have one result, got ", own.out.size());
+    rows = own.out[0];
+  }
+  return as_tuple(call.run([&](const Context& context) {
+    for (const ProgramCall& own : all) own.run(context);
+  }));
 }
 
 }  // namespace
@@ -207,7 +270,9 @@ nb::object run_program(handle self, handle rows, handle operands, handle lengths
 void bind_program(nb::module_& module) {
   bind_class<PackedProgram>(module, "PackedProgram");
   define(module, "pack_program", pack_program);
-  define(module, "run_program", run_program);
+  define(module, "run_programs", run_programs);
+  module.def("run_program", run_program, nb::arg().none(), nb::arg(), nb::arg(), nb::arg().none(),
+             nb::arg().none(), nb::arg() = nb::tuple(), nb::arg() = 0);
 }
 
 }  // namespace onepass::python

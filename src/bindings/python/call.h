@@ -136,6 +136,7 @@ void bind_table(nb::module_& module);
 void bind_smoothing(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_recurrent(nb::module_& module);
+void bind_cache(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_gradients(nb::module_& module);
 void bind_torch(nb::module_& module);

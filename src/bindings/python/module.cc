@@ -88,6 +88,7 @@ void bind(nb::module_& module) {
   bind_smoothing(module);
   bind_linear(module);
   bind_recurrent(module);
+  bind_cache(module);
   bind_program(module);
   bind_gradients(module);
   bind_torch(module);

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/range.h"
 #include "base/strided.h"
 #include "cpu/attention/mask_kernels.h"
 
@@ -17,9 +18,13 @@ inline std::int64_t place_of(const ConstTensor& positions, std::int64_t start, s
 
 /// The places of some keys. There is at least one.
 struct Places {
-  Places(const std::int64_t* first, std::int64_t size);
+  Places(const std::int64_t* all, std::int64_t size);
+  explicit Places(Range run) : first(run.first), count(run.count) {}
 
-  const std::int64_t* data;
+  std::int64_t operator[](std::int64_t key) const { return is_run ? first + key : data[key]; }
+
+  const std::int64_t* data = nullptr;
+  std::int64_t first;
   std::int64_t count;
   bool is_run = true;  ///< each follows the one before
 };

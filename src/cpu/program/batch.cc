@@ -9,6 +9,7 @@ Batch::Batch(const Inputs& inputs, std::span<const Tensor> outputs)
       out(outputs),
       sequences_(is_packed() ? 1 : in.rows[0].shape[0]),
       longest_(in.rows[0].shape[-2]) {
+  for (const KeyValueCache* each : in.caches) pasts_.push_back(each->length());
   const std::int64_t tokens = longest_;
   if (in.lengths) {
     if (in.lengths.data == nullptr && in.lengths.shape[0] > 0) {

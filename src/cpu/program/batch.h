@@ -7,18 +7,11 @@
 #include <span>
 #include <vector>
 
+#include "base/range.h"
 #include "cpu/program/steps.h"
 #include "cpu/simd/operand.h"
 
 namespace onepass::program {
-
-/// Rows or sequences that follow each other.
-struct Range {
-  std::int64_t first = 0;
-  std::int64_t count = 0;
-
-  std::int64_t end() const { return first + count; }
-};
 
 /// Rows are numbered through all sequences, whether they are packed or batched.
 class Batch {
@@ -32,6 +25,11 @@ class Batch {
   const ConstTensor& operand(int index) const {
     return in.operands[static_cast<std::size_t>(index)];
   }
+  KeyValueCache& cache(int index) const { return *in.caches[static_cast<std::size_t>(index)]; }
+  /// A cache's length before the call.
+  std::int64_t past(int index) const { return pasts_[static_cast<std::size_t>(index)]; }
+  /// In each sequence, with its padding.
+  std::int64_t tokens() const { return is_packed() ? in.padded_length : longest_; }
   bool is_packed() const { return in.rows[0].shape.rank() == 2; }
   std::int64_t rows() const { return start(sequences_); }
   std::int64_t sequences() const { return sequences_; }
@@ -67,6 +65,7 @@ class Batch {
   std::int64_t longest_;
   std::int64_t last_position_;
   std::vector<std::int64_t> starts_;  ///< only with lengths
+  std::vector<std::int64_t> pasts_;
 };
 
 /// A row input or a result as the kernels can use it. It is absent unless the tensor is float32,

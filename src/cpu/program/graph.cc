@@ -44,6 +44,13 @@ int Builder::operand(std::string_view name, int index) {
   return index;
 }
 
+bool Builder::cache(int index) {
+  if (index < 0) check_.bad_value("cache must be the place of a cache, got ", index);
+  const bool is_new = std::ranges::find(graph_.caches, index) == graph_.caches.end();
+  if (is_new) graph_.caches.push_back(index);
+  return is_new;
+}
+
 std::size_t Builder::vector(std::string_view name, std::optional<int> index, cpu::Extent extent,
                             float factor) {
   if (index) operand(name, *index);
@@ -62,7 +69,9 @@ Columns Builder::value(std::int64_t width) {
 
 Graph lower(std::span<const std::int64_t> widths, std::span<const Step> steps,
             std::span<const Result> results) {
-  if (widths.empty() || results.empty()) {
+  const bool writes = std::ranges::any_of(
+      steps, [](const Step& step) { return std::holds_alternative<CacheWrite>(step); });
+  if (widths.empty() || (results.empty() && !writes)) {
     kProgram.bad_value("there must be a row input and a result, got ", widths.size(), " and ",
                        results.size());
   }

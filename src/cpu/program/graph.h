@@ -28,6 +28,7 @@ struct Graph {
   std::vector<Result> results;
   std::size_t inputs = 0;
   std::size_t operands = 0;
+  std::vector<int> caches;  ///< those that it uses
 };
 
 /// Checks the steps, and lowers them.
@@ -47,6 +48,8 @@ class Builder {
   /// Also checks that there are so many.
   Columns read(std::string_view name, const Columns& columns, std::int64_t width) const;
   int operand(std::string_view name, int index);
+  /// Returns whether this is its first use.
+  bool cache(int index);
   std::size_t vector(std::string_view name, std::optional<int> index, cpu::Extent extent,
                      float factor = 1);
 
@@ -84,6 +87,8 @@ void lower(Builder& builder, const Scale& step);
 void lower(Builder& builder, const Gather& step);
 void lower(Builder& builder, const Rotary& step);
 void lower(Builder& builder, const Attention& step);
+void lower(Builder& builder, const CacheWrite& step);
+void lower(Builder& builder, const CacheRead& step);
 
 /// Emits the ops that fill a value from a row input, and a result from a value. They do nothing
 /// where the value lies in the tensor itself.

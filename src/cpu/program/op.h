@@ -67,6 +67,8 @@ class Op {
 
   /// Checks the operands that it reads.
   virtual void check(const Batch& /*batch*/) const {}
+  /// The last that may fail, after all checks. It runs once, and may extend a cache.
+  virtual void prepare(const Batch& /*batch*/) const {}
 
   const Traits traits;
 };

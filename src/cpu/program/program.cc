@@ -1,5 +1,8 @@
 #include "cpu/program/program.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "base/overlap.h"
 #include "cpu/program/execution.h"
 #include "runtime/float_mode.h"
@@ -10,6 +13,15 @@ namespace {
 
 /// It keeps the arithmetic on the scratch's size within 64 bits.
 constexpr std::int64_t kMostRows = std::int64_t{1} << 28;
+
+void prepare(const Graph& graph, const Batch& batch) {
+  try {
+    for (const auto& op : graph.ops) op->prepare(batch);
+  } catch (...) {
+    for (const int index : graph.caches) batch.cache(index).truncate(batch.past(index));
+    throw;
+  }
+}
 
 }  // namespace
 
@@ -63,6 +75,17 @@ void Program::check(const Inputs& in, std::span<const Tensor> out, const Context
   const std::vector<TensorType> types = infer(in.rows);
   if (in.operands.size() < graph.operands) {
     kProgram.bad_value("there must be ", graph.operands, " operands, got ", in.operands.size());
+  }
+  for (const int index : graph.caches) {
+    if (std::cmp_less(index, in.caches.size())) continue;
+    kProgram.bad_value("caches[", index, "] is required, got ", in.caches.size(), " caches");
+  }
+  for (KeyValueCache* const cache : in.caches) {
+    if (cache != nullptr && std::ranges::count(in.caches, cache) == 1) continue;
+    kProgram.bad_value("the caches must be different, and none may be null");
+  }
+  if (in.padded_length < 0 || in.padded_length > kMostRows) {
+    kProgram.bad_value("the padded length must be from 0 to 2^28, got ", in.padded_length);
   }
   if (out.size() != types.size()) {
     kProgram.bad_value("there must be ", types.size(), " outputs, got ", out.size());
@@ -128,6 +151,7 @@ void Program::run(const Inputs& in, std::span<const Tensor> out, const Context& 
   const Plan plan{teams.count > 1 ? Strategy::kSequences : Strategy::kNormal, teams.tasks(),
                   scratch_size(execution.scratch_bytes())};
   launch(kProgram, in.rows[0], plan, context, [&](std::byte* scratch) {
+    prepare(graph, batch);
     if (runs.empty()) return;
     execution.start(scratch);
     if (rehearsal == nullptr) {

@@ -22,7 +22,7 @@ class Program {
   /// Checks the row inputs. Each result has their leading axes.
   std::vector<TensorType> infer(std::span<const ConstTensor> rows) const;
 
-  /// The outputs must be apart from every input.
+  /// The outputs must be apart from every input. After an error the caches are as they were.
   void operator()(const Inputs& in, std::span<const Tensor> out, const Context& context = {}) const;
 
   /// Makes the same call with the same plan, but hands each of its phases to `share` on this

@@ -2,7 +2,7 @@
 
 // The steps of a program over rows, one row for each token, as python/onepass/_steps.py has them.
 // Values are numbered: first the row inputs, and then each step's results in order. An operand is
-// any other tensor that a call brings, and is named by its place in the call's list.
+// any other tensor that a call brings, and is named by its place in the call's list. So is a cache.
 
 #include <algorithm>
 #include <array>
@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "base/checker.h"
+#include "cpu/cache/key_value_cache.h"
 #include "onepass/linear.h"
 
 namespace onepass::program {
@@ -129,7 +130,31 @@ struct Attention {
   std::optional<int> bias{};
 };
 
-using Step = std::variant<Norm, Linear, Mlp, Activate, Add, Scale, Gather, Rotary, Attention>;
+/// Appends k and v to a cache, and has no result. The mask is attention's. It only tells where the
+/// padding ends, which then changes no bit.
+struct CacheWrite {
+  Columns k;
+  Columns v;
+  int cache;
+  int num_heads;
+  std::optional<int> mask{};
+};
+
+/// Attention over a cache. The keys are those of this call and as many before them as the cache's
+/// window allows, or all that it holds if no step has written it.
+struct CacheRead {
+  Columns q;
+  int cache;
+  int num_heads;
+  int num_kv_heads;
+  double scale;
+  bool causal = false;
+  double softcap = 0;
+  std::optional<int> mask{};
+  std::optional<int> bias{};
+};
+
+using Step = std::variant<Norm, Linear, Mlp, Activate, Add, Scale, Gather, Rotary, Attention, CacheWrite, CacheRead>;
 
 /// What a program returns, in the type of its first input unless `in_float32`.
 struct Result {
@@ -143,6 +168,8 @@ struct Inputs {
   std::span<const ConstTensor> operands{};
   ConstTensor lengths{};  ///< These two are attention's, and come only with packed rows.
   ConstTensor positions{};
+  std::span<KeyValueCache* const> caches{};
+  std::int64_t padded_length = 0;  ///< what packed rows add to a cache, with their padding
 };
 
 }  // namespace onepass::program

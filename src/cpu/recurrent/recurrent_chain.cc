@@ -13,7 +13,7 @@ using cpu::kUnitBlock;
 using cpu::Table;
 using cpu::Update;
 
-struct Range {
+struct UnitRange {
   std::int64_t first;
   std::int64_t last;
 };
@@ -76,7 +76,7 @@ class Chain {
   }
 
   /// A slice's share of `count`, in multiples of `grain`.
-  Range share(int slice, std::int64_t count, std::int64_t grain) const {
+  UnitRange share(int slice, std::int64_t count, std::int64_t grain) const {
     const int slices = plan_.teams.slices;
     if (slices == 1) return {0, count};
     const std::int64_t grains = ceil_div(count, grain);
@@ -104,7 +104,7 @@ class Chain {
   }
 
   /// Gathers the rows of x for a block of steps, leaving out all padding.
-  void stage_inputs(int slice, Range steps, std::int64_t rows) const {
+  void stage_inputs(int slice, UnitRange steps, std::int64_t rows) const {
     const auto [first, last] = share(slice, rows, 1);
     float* const floats = space_.own(slice).row;
     std::int64_t staged = 0;
@@ -146,7 +146,7 @@ class Chain {
   }
 
   /// For each of a slice's blocks of units: the product for some gates, and at once the update.
-  void update(int slice, const Step& step, const Table& source, Range gates, Update kind,
+  void update(int slice, const Step& step, const Table& source, UnitRange gates, Update kind,
               const Table& result) const {
     const ChainSpace::Own own = space_.own(slice);
     const cpu::Rows left = left_side(source, step.rows, layer_.outputs, own.quantized);

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "runtime/crowding.h"
+#include "support/cached_layer.h"
 #include "support/programs.h"
 #include "support/tester.h"
 
@@ -102,6 +103,31 @@ TEST(Concurrent, TeamsRunAProgram) {
   }
 }
 
+TEST(Concurrent, CallersGenerateFromCopiesOfOneCache) {
+  const CachedLayer layer{4, 1, 32};
+  const ThreadExecutor threads;
+  const SerialExecutor alone(1);
+  Random random(5);
+  auto prefix = std::make_unique<KeyValueCache>(1, 1, 32);
+  layer.generate(layer.rows(random, 1, 1500), *prefix, 1500, {.executor = &alone});
+  std::vector<KeyValueCache> caches(3, *prefix);
+  std::vector<Arrays> rows;
+  Arrays expected;
+  for (KeyValueCache cache : caches) {
+    rows.push_back(layer.rows(random, 1, 1540));
+    expected.push_back(layer.generate(rows.back(), cache, 40, {.executor = &alone}));
+  }
+  prefix.reset();  // The last caller to write then takes over the block that they shared.
+  std::vector<std::jthread> callers;
+  for (std::size_t index = 0; index < caches.size(); ++index) {
+    callers.emplace_back([&, index] {
+      const auto step = static_cast<std::int64_t>(1 + 4 * index);
+      EXPECT_TRUE(layer.generate(rows[index], caches[index], step, {.executor = &threads}) ==
+                  expected[index]);
+    });
+  }
+}
+
 TEST(Concurrent, CallersShareTheAccountOfTheirThreads) {
   std::vector<std::jthread> callers(3);
   for (auto& caller : callers) {
@@ -119,6 +145,28 @@ TEST(Concurrent, CallersShareTheAccountOfTheirThreads) {
       EXPECT_EQ(runs, (std::array{20, 20, 20}));
     });
   }
+}
+
+TEST(Allocation, AContextThatDoesNotFitLeavesTheCacheAsItWas) {
+  const CachedLayer layer{1, 1, 8};
+  Random random(6);
+  const Arrays rows = layer.rows(random, 2, 200);
+  KeyValueCache cache(2, 1, 8);
+  const Array expected = layer.generate(rows, cache, 200);
+  cache.crop(10);
+  const std::int64_t bytes = cache.bytes();
+  allocations_left = 9;
+  try {
+    layer.generate(rows, cache, 200);
+    ADD_FAILURE();
+  } catch (const Error& error) {
+    EXPECT_EQ(error.kind(), Error::Kind::kMemory);
+    EXPECT_TRUE(std::string_view(error.what()).starts_with("cache: cannot allocate a context of 200"));
+  }
+  allocations_left = -1;
+  EXPECT_EQ(cache.length(), 10);
+  EXPECT_EQ(cache.bytes(), bytes);
+  EXPECT_EQ(layer.generate(rows, cache, 200).values().back(), expected.values().back());
 }
 
 // In the sanitized build, LeakSanitizer then checks that nothing was lost.

@@ -142,6 +142,10 @@ class StepChecker {
            "rotary");
   }
 
+  // These two have a reference of their own, in cache_test.cc.
+  void operator()(const program::CacheWrite& /*step*/) { ADD_FAILURE(); }
+  void operator()(const program::CacheRead& /*step*/) { ADD_FAILURE(); }
+
   void operator()(const program::Attention& step) {
     const Matrix q = read(step.q);
     const bool is_cached = std::holds_alternative<int>(step.k);

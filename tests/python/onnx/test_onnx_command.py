@@ -86,7 +86,7 @@ def test_a_draft_that_fails_its_check_is_not_written(is_replacing, tmp_path):
 
 @pytest.mark.parametrize("step", [0, 1])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_leaves_no_trace(step, number, tmp_path, monkeypatch):
+def test_an_interrupt_leaves_no_trace(step, number, tmp_path, monkeypatch, request):
     store(**EXTERNAL)
     store(path="out.onnx")
     before, replace, steps = files(tmp_path), _files.replace, iter(range(2))
@@ -97,6 +97,9 @@ def test_an_interrupt_leaves_no_trace(step, number, tmp_path, monkeypatch):
         replace(*paths)
 
     monkeypatch.setattr(_files, "replace", interrupted)
+    # A shell starts a job in the background with this signal ignored.
+    before_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before_handler))
     with pytest.raises(SystemExit) as stop:
         sys.exit(main(["fuse", "in.onnx", "out.onnx"]))
     assert stop.value.code == 128 + number

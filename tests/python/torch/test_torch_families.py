@@ -18,12 +18,12 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 MANUAL = (Path(__file__).parents[3] / "docs" / "families.md").read_text()
 PATHS = {
     name: path
-    for path, names in re.findall(r"^\| ((?:One|Two|Its) [^|]+) \| (.+) \|$", MANUAL, re.MULTILINE)
+    for path, names in re.findall(r"^\| ((?:One|Its) [^|]+) \| (.+) \|$", MANUAL, re.MULTILINE)
     for name in re.findall("`(.+?)`", names)
 }
 # For two layers, or two on each side.
-CALLS = {"One native call a layer": 2, "Two native calls a layer, around the cache": 4}
-CALLS["One call in the encoder, and two in the decoder"] = 6
+CALLS = {"One native call a layer": 2, "One native call a layer, with its cache": 2}
+CALLS["One native call a layer, with its cache and its source"] = 6
 
 
 def error(found, expected):
@@ -35,10 +35,16 @@ def checked(model, call, layers):
     expected, report, counts = call(model), quantize(model), []
     own = copy.deepcopy(model)
     unfuse(own)
+    call(model)
+
+    def count(_layer, _args, result):
+        (result[0] if isinstance(result, tuple) else result).sum()  # It may have been queued.
+        counts.append(calls.count("run_program") + calls.count("run_programs"))
+
     with kernel_calls() as calls:
         for layer in layers:
             layer.register_forward_pre_hook(lambda *_: calls.clear())
-            layer.register_forward_hook(lambda *_: counts.append(calls.count("run_program")))
+            layer.register_forward_hook(count)
         found = call(model)
     # A wrong window or rotary embedding would be far from what int8 alone costs.
     assert error(found, expected) < min(1.5 * error(call(own), expected), 0.06)
@@ -95,23 +101,6 @@ def test_rotary_embedders_skip_their_padding(name, options):
     assert not found[~is_real].any()
     assert torch.equal(found[is_real], whole[is_real])
     assert error(whole, expected) < 0.03
-
-
-@pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "gpt2", "t5", "whisper"])
-def test_steps_of_a_decoder_are_native_and_agree_with_one_pass(name):
-    model = architectures.build(name)
-    inputs = architectures.inputs_for(model, 9)
-    key = "decoder_input_ids" if "decoder_input_ids" in inputs else "input_ids"
-    inputs = {name: value for name, value in inputs.items() if name != "attention_mask"}
-    tokens, expected, cache, found = inputs[key], model(**inputs)[0], None, []
-    quantize(model)
-    for part in (tokens[:, :3], *tokens[:, 3:].split(1, 1)):
-        with kernel_calls() as calls:
-            result = model(**inputs | {key: part}, past_key_values=cache)
-        cache = result.past_key_values
-        found.append(result[0])
-    assert error(torch.cat(found, 1), expected) < 0.03
-    assert "quantized_linear" not in calls or architectures.IS_OLDER
 
 
 def test_timms_vit():

@@ -77,7 +77,7 @@ def test_another_thread_sees_nothing_of_a_probe():
             nn.modules.module.register_module_forward_hook(lambda *call: hooked.append(call)),
         ):
             before = state()
-            assert len(fuse(model).fused) == 3
+            assert [entry.name for entry in fuse(model).fused] == ["0", "2"]
     finally:
         torch.set_default_dtype(torch.float32)
     assert seen

@@ -169,7 +169,7 @@ def test_layers_without_a_mask(family, layers):
 @pytest.mark.parametrize("cache", [None, "static"])
 @pytest.mark.parametrize("implementation", ["eager", "sdpa"])
 @pytest.mark.parametrize("name", ["Llama", "Mistral", "Qwen2"])
-def test_a_step_of_generate_is_two_calls_a_layer(name, implementation, cache):
+def test_a_step_of_generate_is_native(name, implementation, cache):
     window = {"sliding_window": 4} if name == "Mistral" else {}
     stock = build(f"{name}ForCausalLM", DECODER, attn_implementation=implementation, **window)
     model = converted(stock, quantize)
@@ -180,7 +180,10 @@ def test_a_step_of_generate_is_two_calls_a_layer(name, implementation, cache):
             found = model.generate(
                 TOKENS[rows], attention_mask=mask, cache_implementation=cache, **options
             )
-        assert calls.count("run_program") == 16
+        if cache == "static":
+            assert calls.count("run_program") == 16
+        else:
+            assert calls.count("run_programs") >= 3
         assert "quantized_mlp" not in calls
         whole = torch.cat([mask, torch.ones(len(rows), 4, dtype=mask.dtype)], 1)
         places = (whole.cumsum(1) - 1).clamp(min=0)

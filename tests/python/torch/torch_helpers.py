@@ -26,6 +26,7 @@ KERNELS = (
     "group_norm_backward",
     "recurrent_backward",
     "run_program",
+    "run_programs",
 )
 
 

@@ -15,10 +15,10 @@ _EXACT = 1e-9
 
 
 def _speed_up(result: Result, name: str) -> float | None:
-    """Over the float model, as a geometric mean over the cases and the thread counts."""
+    """Over the float model, as a geometric mean over its cases and the thread counts."""
     stock = next(iter(result.errors))
     columns = [times for by_threads in result.times.values() for times in by_threads.values()]
-    if not all(name in times for times in columns):
+    if not (columns := [times for times in columns if name in times]):
         return None
     return statistics.geometric_mean(
         statistics.median(times[stock]) / statistics.median(times[name]) for times in columns

@@ -3,21 +3,23 @@
 import copy
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from onepass.bench._case import peer_weight_bits
-from onepass.bench._models.workloads import NEW_TOKENS, Inputs, Workload
+from onepass.bench._models.workloads import NEW_TOKENS, Case, Inputs, Workload
 
 
 class Runner(NamedTuple):
     size: int
     """The bytes of the stored weights."""
     forward: Callable[[Inputs], Any]
-    """Returns the model's first output, as a NumPy array."""
-    generate: Callable[[Inputs], Any] | None = None
+    """Returns the model's first output as a NumPy array, or None if the engine keeps it."""
+    generation: Callable[[Case], Callable[[], Any] | None] = lambda _: None
+    """Prepares the call that makes a case's tokens, if it can."""
     module: Any = None
 
 
@@ -31,16 +33,27 @@ def _tensors(inputs: Inputs) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(array) for name, array in inputs.items()}
 
 
+def prefilled(model: Any, case: Case) -> tuple[str, Any]:
+    """The cache of a case that resumes, with the name that this Transformers has for it."""
+    output = model.base_model(torch.from_numpy(case.inputs["input_ids"][:, :-1]), use_cache=True)
+    return next((name, output[name]) for name in ("cache", "past_key_values") if name in output)
+
+
+def _generation(model: Any, case: Case) -> Callable[[], Any]:
+    options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "num_beams": case.beams}
+    generate = partial(model.generate, **_tensors(case.inputs), **options, do_sample=False)
+    if not case.resumes:
+        return generate
+    name, cache = prefilled(model, case)
+    return lambda: generate(**{name: copy.deepcopy(cache)})
+
+
 def _in_pytorch(model: Any, folder: Path) -> Runner:
     torch.save(model.state_dict(), file := folder / "weights")
     size = file.stat().st_size
     file.unlink()
-    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     return Runner(
-        size,
-        lambda inputs: model(**_tensors(inputs))[0].numpy(),
-        lambda inputs: model.generate(**_tensors(inputs), **lengths, do_sample=False, num_beams=1),
-        model,
+        size, lambda inputs: model(**_tensors(inputs))[0].numpy(), partial(_generation, model), model
     )
 
 
@@ -158,6 +171,8 @@ def _ours_in_onnx_float(workload: Workload, folder: Path) -> Build:
 
 
 OURS, CALIBRATED, IN_FLOAT = "onepass", "onepass, calibrated", "onepass, float"
+MEMORY = "reading the bytes"
+"""Stands among the times for a loop that only reads what our tokens read."""
 ALL_OURS = OURS, CALIBRATED, IN_FLOAT
 PYTORCH: dict[str, Contender] = {
     "PyTorch": _eager,

@@ -1,5 +1,6 @@
 """Checks and times the contenders on one model."""
 
+import math
 import tempfile
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -11,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from onepass import _timing
+from onepass import _core, _timing
 from onepass._report import printable
-from onepass.bench._models.contenders import ALL_OURS, CALIBRATED, ONNX, PYTORCH, Build, Runner
+from onepass.bench._models.contenders import ALL_OURS, CALIBRATED, MEMORY, ONNX, OURS, PYTORCH, Build, Runner, prefilled
 from onepass.bench._models.engines import ENGINES
-from onepass.bench._models.workloads import Case, Workload
+from onepass.bench._models.workloads import NEW_TOKENS, Case, Workload
 
 PEERS = [name for name in (*PYTORCH, *ONNX, *ENGINES) if name not in ALL_OURS]
 _HOPELESS = 5
@@ -34,17 +35,29 @@ class Result:
     """The peers that did not finish, each with the reason."""
 
 
-def _call(runner: Runner, case: Case) -> Callable[[], Any]:
+def _call(runner: Runner, case: Case) -> Callable[[], Any] | None:
     if case.job and runner.module is not None:
         return case.job.in_pytorch(runner.module)
     if case.job:
         return partial(case.job.in_batches, runner.forward)
-    return partial(
-        runner.generate if case.generates and runner.generate else runner.forward, case.inputs
-    )
+    return runner.generation(case) if case.generates else partial(runner.forward, case.inputs)
 
 
-def _second_call(call: Callable[[], Any]) -> float:
+def _reading(model: Any, case: Case, threads: int) -> Callable[[], Any]:
+    """The quickest loop over as many bytes as a case's steps read: int8 weights, and the cache."""
+    weights = [p for p in model.parameters() if getattr(p, "is_read_only", False)]
+    layers = prefilled(model, case)[1].layers
+    size = sum(p.nbytes for p in weights)
+    size += sum(getattr(each, "nbytes", 0) or 2 * each.keys.nbytes for each in layers)
+    run = 16  # The loop takes so many bytes at a time for each that it is told of.
+    loops = [_core.Roofline(size // (run * count), [run] * count, []) for count in (1, 4)]
+    forms = [partial(loop.run, threads, False, ahead) for loop in loops for ahead in (False, True)]
+    return partial(min(forms, key=lambda form: _second_call(partial(form, 4))), NEW_TOKENS)
+
+
+def _second_call(call: Callable[[], Any] | None) -> float:
+    if call is None:
+        return math.nan
     call()
     start = time.perf_counter()
     call()
@@ -82,9 +95,12 @@ class _Contest:
     def check(self, name: str, runner: Runner, exact: Sequence[Any]) -> None:
         metric, samples = self.workload.metric, self.workload.samples
         pairs = zip(exact, samples, strict=True)
-        errors = [metric.errors(y, runner.forward(x), x).ravel() for y, x in pairs]
-        error = self.result.errors[name] = float(np.concatenate(errors).mean())
         self.result.sizes[name] = runner.size
+        found = [(y, runner.forward(x), x) for y, x in pairs]
+        if found[0][1] is None:
+            return
+        errors = [metric.errors(*each).ravel() for each in found]
+        error = self.result.errors[name] = float(np.concatenate(errors).mean())
         if name in ALL_OURS and not error <= metric.limit:
             raise AssertionError(f"{name} is wrong on {self.workload.name}: {metric.name} {error}")
 
@@ -103,8 +119,8 @@ class _Contest:
                 self.leave(name, f"it takes {slowdown:.0f} times as long as the float model")
                 return
             for case in cases[1:] if rounds else ():
-                if not case.job:
-                    _call(runner, case)()
+                if not (case.job or case.resumes) and (call := _call(runner, case)):
+                    call()
             if is_first:
                 self.check(name, runner, exact)
             runners[name] = runner
@@ -117,9 +133,11 @@ class _Contest:
         runners.pop(CALIBRATED, None)
         for case in cases if rounds else ():
             tell(f"timing {case.name} on {threads} threads")
-            calls = {name: _call(runner, case) for name, runner in runners.items()}
-            for call in calls.values() if case.job else ():
+            calls = {name: call for name, own in runners.items() if (call := _call(own, case))}
+            for call in calls.values() if case.job or case.resumes else ():
                 call()
+            if case.resumes:
+                calls[MEMORY] = _reading(runners[OURS].module, case, threads)
             times = _timing.interleave(calls, rounds, 0.2, [n for n in self.rivals if n in calls])
             self.result.times.setdefault(case.name, {})[threads] = times
 

@@ -1,13 +1,15 @@
 """The peers that run a model in an engine of their own."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onepass.bench._models.contenders import Build, Contender, Runner
-from onepass.bench._models.workloads import EMBEDDING, NEW_TOKENS, Inputs, Workload
+from onepass.bench._models.workloads import EMBEDDING, NEW_TOKENS, Case, Inputs, Workload
 
 
 def _openvino(workload: Workload, folder: Path) -> Build | None:
@@ -46,13 +48,11 @@ def _real_tokens(inputs: Inputs, name: str = "input_ids") -> list[list[int]]:
 
 
 def _ctranslate2(workload: Workload, folder: Path) -> Build | None:
-    """For text embeddings and language models."""
+    """For text embeddings, and for models that generate."""
     model = workload.model
-    if isinstance(model, Path) or model.main_input_name != "input_ids":
+    if isinstance(model, Path) or model.main_input_name not in ("input_ids", "input_features"):
         return None
-    if model.config.is_encoder_decoder or not (
-        model.can_generate() or workload.metric is EMBEDDING
-    ):
+    if not (model.can_generate() or workload.metric is EMBEDDING):
         return None
     import ctranslate2
     import transformers
@@ -62,6 +62,9 @@ def _ctranslate2(workload: Workload, folder: Path) -> Build | None:
     size = Path(path, "model.bin").stat().st_size
     tokenizer = transformers.AutoTokenizer.from_pretrained(workload.name)
 
+    def words(inputs: Inputs) -> list[list[str]]:
+        return [tokenizer.convert_ids_to_tokens(row) for row in _real_tokens(inputs)]
+
     def encoder(threads: int) -> Runner:
         engine = ctranslate2.Encoder(path, intra_threads=threads)
         return Runner(
@@ -70,36 +73,65 @@ def _ctranslate2(workload: Workload, folder: Path) -> Build | None:
 
     def generator(threads: int) -> Runner:
         engine = ctranslate2.Generator(path, intra_threads=threads)
-        lengths = {"min_length": NEW_TOKENS, "max_length": NEW_TOKENS}
 
-        def generate(inputs: Inputs) -> Any:
-            prompts = [tokenizer.convert_ids_to_tokens(row) for row in _real_tokens(inputs)]
-            return engine.generate_batch(prompts, **lengths, include_prompt_in_result=False)
+        def generation(case: Case) -> Callable[[], Any]:
+            (prompt,) = words(case.inputs)
+            options = {"min_length": NEW_TOKENS, "max_length": NEW_TOKENS, "beam_size": case.beams}
+            options["include_prompt_in_result"] = False
+            if case.resumes:  # It keeps the cache of a static prompt.
+                return partial(engine.generate_batch, [prompt[-1:]], static_prompt=prompt[:-1], **options)
+            return partial(engine.generate_batch, [prompt], **options)
 
-        return Runner(size, lambda x: np.asarray(engine.forward_batch(_real_tokens(x))), generate)
+        return Runner(size, lambda x: np.asarray(engine.forward_batch(_real_tokens(x))), generation)
 
+    def translator(threads: int) -> Runner:
+        engine = ctranslate2.Translator(path, intra_threads=threads)
+        lengths = {"min_decoding_length": NEW_TOKENS, "max_decoding_length": NEW_TOKENS}
+        return Runner(
+            size,
+            lambda _: None,
+            lambda c: partial(engine.translate_batch, words(c.inputs), beam_size=c.beams, **lengths),
+        )
+
+    def whisper(threads: int) -> Runner:
+        engine = ctranslate2.models.Whisper(path, intra_threads=threads)
+        task = ["<|en|>", "<|transcribe|>"] if engine.is_multilingual else []
+        prompt = ["<|startoftranscript|>", *task, "<|notimestamps|>"]
+        # It makes at most half of max_length.
+        options = {"max_length": 2 * NEW_TOKENS, "suppress_tokens": [-1, tokenizer.eos_token_id]}
+
+        def generation(case: Case) -> Callable[[], Any]:
+            features = ctranslate2.StorageView.from_array(case.inputs["input_features"])
+            return partial(engine.generate, features, [prompt], beam_size=case.beams, **options)
+
+        return Runner(size, lambda _: None, generation)
+
+    if model.config.is_encoder_decoder:
+        return translator if model.main_input_name == "input_ids" else whisper
     return generator if model.can_generate() else encoder
 
 
 def _write_gguf(model: Any, file: Path) -> None:
-    """A Llama in Q8_0. It has no vocabulary, as it is given tokens."""
+    """A Llama or a Qwen3 in Q8_0. It has no vocabulary, as it is given tokens."""
     import gguf
 
-    config, writer = model.config, gguf.GGUFWriter(file, "llama")
+    config, writer = model.config, gguf.GGUFWriter(file, model.config.model_type)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("no_vocab")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
     for name, parameter in model.named_parameters():
         values, kind = parameter.detach().numpy(), gguf.GGMLQuantizationType.F32
-        if "q_proj" in name or "k_proj" in name:
+        if config.model_type == "llama" and ("q_proj" in name or "k_proj" in name):
             # Its rotary embedding pairs neighbours, where Transformers pairs the halves of a head.
             halves = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
@@ -115,25 +147,25 @@ def _write_gguf(model: Any, file: Path) -> None:
 
 def _llama_cpp(workload: Workload, folder: Path) -> Build | None:
     config = getattr(workload.model, "config", None)
-    if config is None or config.model_type != "llama":
+    if config is None or config.model_type not in ("llama", "qwen3"):
         return None
     if config.rope_parameters["rope_type"] != "default":
         return None
     import llama_cpp
 
     _write_gguf(workload.model, file := folder / "model.gguf")
+    context = NEW_TOKENS + max(case.inputs["input_ids"].size for case in workload.cases)
 
     def build(threads: int) -> Runner:
         # Flash attention is the faster form and llama.cpp's default, but not its Python class's.
         engine = llama_cpp.Llama(
-            str(file), n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
+            str(file), n_ctx=context, n_batch=context, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
         )
         batch = llama_cpp.llama_batch_init(engine.n_batch, 0, 1)
 
         def decode(tokens: list[int], start: int, wanted: int) -> Any:
             """The logits of the last few tokens. The Python class would copy them, slowly."""
-            if start == 0:
-                llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(engine.ctx), False)
+            llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(engine.ctx), 0, start, -1)
             batch.n_tokens = len(tokens)
             for i, token in enumerate(tokens):
                 batch.token[i], batch.pos[i], batch.n_seq_id[i] = token, start + i, 1
@@ -147,12 +179,21 @@ def _llama_cpp(workload: Workload, folder: Path) -> Build | None:
             tokens = _real_tokens(inputs)[0]
             return decode(tokens, 0, len(tokens))[None]
 
-        def generate(inputs: Inputs) -> None:
-            tokens, start = _real_tokens(inputs)[0], 0
-            for _ in range(NEW_TOKENS):
-                tokens, start = [int(decode(tokens, start, 1).argmax())], start + len(tokens)
+        def generation(case: Case) -> Callable[[], None] | None:
+            """It has no beam search, and one cache, which holds the case that was prepared last."""
+            if not case.resumes:
+                return None
+            *prompt, last = _real_tokens(case.inputs)[0]
+            decode(prompt, 0, 1)
 
-        return Runner(file.stat().st_size, forward, generate)
+            def generate() -> None:
+                token = last
+                for place in range(len(prompt), len(prompt) + NEW_TOKENS):
+                    token = int(decode([token], place, 1).argmax())
+
+            return generate
+
+        return Runner(file.stat().st_size, forward, generation)
 
     return build
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Collection, Iterator, Sequence
 
 from onepass._report import printable
-from onepass.bench._models.contenders import ALL_OURS, OURS
+from onepass.bench._models.contenders import ALL_OURS, MEMORY, OURS
 from onepass.bench._models.contest import Result
 from onepass.bench._models.engines import ENGINES
 from onepass.bench._report import markdown_table
@@ -12,26 +12,34 @@ from onepass.bench._report import markdown_table
 
 def _speed_up(times: dict[str, list[float]], left_out: Collection[str]) -> str:
     """Over the fastest peer: the median of the rounds' ratios, and their range."""
-    peers = [rounds for name, rounds in times.items() if name not in (*ALL_OURS, *left_out)]
+    peers = [rounds for name, rounds in times.items() if name not in (*ALL_OURS, MEMORY, *left_out)]
     fastest = min(peers, key=statistics.median)
     ratios = [theirs / ours for theirs, ours in zip(fastest, times[OURS], strict=False)]
     low, _, high = statistics.quantiles(ratios, method="inclusive") if ratios[1:] else ratios * 3
     return f"**{statistics.median(ratios):.2f}** ({low:.2f}-{high:.2f})"
 
 
+def _share(times: dict[str, list[float]]) -> str:
+    ratios = [read / ours for read, ours in zip(times.get(MEMORY, ()), times[OURS], strict=False)]
+    return f"{statistics.median(ratios):.0%}" if ratios else ""
+
+
 def _rows(result: Result, columns: Sequence[dict[str, list[float]]]) -> Iterator[list[str]]:
-    for name, error in result.errors.items():
+    for name, size in result.sizes.items():
+        error = result.errors.get(name)
         times = [f"{1e3 * statistics.median(c[name]):.1f}" if name in c else "" for c in columns]
         yield [
             name,
-            f"{error:.2g}" if error > 1e-9 else "0",
-            f"{result.sizes[name] / 1e6:.0f}",
+            "" if error is None else f"{error:.2g}" if error > 1e-9 else "0",
+            f"{size / 1e6:.0f}",
             *times,
         ]
     if columns:
         yield ["Speed-up in the framework", "", "", *(_speed_up(c, ENGINES) for c in columns)]
-    if columns and result.errors.keys() & ENGINES.keys():
+    if columns and result.sizes.keys() & ENGINES.keys():
         yield ["Speed-up over all", "", "", *(_speed_up(c, ()) for c in columns)]
+    if any(MEMORY in c for c in columns):
+        yield ["Our share of the bandwidth", "", "", *map(_share, columns)]
 
 
 def markdown(result: Result) -> str:

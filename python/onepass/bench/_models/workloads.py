@@ -15,7 +15,8 @@ from onepass.bench._models.texts import TextJob, text_job
 
 Inputs = dict[str, Any]
 """NumPy arrays by name."""
-NEW_TOKENS = 16
+NEW_TOKENS = 32
+_LONG_CONTEXT = 2000
 
 
 class Case(NamedTuple):
@@ -23,6 +24,9 @@ class Case(NamedTuple):
     inputs: Inputs
     generates: bool = False
     job: TextJob | None = None
+    beams: int = 1
+    resumes: bool = False
+    """Whether its prompt, but for the last token, is in the cache before the clock starts."""
 
 
 class Metric(NamedTuple):
@@ -96,18 +100,25 @@ def _language_model(name: str, model: Any, tokenizer: Any) -> Workload:
     texts = data.passages(data.sentences(), 300)[:12]
     prompts = [_tokens(tokenizer, [text], length=256) for text in texts]
     start = _tokens(tokenizer, texts[:1], length=16)
-    cases = [Case("prompt", prompts[0]), Case("generate", start, generates=True)]
+    room = getattr(model.config, "max_position_embeddings", 2 * _LONG_CONTEXT) - NEW_TOKENS
+    long = _tokens(tokenizer, [" ".join(texts)], length=min(_LONG_CONTEXT, room))
+    cases = [Case("prompt", prompts[0])]
+    cases += [
+        Case(f"after {given['input_ids'].size}", given, generates=True, resumes=True)
+        for given in (start, long)
+    ]
+    cases.append(Case("4 beams", start, generates=True, beams=4))
     return Workload(name, model, DIVERGENCE, cases, prompts[:8], prompts[8:])
 
 
-def _sequence_to_sequence(name: str, model: Any, inputs: list[Inputs]) -> Workload:
+def _sequence_to_sequence(name: str, model: Any, inputs: list[Inputs], beams: Case) -> Workload:
     """The error is measured along the float model's own output."""
     forced = []
     for given in inputs:
         tensors = {key: torch.from_numpy(array) for key, array in given.items()}
         output = model.generate(**tensors, max_new_tokens=32, return_dict_in_generate=True)
         forced.append(given | {"decoder_input_ids": output.sequences[:, :-1].numpy()})
-    cases = [Case("generate", inputs[0], generates=True)]
+    cases = [Case("generate", inputs[0], generates=True), beams]
     return Workload(name, model, DIVERGENCE, cases, forced[:6], forced[6:])
 
 
@@ -131,14 +142,21 @@ def _pretrained(name: str) -> Workload:
         rate = extractor.sampling_rate
         sounds = [data.speech(text, rate) for text in data.passages(data.sentences(), 30)[:8]]
         inputs = [dict(extractor(s, sampling_rate=rate, return_tensors="np")) for s in sounds]
-        return _sequence_to_sequence(name, model, inputs)
+        if getattr(model.generation_config, "is_multilingual", False):
+            # Otherwise it runs its encoder once more, to detect the language.
+            model.generation_config.update(language="en", task="transcribe", forced_decoder_ids=None)
+        beams = Case("5 beams", inputs[0], generates=True, beams=5)
+        return _sequence_to_sequence(name, model, inputs, beams)
     if reads != "input_ids" or (config.is_encoder_decoder and not model.can_generate()):
         raise ValueError(f"the benchmark has no inputs for {name}, a {type(model).__name__}")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     if config.is_encoder_decoder:
         texts = [f"Translate to German: {text}" for text in data.passages(data.sentences(), 120)]
         inputs = [_tokens(tokenizer, [text], length=128) for text in texts[:8]]
-        return _sequence_to_sequence(name, model, inputs)
+        lines = [f"Translate to German: {text}" for text in data.sentences()[:8]]
+        batch = dict(tokenizer(lines, padding=True, return_tensors="np"))
+        beams = Case("8 texts with 4 beams", batch, generates=True, beams=4)
+        return _sequence_to_sequence(name, model, inputs, beams)
     if model.can_generate():
         return _language_model(name, model, tokenizer)
     is_reranker = is_scorer and config.num_labels == 1

@@ -1,7 +1,9 @@
 """Gives a compiled trace the weights of one module."""
 
+import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +13,18 @@ from onepass._attention import real_tokens
 from onepass._linear import QuantizedLinear
 from onepass._patterns.terms import Mismatch
 from onepass._steps import Step
-from onepass.torch._blocks import interpreter
+from onepass.torch._blocks import cached_calls, interpreter
 from onepass.torch._blocks.compiler import Compiled
 from onepass.torch._blocks.interpreter import FloatLinear
+from onepass.torch._blocks.key_profiles import key_profile
+from onepass.torch._blocks.segments import Segment
 from onepass.torch._padding import OPTION, Lazy, Packing, computed, map_rows, run_layer
 from onepass.torch._tracing.terms import Layer
 
+if TYPE_CHECKING:
+    from onepass.torch._cache.layers import KeyProfile
+
+_LOG = logging.getLogger("onepass.torch")
 Run = Callable[..., tuple[Tensor, ...]]
 
 
@@ -47,13 +55,19 @@ def by_rows(run: Run, program: object, x: Tensor, weights: list[Tensor]) -> Tens
 
     def on_rows(rows: Tensor) -> Tensor:
         (y,) = run(program, (rows.reshape(1, -1, rows.shape[-1]),), weights, None, None)
-        return y.view(*rows.shape[:-1], y.shape[-1])
+        return torch.ops.aten._unsafe_view.default(y, (*rows.shape[:-1], y.shape[-1]))  # type: ignore[no-any-return]
 
     return map_rows(x, on_rows) if type(x) is Lazy else run(program, (x,), weights, None, None)[0]
 
 
-HELPERS = {"padded": padded, "by_rows": by_rows, "computed": computed}
+HELPERS = {"padded": padded, "by_rows": by_rows, "computed": computed} | cached_calls.HELPERS
 """What the code of a compiled trace calls."""
+
+
+class CachedProgram(NamedTuple):
+    program: object
+    profile: Callable[[], "KeyProfile"]
+    """Of the keys that it writes. It is made at its first use."""
 
 
 class Bound(NamedTuple):
@@ -63,6 +77,7 @@ class Bound(NamedTuple):
     """None if the module's own code runs."""
     is_native: bool
     reason: str
+    cached: Sequence[CachedProgram] = ()
 
 
 def _is_plain(tensor: Tensor | None) -> bool:
@@ -111,53 +126,81 @@ def _with_layers(step: Step, weights: Mapping[Layer, _Weights]) -> list[Step]:
     return [step._replace(layers=tuple(each.layer for each in group)) for group in groups]
 
 
-def _programs(
-    compiled: Compiled, values: Mapping[str, Any], modules: Sequence[nn.Module]
-) -> tuple[list[object] | None, bool]:
-    """With whether they are native. Raises Mismatch if there are none for these weights."""
-    int8, weights, tensors = _int8_layers(modules), {}, [values[name] for name in compiled.operands]
-    if not all(map(_is_plain, tensors)):
-        raise Mismatch("its parameters are not all plain tensors on the CPU")
-    steps = [step for part in compiled.segments for step in part.steps]
+def _weights_of(
+    segments: Sequence[Segment], values: Mapping[str, Any], modules: Sequence[nn.Module]
+) -> tuple[dict[Layer, _Weights], str]:
+    """With why they suit no native program, or nothing. Raises Mismatch if they suit none at all."""
+    int8, weights = _int8_layers(modules), {}
+    steps = [step for part in segments for step in part.steps]
     for layer in (layer for step in steps for layer in _layers_of(step)):
         weight = values[str(layer.weight.target)]
         bias = None if layer.bias is None else values[str(layer.bias.target)]
-        tensors.append(weight)
         if found := int8.get(tuple(id(each) for each in (weight, bias) if each is not None)):
             weights[layer] = found
         elif _is_plain(weight) and _is_plain(bias):
             weights[layer] = _Weights(FloatLinear(weight, bias, layer.is_transposed), None)
         else:
             raise Mismatch(f"one of its weights is a {type(weight).__name__}")
+    if any(isinstance(each.layer, FloatLinear) for each in weights.values()):
+        return weights, "some of its layers are in float"
     mlps = [step for step in steps if isinstance(step, _steps.Mlp) and step.gate in weights]
-    is_int8 = not any(isinstance(each.layer, FloatLinear) for each in weights.values())
-    is_native = is_int8 and all(_read_alike(weights[m.up], weights[m.gate]) for m in mlps)
-    if not (is_native or compiled.is_packable):
-        raise Mismatch(
-            "its gate is smoothed apart" if is_int8 else "some of its layers are in float"
-        )
+    is_alike = all(_read_alike(weights[mlp.up], weights[mlp.gate]) for mlp in mlps)
+    return weights, "" if is_alike else "its gate is smoothed apart"
+
+
+def _steps_of(part: Segment, weights: Mapping[Layer, _Weights]) -> list[Step]:
+    return [each for step in part.steps for each in _with_layers(step, weights)]
+
+
+def _programs(
+    compiled: Compiled, values: Mapping[str, Any], modules: Sequence[nn.Module]
+) -> tuple[list[object] | None, bool]:
+    """With whether they are native. Raises Mismatch if there are none for these weights."""
+    tensors = [values[name] for name in compiled.operands]
+    if not all(map(_is_plain, tensors)):
+        raise Mismatch("its parameters are not all plain tensors on the CPU")
+    weights, obstacle = _weights_of(compiled.segments, values, modules)
+    if obstacle and not compiled.is_packable:
+        raise Mismatch(obstacle)
+    tensors += [values[str(layer.weight.target)] for layer in weights]
     if any(tensor.is_meta for tensor in tensors):
-        return None, is_native
-    programs: list[object] = []
-    for part in compiled.segments:
-        steps = [each for step in part.steps for each in _with_layers(step, weights)]
-        if is_native:
-            programs.append(_core.pack_program(part.widths, steps, part.results))
-        else:
-            programs.append(interpreter.Program(steps, part.results))
-    return programs, is_native
+        return None, not obstacle
+    parts = [(part, _steps_of(part, weights)) for part in compiled.segments]
+    if obstacle:
+        return [interpreter.Program(steps, part.results) for part, steps in parts], False
+    return [_core.pack_program(part.widths, steps, part.results) for part, steps in parts], True
+
+
+def _cached_programs(
+    compiled: Compiled, values: Mapping[str, Any], modules: Sequence[nn.Module]
+) -> list[CachedProgram]:
+    """None at all if a source is projected in float."""
+    try:
+        weights, obstacle = _weights_of([each.segment for each in compiled.cached], values, modules)
+    except Mismatch as reason:
+        weights, obstacle = {}, str(reason)
+    if obstacle:
+        _LOG.info("a cache stays in float, since %s", obstacle)
+        return []
+    programs = []
+    for part, names in compiled.cached:
+        steps, held = _steps_of(part, weights), [values[name] for name in names]
+        ends = (p + 1 for p, step in enumerate(steps) if isinstance(step, _steps.CacheWrite))
+        profile = functools.partial(key_profile, part.widths[0], steps[: next(ends, 0)], held)
+        program = _core.pack_program(part.widths, steps, part.results)
+        programs.append(CachedProgram(program, functools.cache(profile)))
+    return programs
 
 
 def bind(compiled: Compiled, kept: list[Any], modules: Sequence[nn.Module]) -> Bound:
     """`kept` is what `compiled.bind` gave for these modules."""
     if compiled.reason:
         return Bound(compiled, kept, None, False, compiled.reason)
+    values = dict(zip(compiled.kept, kept, strict=True))
     try:
-        return Bound(
-            compiled,
-            kept,
-            *_programs(compiled, dict(zip(compiled.kept, kept, strict=True)), modules),
-            "",
-        )
+        programs, is_native = _programs(compiled, values, modules)
     except Mismatch as reason:
         return Bound(compiled, kept, None, False, str(reason))
+    has_cached = programs is not None and is_native and compiled.cached
+    cached = _cached_programs(compiled, values, modules) if has_cached else ()
+    return Bound(compiled, kept, programs, is_native, "", cached)

@@ -1,7 +1,7 @@
 """Writes the part of a trace that stays in PyTorch: whatever is not computed from hidden states."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from onepass._patterns import Term
 from onepass._patterns.attention import Mask
 from onepass._patterns.lowering import Masks, Operand, terms_in
+from onepass._patterns.terms import Mismatch
 from onepass.torch._tracing.inputs import expression
 from onepass.torch._tracing.source import Source
 from onepass.torch._tracing.terms import is_in_place, value_of
@@ -35,6 +36,16 @@ class Host:
         self._stages: dict[fx.Node, int] = {}
         self._results: dict[fx.Node, int] = {}
         self._symbols: dict[str, int] = {}
+        self._forbidden: set[fx.Node] = set()
+        self._recalled = {
+            node: f"{layer}.{name}"
+            for layer, pair in trace.recalled.items()
+            for node, name in zip(pair, ("keys", "values"), strict=True)
+        }
+
+    def forbid(self, nodes: Iterable[fx.Node]) -> None:
+        """These keys and values will not exist as tensors."""
+        self._forbidden.update(nodes)
 
     def note_update(self, node: fx.Node, stage: int) -> None:
         """Its results can be had from this stage on."""
@@ -85,8 +96,14 @@ class Host:
             sizes = ", ".join(map(expression, value.shape))
             dtype = source.constant(value.dtype)
             return source.let(f"torch.empty([{sizes}], dtype={dtype}, device='cpu')")
+        if node in self._forbidden:
+            raise Mismatch("it does more with its keys and values than attend to them")
+        if node in self._recalled:
+            return source.let(self._recalled[node])
         if node.op == "placeholder":
-            return str(node.target)
+            may_be_lazy = isinstance(value, Tensor) and value.is_floating_point()
+            may_be_lazy &= node.target not in self._trace.kept and node not in self._results
+            return source.let(f"computed({node.target})") if may_be_lazy else str(node.target)
         if node.op == "get_attr":
             return source.constant(operator.attrgetter(str(node.target))(self._trace.module))
         return source.let(f"{source.constant(node.target)}({self.arguments(node)})")

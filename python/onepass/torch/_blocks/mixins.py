@@ -9,7 +9,6 @@ from torch.compiler import is_compiling
 
 from onepass.torch._blocks.runner import RUNNER, Runner, State, is_ordinary
 from onepass.torch._modules.mixin import Fused, is_fused, stock_forward
-from onepass.torch._padding import Lazy, computed
 
 
 def need_gradients(values: Sequence[object]) -> bool:
@@ -23,9 +22,6 @@ class Traced(Fused):
             runner = self.__dict__.get(RUNNER) or self.__dict__.setdefault(RUNNER, Runner())
             state = runner.state(self)
             if not state.hooks.act():
-                if Lazy in map(type, (*args, *kwargs.values())[1:]):
-                    args = tuple(v if v is x else computed(v) for v in args)
-                    kwargs = {n: v if v is x else computed(v) for n, v in kwargs.items()}
                 run = self._with_gradients if torch.is_grad_enabled() else Runner.run
                 if (found := run(runner, self, state, args, kwargs)) is not None:
                     return found[0]

@@ -28,6 +28,7 @@ _MOST_TRACES = 48
 """For one module. Code that needs more depends on something that keeps changing."""
 _MOST_FAILURES = 6
 """For one kind of module, none of whose calls has run as a program."""
+_EMPTY = {t: torch.empty(0, dtype=t, device="cpu") for t in (torch.float32, torch.float16, torch.bfloat16)}
 _PINNED = "its code depends on the exact size of its input"
 _LOG = logging.getLogger("onepass.torch")
 
@@ -178,11 +179,11 @@ class Runner:
 def _call(
     block: nn.Module, bound: Bound, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Any] | None:
-    compiled, kept, programs, is_native, _ = bound
+    compiled, kept, programs, is_native, _, cached = bound
     if programs is None:
         return OwnCode() if compiled.admits(kept, args, kwargs) else None
     run = _core.run_program if is_native else interpreter.run_program
-    return compiled.call(block, run, programs, kept, args, kwargs)
+    return compiled.call(block, run, programs, cached, kept, args, kwargs)
 
 
 def is_ordinary(x: object) -> bool:
@@ -191,5 +192,5 @@ def is_ordinary(x: object) -> bool:
         return False
     if torch.is_autocast_enabled("cpu"):
         return False
-    like = torch.empty(0, dtype=x.dtype, device="cpu") if type(x) is Lazy else x
-    return _core.are_plain(like) or _core.are_learning(like)
+    like = _EMPTY.get(x.dtype) if type(x) is Lazy else x
+    return like is not None and (_core.are_plain(like) or _core.are_learning(like))

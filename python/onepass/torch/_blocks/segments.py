@@ -25,7 +25,7 @@ def _values(step: Step) -> Iterator[int]:
     return (field.value for field in step if isinstance(field, Columns))
 
 
-def _operands(step: Step) -> dict[str, int]:
+def operands_of(step: Step) -> dict[str, int]:
     return {n: v for n, v in step._asdict().items() if n in _OPERANDS and isinstance(v, int)}
 
 
@@ -35,7 +35,7 @@ def stages_of(lowering: Lowering, inputs: Mapping[int, int], operands: Sequence[
     for step, results in lowering.steps:
         needed = (
             *(stages[v] for v in _values(step)),
-            *(operands[o] for o in _operands(step).values()),
+            *(operands[o] for o in operands_of(step).values()),
         )
         for value in results:
             stages[value] = max(needed)
@@ -46,22 +46,24 @@ def segment(
     lowering: Lowering, stages: Sequence[int], stage: int, wanted: Sequence[Result], first: set[int]
 ) -> Segment:
     """The program of a stage. The operands in `first` come before the others."""
-    own = [(step, results) for step, results in lowering.steps if stages[results[0]] == stage]
+    # A step without results writes an int8 cache, which needs no stages.
+    staged = [(stages[made[0]] if made else 0, step, made) for step, made in lowering.steps]
+    own = [(step, results) for at, step, results in staged if at == stage]
     made = [value for _, results in own for value in results]
     read = [*(value for step, _ in own for value in _values(step)), *(r.x.value for r in wanted)]
     # The results take the type of the first input, so that is the layer's own.
     (rows,) = (value for value, term in lowering.inputs.items() if term.is_hidden)
     inputs = [value for value in dict.fromkeys([rows, *read]) if value not in made]
-    used = {operand: None for step, _ in own for operand in _operands(step).values()}
+    used = {operand: None for step, _ in own for operand in operands_of(step).values()}
     operands = sorted(used, key=lambda operand: operand not in first)
-    later = {v for step, made in lowering.steps if stages[made[0]] > stage for v in _values(step)}
+    later = {value for at, step, _ in staged if at > stage for value in _values(step)}
     handed_on = [value for value in made if value in later]
     places = {value: place for place, value in enumerate((*inputs, *made))}
 
     def renumbered(item: Any) -> Any:
         fields = item._asdict().items()
         values = {n: c._replace(value=places[c.value]) for n, c in fields if isinstance(c, Columns)}
-        return item._replace(**values, **{n: operands.index(o) for n, o in _operands(item).items()})
+        return item._replace(**values, **{n: operands.index(o) for n, o in operands_of(item).items()})
 
     whole = [Result(Columns(value, 0, lowering.widths[value]), 0, True) for value in handed_on]
     return Segment(

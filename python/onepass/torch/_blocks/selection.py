@@ -110,7 +110,7 @@ def _summary(bound: Bound) -> str:
         summary = "a transformer layer" if _steps.Mlp in kinds else "attention and its products"
     else:
         summary = " and ".join(words for kind, words in _PARTS.items() if kind in kinds)
-    calls = "in two native calls around its cache" if compiled.updates else "in one native call"
+    calls = "in one native call" + (", or two around a float cache" if compiled.updates else "")
     summary += f", {calls if bound.is_native else 'operator by operator'}"
     return summary + (f", where {' and '.join(compiled.branches)}" if compiled.branches else "")
 

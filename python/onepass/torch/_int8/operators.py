@@ -150,7 +150,7 @@ def without_gradient(call: Callable[[], Any], sources: Sequence[Any]) -> Any:
     made = [
         leaf
         for leaf in leaves
-        if isinstance(leaf, Tensor) and leaf.is_floating_point() and id(leaf) not in given
+        if isinstance(leaf, Tensor) and leaf.dtype.is_floating_point and id(leaf) not in given
     ]
     marked = {id(leaf): _refusing(leaf, needy) for leaf in made}
     return pytree.tree_unflatten([marked.get(id(leaf), leaf) for leaf in leaves], structure)

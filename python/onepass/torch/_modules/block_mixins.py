@@ -177,7 +177,7 @@ class ResnetBlock(Block):
         if self.time_emb_proj is not None:
             time = self.time_emb_proj(time if self.skip_time_act else self.nonlinearity(time))
             time = time[:, :, None, None]
-        hidden = self.conv2(self._middle(hidden, time))
+        hidden = self.conv2(ResnetBlock._middle(self, hidden, time))
         total = (x if self.conv_shortcut is None else self.conv_shortcut(x)) + hidden
         return total if self.output_scale_factor == 1 else total / self.output_scale_factor
 

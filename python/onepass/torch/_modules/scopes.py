@@ -8,13 +8,14 @@ from torch import nn
 from torch.compiler import is_compiling
 
 from onepass._report import Entry, Report
+from onepass.torch._cache.passes import run_in_pass
 from onepass.torch._modules.mixin import Fused, is_fused, stock_forward, stock_type
 from onepass.torch._modules.swap import set_class
 from onepass.torch._padding import OPTION, run_in_scope
 from onepass.torch._stored import fused_class, has_our_class
 
-_METHODS = "encode", "predict"
-"""Besides `forward`. They pool or score what the model returns, and drop the rest."""
+_METHODS = "encode", "predict", "generate"
+"""Besides `forward`. They pool, score or decode what the model returns, and drop the rest."""
 _MIXIN_NAMES = "kind", "does", "stock_class", "is_reversible"
 _NOTES = {
     None: "Padding is skipped where nothing reads it, as under a classifier or masked pooling. It "
@@ -23,11 +24,16 @@ _NOTES = {
 }
 
 
+def _run(module: nn.Module, method: str, call: "functools.partial[object]") -> object:
+    given = *call.args, *call.keywords.values()
+    return run_in_scope(module, method, functools.partial(run_in_pass, method, given, call))
+
+
 def _scoped(name: str, stock: type) -> Callable[..., object]:
     @functools.wraps(getattr(stock, name))
     def method(self: nn.Module, /, *args: object, **kwargs: object) -> object:
         call = functools.partial(getattr(stock, name), self, *args, **kwargs)
-        return call() if is_compiling() else run_in_scope(self, name, call)
+        return call() if is_compiling() else _run(self, name, call)
 
     return method
 
@@ -50,7 +56,7 @@ class Scope(Fused):
         if is_compiling() or not is_fused(self):
             return stock_forward(self)(*args, **kwargs)
         call = functools.partial(stock_forward(self), *args, **kwargs)
-        return run_in_scope(self, "forward", call)
+        return _run(self, "forward", call)
 
 
 def _obstacle(module: nn.Module) -> str | None:
@@ -76,8 +82,10 @@ def allow_skipping(
     model: nn.Module, layers: Collection[nn.Module], option: bool | None, report: Report
 ) -> None:
     """Gives layers their `skip_padding`, and makes a scope of each module around them."""
-    if layers and option is not False:
+    # A scope also lets a model that generates have its cache in int8.
+    if option is not False or any(hasattr(module, "generate") for module in model.modules()):
         _make_scopes(model, layers, report)
+    if layers and option is not False:
         report.notes.append(_NOTES[option])
     # Last, since a layer without scopes would write zeros for the model's own code to read.
     for layer in layers:

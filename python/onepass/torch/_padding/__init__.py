@@ -8,12 +8,16 @@ tensor that is still alive becomes a plain one. Those that died unread were neve
 from onepass.torch._padding.layers import OPTION, map_rows, run_layer
 from onepass.torch._padding.lazy import Lazy, computed, with_guard
 from onepass.torch._padding.packing import Packing
-from onepass.torch._padding.scope import run_in_scope
+from onepass.torch._padding.pending import Pending
+from onepass.torch._padding.scope import THREAD, Scope, run_in_scope
 
 __all__ = [
     "OPTION",
+    "THREAD",
     "Lazy",
     "Packing",
+    "Pending",
+    "Scope",
     "computed",
     "map_rows",
     "run_in_scope",

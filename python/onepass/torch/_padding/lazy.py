@@ -31,6 +31,7 @@ class Lazy(Tensor):
 
     # Every layer asks for these.
     shape = property(lambda self: self.pending.shape)
+    is_cpu = True
     dtype = property(lambda self: self.pending.dtype)
     requires_grad = property(
         lambda self: self.pending.requires_grad, lambda self, flag: self.requires_grad_(flag)
@@ -97,8 +98,8 @@ def _call(function: Function, args: Sequence[object], kwargs: Mapping[str, objec
         return tuple(Lazy(part) if isinstance(part, Pending) else part for part in result)
     if result is not None:
         return result
-    layouts = [(values.shape, values.stride()) for values in map(Pending.read, given)]
-    result = call.run(Pending.dense)
+    layouts = [(values.shape, values.stride()) for values in [each.read() for each in given]]
+    result = call.run(lambda pending: pending.dense())
     for (pending, tensor), layout in zip(given.items(), layouts, strict=True):
         values = pending.dense()
         if layout != (values.shape, values.stride()):

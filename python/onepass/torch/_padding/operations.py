@@ -280,6 +280,15 @@ def _selection(call: Call) -> object:
     return None
 
 
+@_rule("repeat_interleave")
+def _repeated(call: Call) -> Pending | None:
+    """`generate` repeats an encoder's result for its beams."""
+    x, repeats = call.subject, call.argument(1, "repeats")
+    if x is None or not x.is_batch or type(repeats) is not int or call.argument(2, "dim") != 0:
+        return None
+    return _stays_lazy(call, lambda _: x.real[..., :1].repeat_interleave(repeats, 0))
+
+
 def _selected(
     call: Call, x: Pending, values: Tensor, real: Tensor, part: int | None
 ) -> Tensor | Pending | None:

@@ -18,11 +18,13 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.printers import PythonPrinter
 
+from onepass.torch._padding import Lazy
 from onepass.torch._tracing.outside import Watcher, watcher_paused
 from onepass.torch._tracing.source import Source, UntraceableError
 
 SCALARS = (types.NoneType, bool, int, float, str, torch.dtype, torch.device, torch.Size)
 _FIXED = (types.FunctionType, types.BuiltinFunctionType, type, types.ModuleType, enum.Enum)
+_PLAIN = (Tensor, nn.Parameter, Lazy)
 _print = PythonPrinter().doprint
 
 
@@ -40,6 +42,13 @@ class Update(NamedTuple):
     """Conditions on the results. The first is that they are tensors."""
     sizes: dict[str, str]
     """How to find the symbols that they bring."""
+    index: str | None
+    """Of the layer, if that is a stock one of a `DynamicCache`. Its length is then known before."""
+
+
+def _is_cache(value: object) -> bool:
+    """Whether it may be one of the objects that `_cache.layers` knows."""
+    return type(value).__module__ in ("transformers.cache_utils", "onepass.torch._cache.layers")
 
 
 class Inputs:
@@ -58,6 +67,9 @@ class Inputs:
         self.symbols: set[str] = set()
         """Those that are known before any update."""
         self.updates: dict[fx.Node, Update] = {}
+        self.recalled: dict[str, tuple[fx.Node, ...]] = {}
+        """The keys and the values of each int8 layer that the code reads, by its variable."""
+        self._recalls: dict[int, tuple[str, tuple[Tensor, ...]]] = {}
         self.assignments: list[str] = []
         self.written: set[int] = set()
         self.rows: tuple[Any, ...] = ()
@@ -95,9 +107,9 @@ class Inputs:
         number = self.env.create_symintnode(symbol, hint=value, source=origin)
         return self._track(number, str(symbol))  # type: ignore[no-any-return]
 
-    def _usual_size(self, value: Tensor, axis: int, is_argument: bool) -> Any:
+    def _usual_size(self, value: Any, axis: int, is_argument: bool) -> Any:
         """A constant or a known symbol, or None for a new one. Any choice is right, and guarded."""
-        size, rank = value.shape[axis], value.dim()
+        size, rank = value.shape[axis], len(value.shape)
         is_last = axis == rank - 1
         if size < 2 or not self.rows:
             return size if size < 2 or (is_last and not self._any_width) else None
@@ -105,10 +117,9 @@ class Inputs:
             return size  # It counts heads, or the columns of one.
         leading = self.rows[:-1] if axis == 0 or rank == 2 else self.rows[-2:-1]
         known = next((each for each in leading if _hint(each) == size), None)
-        is_width = (
-            is_last and value.is_floating_point() and (rank == 3 or (rank == 2 and known is None))
-        )
-        return size if is_width else known
+        is_rows = rank == 3 and (known is None or value.shape[0] in (1, _hint(self.rows[0])))
+        is_width = is_last and (is_rows or (rank == 2 and known is None))
+        return size if is_width and value.dtype.is_floating_point else known
 
     def _tensor(self, source: Source, name: str, value: Tensor, is_argument: bool) -> Tensor:
         dtype = source.constant(value.dtype)
@@ -120,16 +131,19 @@ class Inputs:
             return self._fake(value.shape, value.dtype, name)
         # The caller has examined the first argument, whose every attribute may be slow to read.
         if self.rows:
-            plain = f"type({name}) in {source.constant((Tensor, nn.Parameter))} and {name}.is_cpu"
-            plain = f"isinstance({name}, {source.constant(Tensor)}) and ({plain})"
-            is_plain = type(value) in (Tensor, nn.Parameter) and value.is_cpu
+            plain = f"type({name}) in {source.constant(_PLAIN)} and {name}.is_cpu"
+            is_plain = type(value) in _PLAIN and value.is_cpu
             source.require(f"({plain}) is {is_plain}")
             if not is_plain:
                 raise UntraceableError(f"it is given a {type(value).__name__} on {value.device}")
-        shape = source.let(f"{name}.shape")
-        source.require(f"{name}.dtype is {dtype} and len({shape}) == {value.dim()}")
+        return self._fake(self._sizes(source, name, value, is_argument), value.dtype, name)
+
+    def _sizes(self, source: Source, name: str, value: Any, is_argument: bool) -> list[Any]:
+        """Of anything that has a shape and a type."""
+        shape, dtype = source.let(f"{name}.shape"), source.constant(value.dtype)
+        source.require(f"{name}.dtype is {dtype} and len({shape}) == {len(value.shape)}")
         sizes = []
-        for axis in range(value.dim()):
+        for axis in range(len(value.shape)):
             if (size := self._usual_size(value, axis, is_argument)) is None:
                 size = self._size(value.shape[axis])
                 source.lines.append(f"{size} = {shape}[{axis}]")
@@ -140,7 +154,18 @@ class Inputs:
             sizes.append(size)
         self.key_lengths += sizes[3:4] if is_argument else []
         self.rows = self.rows or tuple(sizes)
-        return self._fake(sizes, value.dtype, name)
+        return sizes
+
+    def recall(self, name: str, layer: Any) -> tuple[Tensor, ...]:
+        """The keys and the values of an int8 layer, which are not turned into floats for this."""
+        if id(layer) not in self._recalls:
+            sizes = self._sizes(self.dynamic, name, layer, False)
+            pair = tuple(self._fake(sizes, layer.dtype, self.dynamic.name()) for _ in range(2))
+            self._recalls[id(layer)] = name, pair
+            self.recalled[name] = tuple(map(self.argument, pair))
+        first, pair = self._recalls[id(layer)]
+        self.dynamic.require(f"{name} is {first}")
+        return pair
 
     def stand_in(self, source: Source, name: str, value: Any, above: tuple[int, ...] = ()) -> Any:
         """For the variable `name`. `above` identifies the objects that it was read from."""
@@ -184,18 +209,43 @@ class Inputs:
         given = pytree.tree_map(self.argument, ((k, v, *args), kwargs))
         node = self.tracer.graph.call_function(Update, *given)
         with watcher_paused():
-            length = self._size(max(self._expected_length(real, k.shape[2], args), 2))
+            index, length = self._known_length(cache, k.shape[2], (*args, kwargs.get("layer_idx"))[0])
+            if index is None:
+                length = self._size(max(self._expected_length(real, k.shape[2], args), 2))
         names = [self.dynamic.name() for _ in (k, v)]
         kind, results = self.dynamic.constant(Tensor), []
-        checks = [" and ".join(f"type({own}) is {kind}" for own in names), f"{length} > 1"]
+        checks = [" and ".join(f"type({own}) is {kind}" for own in names)]
+        checks += [f"{length} > 1"] if index is None else []
         for each, own in zip((k, v), names, strict=True):
             sizes = *each.shape[:2], length, each.shape[3]
             results.append(self._fake(sizes, each.dtype, own))
             checks.append(f"{own}.dtype is {self.dynamic.constant(each.dtype)}")
             checks.append(f"{own}.shape == ({', '.join(map(expression, sizes))})")
         nodes = tuple(map(self.argument, results))
-        self.updates[node] = Update(name, nodes, checks, {str(length): f"{names[0]}.size(-2)"})
+        new = {str(length): f"{names[0]}.size(-2)"} if index is None else {}
+        self.updates[node] = Update(name, nodes, checks, new, index)
         return tuple(results)
+
+    def _known_length(self, cache: "Observed", added: Any, layer: Any) -> tuple[str | None, Any]:
+        """An update's layer and the number of keys that it returns, if they can be told before."""
+        _, source, name, real, _ = _state(cache)
+        if not _is_cache(real) or not isinstance(layer, int | SymInt):
+            return None, None
+        from onepass.torch._cache import layers
+
+        used = (each.node.expr.free_symbols for each in (added, layer) if type(each) is SymInt)
+        if not layers.is_dynamic(real) or {str(s) for each in used for s in each} - self.symbols:
+            return None, None
+        source.constants.update(for_writing=layers.for_writing)
+        index, hint = expression(layer), layers.keys_after(real, _hint(layer), _hint(added))
+        keys = source.let(f"{source.constant(layers.keys_after)}({name}, {index}, {expression(added)})")
+        if hint is None or hint < 2:
+            source.require(f"{keys} == {hint}")
+            return None if hint is None else index, hint
+        source.require(f"{keys} is not None and {keys} > 1")
+        source.lines.append(f"{(length := self._size(hint))} = {keys}")
+        self.symbols.add(str(length))
+        return index, length
 
     def _expected_length(self, cache: Any, added: int | SymInt, args: tuple[Any, ...]) -> int:
         """Only a hint: the trace takes the branches for this length, and guards them."""
@@ -310,6 +360,10 @@ class Observed:
             return functools.partial(_OF_DICTS[attribute], self)
         if attribute == "get_seq_length" and id(real) in inputs.written:
             return lambda *_, **__: _Unknown()  # T5 asks, and has no use for the answer.
+        if attribute in ("keys", "values") and _is_cache(real) and hasattr(type(real), "stock"):
+            if source is not inputs.dynamic:
+                raise UntraceableError("it holds a cache")
+            return inputs.recall(_readable(self).name, real)[attribute == "values"]
         key = source.constant(attribute)
         if not hasattr(real, attribute):
             _fact(self, f"hasattr({{}}, {key})", lambda _: False)

@@ -68,6 +68,8 @@ class Trace:
     results: list[Any] = field(default_factory=list)
     structure: Any = None
     updates: dict[fx.Node, Update] = field(default_factory=dict)
+    recalled: dict[str, tuple[fx.Node, ...]] = field(default_factory=dict)
+    """The keys and the values of each int8 layer that it reads, by that layer's variable."""
     assignments: list[str] = field(default_factory=list)
     """Lines that make the call's other changes to its arguments."""
     branches: list[str] = field(default_factory=list)
@@ -254,7 +256,7 @@ def _attempt(call: _Call, *, has_symbolic_integers: bool = True) -> Trace:
         if watcher.undo():
             found.failure = "it changes something outside itself"
     found.updates, found.assignments = inputs.updates, inputs.assignments
-    found.symbols = inputs.symbols
+    found.symbols, found.recalled = inputs.symbols, inputs.recalled
     found.branches, found.unguarded = _branches(env, inputs), len(inputs.dynamic.lines)
     sizes = (size.node.expr for size in inputs.rows[:-1] if not isinstance(size, int))
     found.pinned = tuple(int(size) for size in sizes if size.is_number)

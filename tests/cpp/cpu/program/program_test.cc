@@ -189,6 +189,7 @@ TEST(Program, RefusesBadSteps) {
   const Columns x{0, 0, 8};
   const Columns half{0, 4, 4};
   using namespace program;
+  using program::Attention, program::Norm, program::Rotary;  // Other tests have these names too.
   using enum Activation;
   const std::vector<std::pair<Step, std::string>> faults{
       {Add{x, {1, 0, 8}}, "other must be one of the 1 values so far, got value 1"},
@@ -211,6 +212,9 @@ TEST(Program, RefusesBadSteps) {
       {Gather{x, 2, 0}, "the 8 columns of x must end with a run"},
       {Rotary{x, 3, 2, false, 0, 1}, "size must divide the 8 columns"},
       {Rotary{x, 4, 3, false, 0, 1}, "rotated must be even, and from 2 to the size 4, got 3"},
+      {CacheWrite{x, half, 0, 1}, "v must have 8 columns, got 4"},
+      {CacheWrite{x, x, 0, 3}, "num_heads must divide the 8 columns of k, got 3"},
+      {CacheRead{x, -1, 2, 2, 1}, "cache must be the place of a cache, got -1"},
       {Attention{x, x, x, 3, 3, 1}, "attention: num_heads must divide the 8 columns of q"},
       {Attention{x, half, x, 2, 2, 1}, "attention: q and k must have the same head size"},
   };
