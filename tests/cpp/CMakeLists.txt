@@ -30,14 +30,14 @@ add_executable(onepass_tests ${sources})
 target_link_libraries(onepass_tests PRIVATE onepass_test_support highway)
 set_source_files_properties(cpu/gemm/amx_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-target_link_options(onepass_tests PRIVATE "LINKER:--wrap=aligned_alloc")
+target_link_options(onepass_tests PRIVATE "LINKER:--wrap=aligned_alloc,--wrap=mmap")
 
 # The tests for ThreadSanitizer alone, which build far sooner than all.
 add_executable(onepass_concurrent_tests EXCLUDE_FROM_ALL runtime/robustness_test.cc support/array.cc
                support/programs.cc)
 target_include_directories(onepass_concurrent_tests PRIVATE . "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(onepass_concurrent_tests PRIVATE onepass GTest::gtest_main Threads::Threads)
-target_link_options(onepass_concurrent_tests PRIVATE "LINKER:--wrap=aligned_alloc")
+target_link_options(onepass_concurrent_tests PRIVATE "LINKER:--wrap=aligned_alloc,--wrap=mmap")
 
 add_executable(onepass_program_scaling EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/bench/program_scaling.cc")
 target_link_libraries(onepass_program_scaling PRIVATE onepass_test_support)

@@ -28,6 +28,22 @@ class Mask(NamedTuple):
     that sees no key weighs them all alike."""
 
 
+def parts_of(mask: Mask) -> Iterator[Mask]:
+    """A bias and a mask that the model has joined, apart. They are smaller than their sum."""
+    term = mask.term
+    are_alike = term.args and {each.dtype for each in term.args[-2:]} <= {term.dtype, None}
+    if mask.kind != "added" or not are_alike:
+        yield mask
+    elif term.op == "add" and all(each.number is None for each in term.args):
+        for each in term.args:
+            yield from parts_of(Mask(each, "added"))
+    elif term.op == "where" and term.args[1].number is None and (term.args[2].number or 0) <= _ABSORBING:
+        yield Mask(term.args[0], "seen", term.args[2].number or 0)
+        yield from parts_of(Mask(term.args[1], "added"))
+    else:
+        yield mask
+
+
 class Attention(NamedTuple):
     """`softmax(cap(q k' * scale) + masks) v`. k and v are terms if they are not hidden, as a
     cache's are not, and are then `[B, H, keys, D]`."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from onepass import _steps
 from onepass._patterns.activations import activations
-from onepass._patterns.attention import Attention, Mask, attentions
+from onepass._patterns.attention import Attention, Mask, attentions, parts_of
 from onepass._patterns.heads import Heads, Rotary, Views
 from onepass._patterns.norms import Norm, flaw_of, norms
 from onepass._patterns.products import Product, activated_products, plain_products
@@ -29,6 +29,10 @@ def terms_in(operand: Operand) -> list[Term]:
     if isinstance(operand, Masks):
         return [mask.term for mask in operand.parts]
     return [operand.term if isinstance(operand, Table) else operand]
+
+
+def _is_shared(mask: Mask) -> bool:
+    return (mask.term.shape or ())[-3:-2] in ((), (1,))
 
 
 class Cached(NamedTuple):
@@ -254,8 +258,11 @@ class Lowering:
             if (given.shape or ())[0] != batch or given.width != found.q.size:
                 raise Mismatch("the keys and values that it is given do not fit its queries")
         # Only a mask without an axis for the heads is scanned in little time.
-        shared = tuple(mask for mask in found.masks if (mask.term.shape or ())[-3:-2] in ((), (1,)))
-        others = tuple(mask for mask in found.masks if mask not in shared)
+        masks = [part for whole in found.masks for part in parts_of(whole)]
+        if sum(map(_is_shared, masks)) != 1 or len(masks) != 2:
+            masks = [*found.masks]
+        shared = tuple(filter(_is_shared, masks))
+        others = tuple(mask for mask in masks if not _is_shared(mask))
         mask, bias, *_ = (
             *(self._operand(Masks(each)) for each in (shared, others) if each),
             None,

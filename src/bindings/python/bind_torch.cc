@@ -106,6 +106,7 @@ nb::object stamp(const nb::args& objects) {
 /// Python would fetch each from memory, after a layer's weights have swept the caches.
 std::uint64_t fingerprint(const nb::list& tables) {
   Hash hash;
+  for (const nb::handle table : tables) __builtin_prefetch(table.ptr());
   for (const nb::handle table : tables) {
     PyObject* key = nullptr;
     PyObject* value = nullptr;
@@ -116,6 +117,53 @@ std::uint64_t fingerprint(const nb::list& tables) {
     hash.add(std::int64_t{1});
   }
   return hash.value();
+}
+
+/// Whether each of `owners` still has the object in `values`: under its name if it is a mapping, and
+/// else as that attribute.
+bool are_unchanged(const nb::list& owners, const nb::list& names, const nb::list& values) {
+  for (Py_ssize_t index = 0; index < Py_SIZE(values.ptr()); ++index) {
+    PyObject* const owner = PyList_GetItem(owners.ptr(), index);
+    PyObject* const name = PyList_GetItem(names.ptr(), index);
+    if (owner == nullptr || name == nullptr) throw nb::python_error();
+    const auto read = PyMapping_Check(owner) != 0 ? PyObject_GetItem : PyObject_GetAttr;
+    const nb::object found = nb::steal(read(owner, name));
+    if (found.ptr() == PyList_GetItem(values.ptr(), index)) continue;
+    PyErr_Clear();  // It has been deleted.
+    return false;
+  }
+  return true;
+}
+
+bool have_same_bits(const ConstTensor& a, const ConstTensor& b, int axis) {
+  const std::int64_t size = size_of(a.dtype);
+  if (axis == a.shape.rank()) return std::memcmp(a.data, b.data, static_cast<std::size_t>(size)) == 0;
+  const auto is_dense = [&](const ConstTensor& tensor) {
+    Axes rest;
+    rest.append(tensor, tensor.shape, axis, tensor.shape.rank());
+    return rest.is_dense(static_cast<int>(size));
+  };
+  if (is_dense(a) && is_dense(b)) {
+    const std::int64_t bytes = size * a.shape.slice(axis, a.shape.rank()).elements();
+    return std::memcmp(a.data, b.data, static_cast<std::size_t>(bytes)) == 0;
+  }
+  const std::int64_t count = a.stride(axis) == 0 && b.stride(axis) == 0 ? 1 : a.shape[axis];
+  for (std::int64_t index = 0; index < count; ++index) {
+    const auto part = [&](ConstTensor tensor) {
+      tensor.data = bytes_of(tensor) + index * tensor.stride(axis) * size;
+      return tensor;
+    };
+    if (!have_same_bits(part(a), part(b), axis + 1)) return false;
+  }
+  return true;
+}
+
+/// Whether two tensors have one shape, one type and the same elements, NaN included.
+bool are_same_tensors(nb::handle first, nb::handle second) {
+  const Array a = torch::memory_of(first);
+  const Array b = torch::memory_of(second);
+  if (a.view.dtype != b.view.dtype || a.view.shape != b.view.shape) return false;
+  return a.view.shape.elements() == 0 || have_same_bits(a.view, b.view, 0);
 }
 
 /// Lets the system take back the pages of a dense tensor that is mapped from a file. They would
@@ -141,6 +189,8 @@ void bind_torch(nb::module_& module) {
   module.def("are_plain", are_plain);
   module.def("are_learning", are_learning);
   module.def("calls_so_far", calls_so_far);
+  module.def("are_unchanged", are_unchanged);
+  module.def("have_same_bits", are_same_tensors);
   module.def("fingerprint", fingerprint);
   module.def("page_out", page_out);
   module.def("trim_heap", trim_heap);

@@ -1,5 +1,7 @@
 // Concurrent calls, and allocations that fail.
 
+#include <sys/mman.h>
+
 #include <atomic>
 #include <thread>
 
@@ -22,6 +24,11 @@ extern "C" void* __wrap_aligned_alloc(std::size_t alignment, std::size_t size) {
   if (allocations_left == 0) return nullptr;
   if (allocations_left > 0) --allocations_left;
   return __real_aligned_alloc(alignment, size);
+}
+/// Large blocks then come from the heap too.
+extern "C" void* __real_mmap(void* at, std::size_t size, int access, int flags, int file, off_t offset);
+extern "C" void* __wrap_mmap(void* at, std::size_t size, int access, int flags, int file, off_t offset) {
+  return allocations_left >= 0 ? MAP_FAILED : __real_mmap(at, size, access, flags, file, offset);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 

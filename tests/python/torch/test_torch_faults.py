@@ -62,13 +62,14 @@ def test_another_thread_sees_nothing_of_a_probe():
     def state():
         return torch.get_rng_state().tolist(), torch.get_default_dtype(), list(warnings.filters)
 
-    class Watched(nn.SiLU):
-        def forward(self, x):
-            seen.append(pool.submit(state).result())
-            return super().forward(x)
-
     model, seen, hooked = gemma_parts(), [], []
-    model[1].act_fn = Watched().eval()
+
+    class Watched(type(model[0])):
+        def _norm(self, x):
+            seen.append(pool.submit(state).result())
+            return super()._norm(x)
+
+    model[0].__class__ = Watched
     fuse(copy.deepcopy(model[2]))  # The imports that it causes may add filters.
     torch.set_default_dtype(torch.float64)
     try:
@@ -77,7 +78,7 @@ def test_another_thread_sees_nothing_of_a_probe():
             nn.modules.module.register_module_forward_hook(lambda *call: hooked.append(call)),
         ):
             before = state()
-            assert [entry.name for entry in fuse(model).fused] == ["0", "2"]
+            assert [entry.name for entry in fuse(model).fused] == ["1", "2"]
     finally:
         torch.set_default_dtype(torch.float32)
     assert seen

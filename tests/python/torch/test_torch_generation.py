@@ -103,7 +103,9 @@ def test_beams_have_the_logits_of_their_own_sequences(name):
     stock, model = pair(name)
     inputs = source_for(model) or {"input_ids": TOKENS[:, :5]}
     found = generated(model, **inputs, num_beams=3, output_scores=True, length_penalty=1.0)
-    steps = torch.stack(found.logits)[torch.arange(8), found.beam_indices[:, :8]]
+    # Whisper picks each sequence's own.
+    rows = torch.arange(3)[:, None] if name == "whisper" else found.beam_indices[:, :8]
+    steps = torch.stack(found.logits)[torch.arange(8), rows]
     tokens = found.sequences[:, :-1]
     assert error(steps, forced(stock, tokens, 40)[0][:, -8:]) < 0.05
     assert architectures.IS_OLDER or torch.equal(steps, forced(model, tokens, 40)[0][:, -8:])

@@ -40,7 +40,9 @@ def prefilled(model: Any, case: Case) -> tuple[str, Any]:
 
 
 def _generation(model: Any, case: Case) -> Callable[[], Any]:
-    options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "num_beams": case.beams}
+    # No token ends the text. `min_new_tokens` would search the vocabulary at each step.
+    options = {"eos_token_id": model.config.vocab_size, "pad_token_id": 0}
+    options |= {"max_new_tokens": NEW_TOKENS, "num_beams": case.beams}
     generate = partial(model.generate, **_tensors(case.inputs), **options, do_sample=False)
     if not case.resumes:
         return generate

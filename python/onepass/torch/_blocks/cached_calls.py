@@ -1,5 +1,6 @@
 """What the code of a compiled trace calls to run a layer with int8 caches."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -107,8 +108,8 @@ def write_source(
         is_seen = torch.ones(batch, tokens, dtype=torch.bool, device="cpu")
     source = computed(source.masked_fill(~is_seen[..., None], 0) if skips else source).detach()
     firsts, owners = [0], [0]
-    for row in range(1, batch):
-        if not all(torch.equal(each[row], each[row - 1]) for each in (is_seen, source)):
+    for row, pair in enumerate(itertools.pairwise(zip(is_seen, source, strict=True)), 1):
+        if not all(map(_core.have_same_bits, *pair)):
             firsts.append(row)
         owners.append(len(firsts) - 1)
     if len(firsts) < batch:

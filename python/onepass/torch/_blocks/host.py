@@ -11,6 +11,7 @@ from onepass._patterns import Term
 from onepass._patterns.attention import Mask
 from onepass._patterns.lowering import Masks, Operand, terms_in
 from onepass._patterns.terms import Mismatch
+from onepass.torch._padding import THREAD
 from onepass.torch._tracing.inputs import expression
 from onepass.torch._tracing.source import Source
 from onepass.torch._tracing.terms import is_in_place, value_of
@@ -20,8 +21,12 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def _as_scores(mask: Tensor, is_seen: bool, hidden: float) -> Tensor:
-    scores = mask.new_zeros(mask.shape, dtype=torch.float32)
-    return scores.masked_fill_(~mask if is_seen else mask, hidden)
+    """The layers of a stack share the result, for as long as the mask is not written."""
+    known = {} if THREAD.scope is None else THREAD.scope.snapshot(mask).derived
+    if (is_seen, hidden) not in known:
+        scores = mask.new_zeros(mask.shape, dtype=torch.float32)
+        known[is_seen, hidden] = scores.masked_fill_(~mask if is_seen else mask, hidden)
+    return known[is_seen, hidden]
 
 
 class Host:

@@ -126,4 +126,5 @@ def run_program(
     call = _Call(rows, operands, lengths, positions)
     for step in program.steps:
         call.values += call.results(step)
-    return tuple(call.rows(result.x).contiguous() for result in program.results)
+    # A view could not be detached in place, as the module's own result can.
+    return tuple(call.rows(result.x).contiguous().detach() for result in program.results)

@@ -63,7 +63,9 @@ class State:
         )
         tables = [*{id(table): table for table in inner if id(table) not in known}.values()]
         lists = Guard()
-        lists.containers += [(each, tuple(each)) for each in objects if isinstance(each, list)]
+        for each in objects:
+            if isinstance(each, list):
+                lists.add_container(each)
         self._values += [value for table in tables for value in table.values()]
         if tables or lists.containers:
             self._guards += (
@@ -162,11 +164,13 @@ class Runner:
         """The result in a tuple, or None if the block's own code has yet to run."""
         for bound in state.bound:
             if bound.compiled.outside.holds() and (found := _call(block, bound, args, kwargs)):
+                if bound is not state.bound[0]:  # The next call is probably like this one.
+                    state.bound = bound, *(other for other in state.bound if other is not bound)
                 break
         else:
             if (new := self.bound(block, state, args, kwargs)) is None:
                 return None
-            state.bound += (new,)
+            state.bound = new, *state.bound
             found = _call(block, new, args, kwargs)
         if type(found) is not OwnCode:
             return found

@@ -29,10 +29,6 @@ class KeyProfile(NamedTuple):
     """One row's keys, of length 1, by which a cache knows its model."""
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(torch.uint8)
-
-
 class Int8Layer(DynamicLayer):
     """Its tokens are all written, unless a `Queue` is waiting."""
 
@@ -65,8 +61,7 @@ class Int8Layer(DynamicLayer):
     def is_unchanged(self) -> bool:
         """If its floats have been written, it becomes a stock layer that has them."""
         if self._shown is not None:
-            pairs = zip(self._shown, self._read(), strict=True)
-            if not all(a.shape == b.shape and torch.equal(_bytes(a), _bytes(b)) for a, b in pairs):
+            if not all(map(_core.have_same_bits, self._shown, self._read())):
                 self._to_float()
                 return False
             self._shown = None

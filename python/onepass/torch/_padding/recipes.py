@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 
-import numpy as np
-import torch
 from torch import Tensor
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from onepass import _core
 
 
 class Recipe:
@@ -50,14 +48,12 @@ class Snapshot:
     """A copy of a tensor. It compares bytes, as tensors of `inference_mode` count no writes."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.source, self._address = tensor, tensor.data_ptr()
-        values = compact(tensor.detach())
-        self._live = np.from_dlpack(values.view(_INTEGERS[values.element_size()]))
-        self._is_dense = self._live.flags.c_contiguous
-        self._bytes = bytearray(self._live.data)
-        copy = torch.frombuffer(self._bytes, dtype=tensor.dtype) if self._bytes else values
-        self.copy = copy.view(values.shape).expand(tensor.shape)
+        self.source = tensor
+        self.derived: dict[object, Tensor] = {}
+        """What others have computed from it."""
+        values = tensor.detach() if tensor.requires_grad else tensor
+        is_dense = values.is_contiguous()
+        self.copy = values.clone() if is_dense else compact(values).clone().expand(values.shape)
 
     def is_current(self) -> bool:
-        live = self._live.data if self._is_dense else self._live.tobytes()
-        return self._bytes == live and self.source.data_ptr() == self._address  # type: ignore[comparison-overlap]
+        return _core.have_same_bits(self.source, self.copy)

@@ -21,6 +21,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from onepass import _core
 from onepass.torch._tracing.source import UntraceableError
 
 _LIBRARIES = {"torch", "sympy", "mpmath", "onepass", "typing_extensions", *sys.stdlib_module_names}
@@ -71,27 +72,42 @@ class Guard:
     def __init__(self) -> None:
         self.holds_weights = False
         """Whether keeping this might keep a model alive."""
-        self.spaces: list[Mapping[str, object]] = []
-        self.names: list[str] = []
-        self.values: list[object] = []
-        self.cells: list[tuple[types.CellType, object]] = []
+        self._owners: list[Mapping[str, object] | types.CellType] = []
+        self._names: list[str] = []
+        self._values: list[object] = []
         self.variables: list[tuple[ContextVar[object], object]] = []
         self.containers: list[tuple[Any, tuple[object, ...]]] = []
+        self._dicts: list[dict[Any, Any]] = []
+        self._fingerprint = _core.fingerprint([])
+        self._others: list[tuple[Any, tuple[object, ...]]] = []
+
+    def add(self, owner: Mapping[str, object] | types.CellType, name: str, value: object) -> None:
+        self._owners.append(owner)
+        self._names.append(name)
+        self._values.append(value)
+
+    def add_container(self, container: Any) -> tuple[object, ...]:
+        """Returns its contents."""
+        self.containers.append((container, contents := _contents(container)))
+        if type(container) is dict:
+            # The code may have changed the earlier ones since they were added.
+            self._dicts.append(container)
+            olds = (old for each, old in self.containers if type(each) is dict)
+            pairs = (zip(old[: len(old) // 2], old[len(old) // 2 :], strict=True) for old in olds)
+            self._fingerprint = _core.fingerprint([*map(dict, pairs)])
+        else:
+            self._others.append(self.containers[-1])
+        return contents
 
     def holds(self) -> bool:
-        try:
-            found = map(operator.getitem, self.spaces, self.names)
-            if not all(map(operator.is_, found, self.values)):
-                return False
-        except KeyError:
+        if not _core.are_unchanged(self._owners, self._names, self._values):
             return False
-        for cell, value in self.cells:
-            if cell.cell_contents is not value:
-                return False
+        if _core.fingerprint(self._dicts) != self._fingerprint:
+            return False
         for variable, value in self.variables:
             if variable.get(_MISSING) is not value:
                 return False
-        for container, before in self.containers:  # noqa: SIM110 - a generator is slower
+        for container, before in self._others:  # noqa: SIM110 - a generator is slower
             if not _is_same(_contents(container), before):
                 return False
         return True
@@ -150,7 +166,7 @@ class Watcher:
                     function.__code__.co_freevars, function.__closure__ or (), strict=True
                 ):
                     if name != "__class__" and cell != types.CellType():
-                        self.guard.cells.append((cell, cell.cell_contents))
+                        self.guard.add(cell, "cell_contents", cell.cell_contents)
                         self.visit(cell.cell_contents)
 
     def _read(self, owner: Any, name: str) -> None:
@@ -158,9 +174,7 @@ class Watcher:
             space = owner if isinstance(owner, dict) else vars(owner)
             self._slots[id(owner), name] = owner, (value := space.get(name, _MISSING))
             if value is not _MISSING:
-                self.guard.spaces.append(space)
-                self.guard.names.append(name)
-                self.guard.values.append(value)
+                self.guard.add(space, name, value)
                 self.visit(value)
 
     def visit(self, value: Any) -> None:
@@ -188,8 +202,7 @@ class Watcher:
                 self._functions.append(value)
             return (vars(value).get("__wrapped__"),)
         elif isinstance(value, _CONTAINERS):
-            self.guard.containers.append((value, contents := _contents(value)))
-            return contents
+            return self.guard.add_container(value)
         elif isinstance(value, ContextVar):
             self.guard.variables.append((value, value.get(_MISSING)))
             return (value.get(None),)
