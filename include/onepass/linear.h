@@ -81,6 +81,8 @@ class ONEPASS_API QuantizedLinear {
   friend class QuantizedLinearGroup;
   friend class QuantizedMlp;
 
+  QuantizedLinear() = default;
+
   std::shared_ptr<const PackedLinear> packed_;
 };
 

@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="describe this build and this machine").set_defaults(run=_info)
     _fuse_command.configure(commands.add_parser("fuse", help="put fused nodes into an ONNX model"))
-    _quantize_command.configure(commands.add_parser("quantize", help="put an ONNX model in int8"))
+    _quantize_command.configure(commands.add_parser("quantize", help="put a model in int8"))
     demo.configure(commands.add_parser("demo", help="time a model in int8 beside ONNX Runtime"))
     bench.configure(commands.add_parser("bench", help="check and time the operators against peers"))
     models.configure(commands.add_parser("bench-models", help="the same for whole models in int8"))

@@ -17,9 +17,9 @@ _HOW_TO_LOAD = (
 )
 
 
-def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+def add_shared_arguments(parser: argparse.ArgumentParser, given: str = "an ONNX model") -> None:
     add = parser.add_argument
-    add("input", type=Path, help="an ONNX model")
+    add("input", type=Path, help=given)
     add("output", type=Path, help="where to write the new one")
     add("--check", action="store_true", help="run both, and write nothing if they differ")
     add("--inputs", type=Path, metavar="FILE", help="an .npz file for --check (default: made up)")

@@ -4,14 +4,16 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from onepass import _quantize_pretrained
 from onepass._fuse_command import add_shared_arguments, require_onnx, rewrite
 from onepass._report import Report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Adds the command's arguments."""
-    add_shared_arguments(parser)
+    add_shared_arguments(parser, "an ONNX model, or the name or folder of a Hugging Face one")
     add = parser.add_argument
+    add("--weights", choices=["int8"], default="int8", help="their type")
     add("--calibration", type=Path, metavar="FILE", help="an .npz file of sample inputs, by name")
     add("--skip", action="append", metavar="PATTERN", help="a glob of layers to leave in float")
     padding = parser.add_mutually_exclusive_group().add_argument
@@ -23,6 +25,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(options: argparse.Namespace) -> int:
+    source = options.input
+    # A file is ONNX under any name. What does not exist is taken for a hub's name, if it may be one.
+    is_name = not source.exists() and len(source.parts) <= 2 and not source.is_absolute()
+    if source.is_dir() or (is_name and ".onnx" not in (source.suffix, options.output.suffix)):
+        return _quantize_pretrained.run(options)
     require_onnx("quantize")
     from onepass.onnx._int8.quantize import quantize_in_place
     from onepass.onnx._runtime import inputs

@@ -147,4 +147,16 @@ class Result(NamedTuple):
     in_float32: bool = False
 
 
-Step = Norm | Linear | Mlp | Activate | Add | Scale | Gather | Rotary | Attention | CacheWrite | CacheRead
+Step = (
+    Norm
+    | Linear
+    | Mlp
+    | Activate
+    | Add
+    | Scale
+    | Gather
+    | Rotary
+    | Attention
+    | CacheWrite
+    | CacheRead
+)

@@ -15,6 +15,9 @@ Floats = NDArray[np.float32]
 
 KEPT_ROWS = 64
 _MEASURED_OUTPUTS = 256
+_JUDGED_OUTPUTS = 64
+_NARROWEST_TABLE = 16
+_LEAST_TABLE_SHARE = 0.02
 _MOST_ERROR = 0.1
 _MOST_OF_THE_SPREAD = 0.25
 _FEWEST_FOR_A_SPREAD = 8
@@ -49,6 +52,48 @@ def shared_scale(sizes: Sequence[Floats], maxima: tuple[Floats, Floats] | None =
     balanced = () if maxima is None else (maxima[0] * factors, maxima[1] / factors)
     scale: Floats = factors * smoothing_scale(len(factors), *balanced)
     return scale
+
+
+def is_large_table(shape: Sequence[int], weights: int) -> bool:
+    """Among so many weights in all. Code often reads a small one whole, as it does positions."""
+    return shape[1] >= _NARROWEST_TABLE and shape[0] * shape[1] >= _LEAST_TABLE_SHARE * weights
+
+
+def judged_outputs(count: int) -> slice:
+    """Enough of a layer's outputs to choose between two ways of smoothing it."""
+    return slice(None, None, -(-count // _JUDGED_OUTPUTS))
+
+
+def _row_errors(weight: Floats, rows: Floats, scales: Sequence[Floats]) -> list[float]:
+    """For each scale. Every row counts alike, as a first token can be far larger than the rest."""
+    expected = np.einsum("tk,nk->tn", rows, weight)
+    sizes = np.square(expected, dtype=np.float64).sum(1) + np.finfo(np.float64).tiny
+    found = (QuantizedLinear(weight, smooth_scale=scale, rotate=True)(rows) for scale in scales)
+    return [float((np.square(y - expected, dtype=np.float64).sum(1) / sizes).sum()) for y in found]
+
+
+def better_scale(
+    sizes: Sequence[Floats],
+    input_maxima: Floats,
+    weight_maxima: Sequence[Floats],
+    rows: Floats,
+    samples: Sequence[Floats],
+    plain_scales: Sequence[Floats],
+) -> Floats | None:
+    """The calibrated `smooth_scale` of layers that read the same rows, if other rows show a gain.
+
+    `samples` are each layer's `judged_outputs`, and `plain_scales` theirs without data.
+    """
+    if not (np.isfinite(input_maxima).all() and np.isfinite(rows).all() and input_maxima.any()):
+        return None
+    scale = shared_scale(sizes, (input_maxima, np.max(weight_maxima, 0)))
+    pairs = zip(samples, plain_scales, strict=True)
+    after, before = np.sum([_row_errors(w, rows, (scale, plain)) for w, plain in pairs], 0)
+    return scale if after < before else None
+
+
+def self_calibration_note(gaining: int, layers: int) -> str:
+    return f"Random token ids calibrated {gaining} of {layers} layers, where others showed a gain."
 
 
 class Observed:

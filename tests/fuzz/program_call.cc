@@ -46,12 +46,15 @@ class StepWriter {
     cache.crop(cache.length() - a_.byte() % (cache.length() + 1));
     if (a_.flag()) cache.forget();
     const bool writes = a_.flag();
-    const std::int64_t keys = cache.length() + (writes ? tokens_ - cache.first_needed(cache.length()) : -cache.first());
+    const std::int64_t keys =
+        cache.length() + (writes ? tokens_ - cache.first_needed(cache.length()) : -cache.first());
     const std::optional<int> mask = maybe({sequences_, 1, tokens_, keys});
     const std::int64_t width = all / heads * shared;
-    if (writes) steps.emplace_back(program::CacheWrite{columns(width), columns(width), place, shared, mask});
-    steps.push_back(yields(all, program::CacheRead{q, place, heads, shared, a_.number(0.5), a_.flag(),
-                                                   a_.number(0), mask, maybe({tokens_, keys})}));
+    if (writes)
+      steps.emplace_back(program::CacheWrite{columns(width), columns(width), place, shared, mask});
+    steps.push_back(
+        yields(all, program::CacheRead{q, place, heads, shared, a_.number(0.5), a_.flag(),
+                                       a_.number(0), mask, maybe({tokens_, keys})}));
   }
 
   program::Step step() {

@@ -65,7 +65,9 @@ def build(name, has_head=False, **options):
     generator = transformers.AutoModelForCausalLM
     if config.is_encoder_decoder:
         speaks = name == "whisper"
-        generator = getattr(transformers, f"AutoModelFor{'SpeechSeq2Seq' if speaks else 'Seq2SeqLM'}")
+        generator = getattr(
+            transformers, f"AutoModelFor{'SpeechSeq2Seq' if speaks else 'Seq2SeqLM'}"
+        )
     auto = generator if has_head else transformers.AutoModel
     torch.manual_seed(0)
     model = auto.from_config(config) if kind is None else kind(config)

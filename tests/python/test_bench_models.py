@@ -55,7 +55,9 @@ def test_it_prints_speed_error_and_size_and_says_why_a_peer_is_missing(folder, t
     assert set(result["times"]["ragged"]["1"]) == {"PyTorch", "onepass", "onepass, float"}
 
 
-def test_a_language_model_has_a_long_context_beams_and_a_share_of_the_bandwidth(folder, tmp_path, capsys):
+def test_a_language_model_has_a_long_context_beams_and_a_share_of_the_bandwidth(
+    folder, tmp_path, capsys
+):
     transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path)
     sizes = DECODER | {"max_position_embeddings": 300}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(tmp_path)

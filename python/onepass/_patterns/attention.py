@@ -37,7 +37,11 @@ def parts_of(mask: Mask) -> Iterator[Mask]:
     elif term.op == "add" and all(each.number is None for each in term.args):
         for each in term.args:
             yield from parts_of(Mask(each, "added"))
-    elif term.op == "where" and term.args[1].number is None and (term.args[2].number or 0) <= _ABSORBING:
+    elif (
+        term.op == "where"
+        and term.args[1].number is None
+        and (term.args[2].number or 0) <= _ABSORBING
+    ):
         yield Mask(term.args[0], "seen", term.args[2].number or 0)
         yield from parts_of(Mask(term.args[1], "added"))
     else:

@@ -58,7 +58,9 @@ class Lowering:
     Values are numbered as they are needed, row inputs among them. Layers are the terms' own.
     """
 
-    def __init__(self, terms: Sequence[Term], rows: Term, caches: Mapping[Term, Cached] = {}) -> None:
+    def __init__(
+        self, terms: Sequence[Term], rows: Term, caches: Mapping[Term, Cached] = {}
+    ) -> None:
         """All hidden terms descend from `rows`. `caches` go by their keys."""
         self._caches = caches
         self.steps: list[tuple[Step, range]] = []

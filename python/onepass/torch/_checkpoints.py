@@ -3,18 +3,46 @@
 Pickles name this module's three hooks, so they may not move.
 """
 
+import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+METHOD = "onepass"
+"""Our `quant_method` in Transformers."""
+SHARED = "_onepass_shared"
+"""The attribute of a tensor that tied modules load. It holds their matrix, once there is one."""
+UNSET = "_onepass_unset"
+"""The attribute that names a module's transient buffers that have never had their values."""
+_SCALES = "weight_scale", "smooth_scale"
+
+
+def package_names(module: object) -> set[str]:
+    return {base.__module__.partition(".")[0] for base in type(module).__mro__}
+
+
+def is_pretrained(module: object) -> bool:
+    """Whether it is one of Transformers' models. This does not import Transformers."""
+    return any(
+        (base.__module__, base.__name__) == ("transformers.modeling_utils", "PreTrainedModel")
+        for base in type(module).__mro__
+    )
+
+
+def is_savable(module: object) -> bool:
+    """Whether its `save_pretrained` keeps int8 layers as they are."""
+    config = getattr(vars(module).get("hf_quantizer"), "quantization_config", None)
+    return getattr(config, "quant_method", None) == METHOD
 
 
 def refuse_save_pretrained(*_args: Any, **_kwargs: Any) -> NoReturn:
     raise RuntimeError(
-        "onepass: from_pretrained cannot read int8 layers, so save_pretrained is turned off. Save "
+        "onepass: from_pretrained could not read this model's int8 layers, so save_pretrained is "
+        "turned off. It works once `quantize` has been given a whole model of Transformers 5. Save "
         "model.state_dict(), and load it into a model that was quantized alike."
     )
 
@@ -30,14 +58,25 @@ def _saver() -> FrameType | None:
             package = frame.f_globals.get("__package__") or ""
             saves = name == "save_pretrained" and not package.startswith("peft")  # Only adapters.
             saves |= package.startswith("sentence_transformers")
-            if saves and isinstance(frame.f_locals.get("self"), nn.Module):
-                return frame
+            if saves and isinstance(module := frame.f_locals.get("self"), nn.Module):
+                return None if is_savable(module) else frame
         frame = frame.f_back
     return None
 
 
 def is_for_a_float_model() -> bool:
     return _saver() is not None
+
+
+def is_copied_by_peft() -> bool:
+    """Whether the running `deepcopy` makes one of an adapter's `modules_to_save`."""
+    frame, is_copying = inspect.currentframe(), False
+    while frame is not None:
+        name = frame.f_globals.get("__name__", "")
+        if is_copying and name != "copy":
+            return bool(name == "peft.utils.other")
+        frame, is_copying = frame.f_back, name == "copy"
+    return False
 
 
 def check_state_to_save() -> None:
@@ -56,15 +95,53 @@ def _transient_buffers(model: nn.Module, prefix: str) -> Iterator[tuple[str, nn.
                 yield prefix + (f"{path}.{name}" if path else name), module, name
 
 
-def after_saving(ties: dict[str, str], model: nn.Module, state: Any, prefix: str, _: Any) -> None:
+def _tensors(module: nn.Module, prefix: str, above: set[nn.Module]) -> Iterator[tuple[str, Tensor]]:
+    """Every parameter and buffer under each of its names, but for those round a cycle."""
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None and name not in module._non_persistent_buffers_set:
+            yield prefix + name, tensor
+    for name, child in module._modules.items():
+        if child is not None and child is not module and child not in above:
+            yield from _tensors(child, f"{prefix}{name}.", above | {module})
+
+
+def ties_of(model: nn.Module) -> dict[str, str]:
+    """Each later name of a tensor, with its first."""
+    names: dict[int, str] = {}
+    pairs = ((name, names.setdefault(id(t), name)) for name, t in _tensors(model, "", set()))
+    return {name: first for name, first in pairs if name != first}
+
+
+def _place_of(tensor: Tensor) -> object:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def without_repeats(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each tensor under its first name alone. safetensors refuses one that has two."""
+    firsts: dict[object, str] = {}
+    return {
+        key: tensor
+        for key, tensor in state.items()
+        if not tensor.numel() or firsts.setdefault(_place_of(tensor), key) == key
+    }
+
+
+def _with_scales(ties: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """An int8 weight brings two more entries."""
+    for alias, first in ties.items():
+        yield alias, first
+        if alias.endswith("weight") and first.endswith("weight"):
+            yield from ((alias[:-6] + name, first[:-6] + name) for name in _SCALES)
+
+
+def after_saving(_ties: object, model: nn.Module, state: Any, prefix: str, _: Any) -> None:
     if is_for_a_float_model():
         return
-    # safetensors refuses a tensor that has two names.
-    for alias, first in ties.items():
+    for alias, first in _with_scales(ties_of(model)):
         a, b = state.get(prefix + alias), state.get(prefix + first)
-        if a is not None and b is not None and (a.data_ptr(), a.shape) == (b.data_ptr(), b.shape):
+        if a is not None and b is not None and (a is b or _place_of(a) == _place_of(b)):
             del state[prefix + alias]
-    # A model that is built on the meta device has no other source for these.
+    # A model that is built on the meta device may have no other source for these.
     for key, module, name in _transient_buffers(model, prefix):
         state[key] = getattr(module, name).detach().clone(memory_format=torch.contiguous_format)
 
@@ -81,16 +158,66 @@ def _follow_float_layers(model: nn.Module, state: Any, prefix: str) -> None:
             module._return_to_float()
 
 
+def _follow_ties(ties: Mapping[str, str], state: Any, prefix: str) -> None:
+    """A tensor that the state has under one of its names goes to all of them."""
+    groups: dict[str, list[str]] = {}
+    for alias, first in ties.items():
+        groups.setdefault(first, [prefix + first]).append(prefix + alias)
+    for names in groups.values():
+        if (source := next((name for name in names if name in state), None)) is None:
+            continue
+        given = state[source]
+        followers = [n for n in names if n not in state or _place_of(state[n]) == _place_of(given)]
+        for alias, first in _with_scales(dict.fromkeys(followers, source)):
+            if first in state:
+                state.setdefault(alias, state[first])
+        shared = given.detach()
+        vars(shared)[SHARED] = []
+        state.update(dict.fromkeys(followers, shared))
+
+
+def _from_config(model: nn.Module, module: nn.Module, name: str) -> Tensor | None:
+    """A buffer that Transformers can compute, as it does a rotary embedding's frequencies."""
+    owners = [m for m in model.modules() if is_pretrained(m) and module in m.modules()]
+    old = module._buffers[name]
+    if (
+        not owners
+        or old is None
+        or not old.is_floating_point()
+        or any(True for _ in module.parameters())
+    ):
+        return None
+    twin = copy.copy(module)
+    vars(twin)["_buffers"] = {
+        own: b
+        if b is None or not b.is_floating_point()
+        else torch.full_like(b, torch.nan, device="cpu")
+        for own, b in module._buffers.items()
+    }
+    owners[-1]._init_weights(twin)  # type: ignore[operator]
+    found = twin._buffers[name]
+    return None if found is None or found.isnan().any() else found
+
+
 def before_loading(
     ties: dict[str, str], model: nn.Module, state: Any, prefix: str, *rest: Any
 ) -> None:
+    """`ties` are those that the model had in float. `to_empty` undoes them."""
     _metadata, _strict, missing, *_ = rest
-    for alias, first in ties.items():
-        if prefix + first in state:
-            state.setdefault(prefix + alias, state[prefix + first])
+    now = ties_of(model)
+    _follow_ties(
+        {a: b for a, b in ties.items() if a not in now and b not in now} | now, state, prefix
+    )
     _follow_float_layers(model, state, prefix)
     for key, module, name in _transient_buffers(model, prefix):
-        if key in state:
-            module._buffers[name] = state.pop(key).to("cpu", getattr(module, name).dtype, copy=True)
-        elif getattr(module, name).is_meta:
+        stored, unset = state.pop(key, None), vars(module).get(UNSET, set())
+        # One that has its values got them from the model's config, which may not be the state's.
+        if name not in unset and not getattr(module, name).is_meta:
+            continue
+        if (values := _from_config(model, module, name)) is None and stored is not None:
+            values = stored.to("cpu", getattr(module, name).dtype, copy=True)
+        if values is None:
             missing.append(key)
+        else:
+            module._buffers[name] = values
+            unset.discard(name)

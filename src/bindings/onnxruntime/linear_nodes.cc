@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "bindings/onnxruntime/call.h"
+#include "cpu/linear/restore.h"
 
 namespace onepass::ort {
 namespace {
@@ -108,6 +109,12 @@ void mlp_node(Call& call) {
   });
 }
 
+void restore_node(Call& call) {
+  const StoredRows in{call.input("y"), call.input("scale"), call.input("smooth_scale")};
+  const Tensor out = call.output("result", infer_restore_rows(in, call.dtype()));
+  call.run([&](const Context& context) { restore_rows(in, out, context); });
+}
+
 }  // namespace
 
 std::vector<Schema> linear_schemas() {
@@ -135,6 +142,11 @@ std::vector<Schema> linear_schemas() {
        table::layer_named("QuantizedMLP").outputs,
        {result_type, rotate, activation, gate, constant},
        mlp_node},
+      {"RestoreRows",
+       {"y", "scale", "smooth_scale"},
+       table::layer_named("RestoreRows").outputs,
+       {result_type},
+       restore_node},
   };
 }
 

@@ -24,7 +24,8 @@ namespace {
 
 using nb::handle;
 
-nb::object new_cache(handle sequences, handle heads, handle depth, handle window, handle balance, handle forgotten) {
+nb::object new_cache(handle sequences, handle heads, handle depth, handle window, handle balance,
+                     handle forgotten) {
   Call call(kCache.op());
   return nb::cast(HeldCache{{call.size("sequences", sequences), call.size("heads", heads),
                              call.size("depth", depth), call.size("window", window),

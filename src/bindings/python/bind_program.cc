@@ -128,10 +128,11 @@ program::Step step_of(const Call& call, handle tuple) {
                                step.integer("num_heads"), step.operand("mask")};
   }
   if (kind == "CacheRead") {
-    return program::CacheRead{
-        step.columns("q"), step.integer("cache"), step.integer("num_heads"),
-        step.integer("num_kv_heads"), step.number("scale"), step.flag("causal"),
-        step.number("softcap"), step.operand("mask"), step.operand("bias")};
+    return program::CacheRead{step.columns("q"),         step.integer("cache"),
+                              step.integer("num_heads"), step.integer("num_kv_heads"),
+                              step.number("scale"),      step.flag("causal"),
+                              step.number("softcap"),    step.operand("mask"),
+                              step.operand("bias")};
   }
   call.check().bad_type("must be one of the steps, got ", kind);
 }
@@ -188,7 +189,9 @@ class ProgramCall {
  public:
   ProgramCall(Call& call, CachesInUse& in_use, handle self, std::vector<ConstTensor> rows,
               handle operands, handle caches)
-      : packed_(packed_of(self)), rows_(std::move(rows)), operands_(inputs(call, "operands", operands)) {
+      : packed_(packed_of(self)),
+        rows_(std::move(rows)),
+        operands_(inputs(call, "operands", operands)) {
     for (const handle cache : nb::tuple(caches)) caches_.push_back(&in_use.take(cache));
     for (const TensorType& type : packed_.program.infer(rows_)) {
       out.push_back(output_of(call, Name("results", out.size()), type, packed_.heads[out.size()]));
@@ -234,19 +237,20 @@ nb::object as_tuple(const nb::object& result) {
   return nb::isinstance<nb::tuple>(result) ? result : nb::make_tuple(result);
 }
 
-nb::object run_program(handle self, handle rows, handle operands, handle lengths,
-                       handle positions, handle caches, std::int64_t padded_length) {
+nb::object run_program(handle self, handle rows, handle operands, handle lengths, handle positions,
+                       handle caches, std::int64_t padded_length) {
   Call call(kProgram.op());
   CachesInUse in_use;
-  const ProgramCall own(call, in_use, self, ProgramCall::inputs(call, "rows", rows), operands, caches);
+  const ProgramCall own(call, in_use, self, ProgramCall::inputs(call, "rows", rows), operands,
+                        caches);
   const ConstTensor counts = call.integers("lengths", lengths);
   const ConstTensor places = call.integers("positions", positions);
   return as_tuple(
       call.run([&](const Context& context) { own.run(context, counts, places, padded_length); }));
 }
 
-/// Each of `calls` has a program, its operands and its caches. The first takes x, and each other the
-/// result of the one before. All their results are returned.
+/// Each of `calls` has a program, its operands and its caches. The first takes x, and each other
+/// the result of the one before. All their results are returned.
 nb::object run_programs(handle x, handle calls) {
   Call call(kProgram.op());
   CachesInUse in_use;
@@ -256,7 +260,8 @@ nb::object run_programs(handle x, handle calls) {
   ConstTensor rows = call.input("x", x);
   for (const handle entry : entries) {
     const auto [self, operands, caches] = nb::cast<std::tuple<handle, handle, handle>>(entry);
-    const ProgramCall& own = all.emplace_back(call, in_use, self, std::vector{rows}, operands, caches);
+    const ProgramCall& own =
+        all.emplace_back(call, in_use, self, std::vector{rows}, operands, caches);
     if (own.out.size() != 1) kProgram.bad_value("each must have one result, got ", own.out.size());
     rows = own.out[0];
   }

@@ -119,8 +119,8 @@ std::uint64_t fingerprint(const nb::list& tables) {
   return hash.value();
 }
 
-/// Whether each of `owners` still has the object in `values`: under its name if it is a mapping, and
-/// else as that attribute.
+/// Whether each of `owners` still has the object in `values`: under its name if it is a mapping,
+/// and else as that attribute.
 bool are_unchanged(const nb::list& owners, const nb::list& names, const nb::list& values) {
   for (Py_ssize_t index = 0; index < Py_SIZE(values.ptr()); ++index) {
     PyObject* const owner = PyList_GetItem(owners.ptr(), index);
@@ -137,7 +137,8 @@ bool are_unchanged(const nb::list& owners, const nb::list& names, const nb::list
 
 bool have_same_bits(const ConstTensor& a, const ConstTensor& b, int axis) {
   const std::int64_t size = size_of(a.dtype);
-  if (axis == a.shape.rank()) return std::memcmp(a.data, b.data, static_cast<std::size_t>(size)) == 0;
+  if (axis == a.shape.rank())
+    return std::memcmp(a.data, b.data, static_cast<std::size_t>(size)) == 0;
   const auto is_dense = [&](const ConstTensor& tensor) {
     Axes rest;
     rest.append(tensor, tensor.shape, axis, tensor.shape.rank());

@@ -135,6 +135,7 @@ bool truth(nb::handle object);
 void bind_table(nb::module_& module);
 void bind_smoothing(nb::module_& module);
 void bind_linear(nb::module_& module);
+void bind_matrix(nb::module_& module);
 void bind_recurrent(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_program(nb::module_& module);

@@ -87,6 +87,7 @@ void bind(nb::module_& module) {
   bind_table(module);
   bind_smoothing(module);
   bind_linear(module);
+  bind_matrix(module);
   bind_recurrent(module);
   bind_cache(module);
   bind_program(module);

@@ -57,8 +57,7 @@ void Terms::scan(std::int64_t row, const Places& keys, std::int64_t key, std::ui
     flags = reinterpret_cast<const std::uint8_t*>(at(row, keys.first));
   } else {
     for (std::int64_t index = 0; index < keys.count; ++index) {
-      buffer[static_cast<std::size_t>(index)] =
-          static_cast<std::uint8_t>(*at(row, keys[index]));
+      buffer[static_cast<std::size_t>(index)] = static_cast<std::uint8_t>(*at(row, keys[index]));
     }
   }
   cpu::scan_flags(flags, key, keys.count, seen, sight);

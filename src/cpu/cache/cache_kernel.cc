@@ -77,14 +77,14 @@ HWY_INLINE void multiply_pairs(std::int64_t rows, const Panels& panels, const Pa
     if (rows < kRows) return multiply_pairs<kRows - 1>(rows, panels, panel_at, finish);
   }
   std::int64_t column = 0;
-  const auto tiles = [&]<int... kIndex>(std::integer_sequence<int, kIndex...> indices)
-                         ONEPASS_LAMBDA {
-    constexpr int kVectors = sizeof...(kIndex) / kRows;
-    for (; column + kVectors * lanes() <= panels.line / 2; column += kVectors * lanes()) {
-      sum_tile<TileOrder<kRows, kVectors>, kVectors>(panels, column, panel_at, finish, indices,
-                                                     (static_cast<void>(kIndex), ints(0))...);
-    }
-  };
+  const auto tiles =
+      [&]<int... kIndex>(std::integer_sequence<int, kIndex...> indices) ONEPASS_LAMBDA {
+        constexpr int kVectors = sizeof...(kIndex) / kRows;
+        for (; column + kVectors * lanes() <= panels.line / 2; column += kVectors * lanes()) {
+          sum_tile<TileOrder<kRows, kVectors>, kVectors>(panels, column, panel_at, finish, indices,
+                                                         (static_cast<void>(kIndex), ints(0))...);
+        }
+      };
   if constexpr (kRows <= 2) tiles(std::make_integer_sequence<int, 4 * kRows>());
   tiles(std::make_integer_sequence<int, 2 * kRows>());
   tiles(std::make_integer_sequence<int, kRows>());
@@ -127,8 +127,9 @@ void sum_values(const Int16Rows& weights, const Chunk& chunk, float* sums, std::
 void round_to_int16(const float* values, std::int64_t count, float multiplier, std::int16_t* to) {
   const hn::Rebind<std::int16_t, F32> narrow;
   for (std::int64_t index = 0; index < count; index += lanes()) {
-    const Vector biased = hn::Add(hn::Mul(hn::LoadU(F32(), values + index), hn::Set(F32(), multiplier)),
-                                  hn::Set(F32(), kRounder));
+    const Vector biased =
+        hn::Add(hn::Mul(hn::LoadU(F32(), values + index), hn::Set(F32(), multiplier)),
+                hn::Set(F32(), kRounder));
     const Ints rounded = hn::Sub(bits_of(biased), bits_of(hn::Set(F32(), kRounder)));
     hn::StoreU(hn::DemoteTo(narrow, rounded), narrow, to + index);
   }
@@ -147,8 +148,8 @@ ChunkSum weigh_keys(float* scores, const float* value_scales, std::int64_t count
   for (std::int64_t key = 0; key < count; key += chunk()) {
     tops = maxima(tops, load_table(scores + key));
   }
-  const float top = hn::ReduceMax(F32(), hn::Max(hn::Max(part<0>(tops), part<1>(tops)),
-                                                 hn::Max(part<2>(tops), part<3>(tops))));
+  const float top = hn::ReduceMax(
+      F32(), hn::Max(hn::Max(part<0>(tops), part<1>(tops)), hn::Max(part<2>(tops), part<3>(tops))));
   Floats totals = splat(0);
   Ints absmax = ints(0);
   for (std::int64_t key = 0; key < count; key += chunk()) {

@@ -128,8 +128,7 @@ void CachedAttention::adjust_scores(const Lane& lane, Range slots, std::int64_t 
 
 template <class PartialsOf, class Body>
 void CachedAttention::pass_chunks(const QueryGroup& group, const Space& space, Range chunks,
-                                  const PartialsOf& partials_of,
-                                  const Body& body) const {
+                                  const PartialsOf& partials_of, const Body& body) const {
   const KeyValueCache::Sequence& sequence = in_.cache.sequence(group.sequence);
   const std::int64_t lanes = group.queries.count * group_;
   cpu::Chunk chunk{layout_};
@@ -241,8 +240,8 @@ void CachedAttention::run(const QueryGroup& group, std::byte* scratch) const {
   write_results(group, space);
 }
 
-void CachedAttention::sum(const QueryGroup& group, std::int64_t part, std::int64_t parts, std::byte* partials,
-                          std::byte* scratch) const {
+void CachedAttention::sum(const QueryGroup& group, std::int64_t part, std::int64_t parts,
+                          std::byte* partials, std::byte* scratch) const {
   const Range all = chunks_of(group);
   const std::int64_t first = all.count * part / parts;
   const Range own{all.first + first, all.count * (part + 1) / parts - first};

@@ -48,7 +48,8 @@ class CachedAttention {
 
   void run(const QueryGroup& group, std::byte* scratch) const;
   /// The same in two steps. The first takes one of so many parts of the chunks.
-  void sum(const QueryGroup& group, std::int64_t part, std::int64_t parts, std::byte* partials, std::byte* scratch) const;
+  void sum(const QueryGroup& group, std::int64_t part, std::int64_t parts, std::byte* partials,
+           std::byte* scratch) const;
   void merge(const QueryGroup& group, const std::byte* partials, std::byte* scratch) const;
 
   /// What one row of the mask shows of some positions.

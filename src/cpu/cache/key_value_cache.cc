@@ -58,11 +58,16 @@ void for_each_entry(const ConstTensor& keys, const ConstTensor& values, std::int
 }  // namespace
 
 KeyValueCache::KeyValueCache(std::int64_t sequences, std::int64_t heads, std::int64_t depth,
-                             std::int64_t window, const ConstTensor& balance, std::int64_t forgotten)
-    : heads_(heads), layout_(std::clamp<std::int64_t>(depth, 0, kMostCachedDepth)), window_(window), length_(forgotten), first_(forgotten) {
+                             std::int64_t window, const ConstTensor& balance,
+                             std::int64_t forgotten)
+    : heads_(heads),
+      layout_(std::clamp<std::int64_t>(depth, 0, kMostCachedDepth)),
+      window_(window),
+      length_(forgotten),
+      first_(forgotten) {
   if (forgotten < 0 || forgotten > kMostCached) {
- kCache.bad_value("it can start after up to 2^31 tokens, got ", forgotten);
-}
+    kCache.bad_value("it can start after up to 2^31 tokens, got ", forgotten);
+  }
   if (sequences < 0 || sequences > kMostCached || window < 0) {
     kCache.bad_value("it needs up to 2^31 sequences and no negative window, got ", sequences,
                      " and ", window);
@@ -76,8 +81,8 @@ KeyValueCache::KeyValueCache(std::int64_t sequences, std::int64_t heads, std::in
   const auto count = static_cast<std::size_t>(heads * depth);
   std::vector<float> factors(2 * count + cpu::kLongestChunk, 1.0F);
   if (balance) {
-    Line(balance, 0).read({heads, depth}, balance.stride(0) * size_of(balance.dtype),
-                          factors.data(), depth);
+    Line(balance, 0)
+        .read({heads, depth}, balance.stride(0) * size_of(balance.dtype), factors.data(), depth);
   }
   for (std::size_t index = 0; index < count; ++index) {
     if (!(factors[index] >= 1 / kMostBalance && factors[index] <= kMostBalance)) {

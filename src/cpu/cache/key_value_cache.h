@@ -43,10 +43,11 @@ class KeyValueCache {
 
   /// With a window, a query needs only so many tokens, its own among them. Keys are multiplied by
   /// `balance`, [heads, depth] and optional, before they are rotated, and queries are divided by
-  /// it. That keeps a large channel from spreading its rounding error over the others. It starts after
-  /// the tokens that are `forgotten`.
+  /// it. That keeps a large channel from spreading its rounding error over the others. It starts
+  /// after the tokens that are `forgotten`.
   KeyValueCache(std::int64_t sequences, std::int64_t heads, std::int64_t depth,
-                std::int64_t window = 0, const ConstTensor& balance = {}, std::int64_t forgotten = 0);
+                std::int64_t window = 0, const ConstTensor& balance = {},
+                std::int64_t forgotten = 0);
 
   std::int64_t sequences() const { return std::ssize(sequences_); }
   std::int64_t heads() const { return heads_; }

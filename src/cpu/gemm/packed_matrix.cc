@@ -103,29 +103,60 @@ std::int64_t ColumnOrder::column(int gate, std::int64_t unit) const {
   return block * gates + gate * block_width(block) + unit - block;
 }
 
-PackedMatrix::PackedMatrix(const Checker& check, const MatrixSource& source,
-                           const GateOrder& order) {
-  const std::int64_t depth = source.weights.shape[1];
-  const int size = source.quantize ? 4 : size_of(source.weights.dtype);
-  const std::int64_t elements = source.quantize ? ceil_div(depth, 4) : depth;
-  const std::int64_t stride = round_up(elements * kPanel * size, kCacheLine);
+std::int64_t PackedMatrix::lay_out(std::byte* memory, const GateOrder& order, std::int64_t depth,
+                                   DType dtype) {
+  const std::int64_t row = dtype == DType::kInt8 ? round_up(depth, 4) : depth * size_of(dtype);
+  const std::int64_t stride = round_up(row * kPanel, kCacheLine);
   const std::int64_t columns = ColumnOrder(order).columns();
-  bytes_ = columns / kPanel * stride + 2 * columns * 4;
-  // Training packs its float weights anew at every step.
-  memory_ = (source.quantize ? allocate_lasting : allocate)(check.op(), bytes_ + cpu::kPanelSlack);
-  std::fill_n(memory_.get(), bytes_ + cpu::kPanelSlack, std::byte{0});
-  Arena arena(memory_.get());
+  Arena arena(memory);
   auto* data = arena.take<std::byte>(columns / kPanel * stride);
   auto* scales = arena.take<float>(columns);
   bias_ = arena.take<float>(columns);
-  panels_ = {data,
-             stride,
-             depth,
-             run_length(order.units),
-             bias_,
-             scales,
-             source.quantize ? DType::kInt8 : source.weights.dtype};
+  panels_ = {data, stride, depth, run_length(order.units), bias_, scales, dtype};
+  bytes_ = arena.used();
+  return bytes_ + cpu::kPanelSlack;
+}
 
+PackedMatrix::PackedMatrix(const Checker& check, const MatrixSource& source,
+                           const GateOrder& order) {
+  const std::int64_t depth = source.weights.shape[1];
+  const DType dtype = source.quantize ? DType::kInt8 : source.weights.dtype;
+  const std::int64_t bytes = lay_out(nullptr, order, depth, dtype);
+  // Training packs its float weights anew at every step.
+  memory_ = (source.quantize ? allocate_lasting : allocate)(check.op(), bytes);
+  std::fill_n(memory_.get(), bytes, std::byte{0});
+  lay_out(memory_.get(), order, depth, dtype);
+  fill(check, source, order);
+}
+
+std::int64_t PackedMatrix::int8_bytes(std::int64_t rows, std::int64_t depth) {
+  return PackedMatrix().lay_out(nullptr, {rows}, depth, DType::kInt8);
+}
+
+PackedMatrix::PackedMatrix(std::byte* memory, std::int64_t rows, std::int64_t depth,
+                           std::int64_t first) {
+  lay_out(memory, {rows}, depth, DType::kInt8);
+  panels_.data += first / kPanel * panels_.stride;
+  panels_.scales += first;
+  panels_.bias = bias_ += first;
+}
+
+void PackedMatrix::replace_bias(const Checker& check, const ConstTensor& bias) {
+  const std::int64_t columns = round_up(bias.shape[0], kPanel);
+  memory_ = allocate(check.op(), 4 * columns);
+  panels_.bias = bias_ = reinterpret_cast<float*>(memory_.get());
+  std::fill_n(bias_, columns, 0.0F);
+  line_at(bias, 0).read(bias.shape[0], bias_);
+}
+
+void PackedMatrix::fill(const Checker& check, const MatrixSource& source,
+                        const GateOrder& order) const {
+  const std::int64_t depth = panels_.depth;
+  const std::int64_t stride = panels_.stride;
+  const int size = source.quantize ? 4 : size_of(source.weights.dtype);
+  const std::int64_t elements = source.quantize ? ceil_div(depth, 4) : depth;
+  auto* const data = const_cast<std::byte*>(panels_.data);
+  auto* const scales = const_cast<float*>(panels_.scales);
   std::optional<PanelRows> quantized;
   if (source.quantize) quantized.emplace(check, depth);
   for_each_panel(order, [&](std::int64_t row, std::int64_t column, std::int64_t count) {

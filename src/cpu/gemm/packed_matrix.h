@@ -36,6 +36,16 @@ class PackedMatrix {
   PackedMatrix() = default;
   PackedMatrix(const Checker& check, const MatrixSource& source, const GateOrder& order);
 
+  /// The memory of an int8 matrix of this shape, whose bias is zero if that memory starts as zeros.
+  static std::int64_t int8_bytes(std::int64_t rows, std::int64_t depth);
+  /// Such a matrix from a row on that starts a panel, in memory that it does not own.
+  PackedMatrix(std::byte* memory, std::int64_t rows, std::int64_t depth, std::int64_t first);
+
+  /// Packs weights into its first columns.
+  void fill(const Checker& check, const MatrixSource& source, const GateOrder& order) const;
+  /// Gives it a bias of its own, for its first columns.
+  void replace_bias(const Checker& check, const ConstTensor& bias);
+
   /// Writes an int8 matrix as it would be given. `bias` may be absent.
   void unpack(const Checker& check, const GateOrder& order, const Tensor& weights,
               const Tensor& scales, const Tensor& bias) const;
@@ -47,6 +57,9 @@ class PackedMatrix {
   std::int64_t bytes() const { return bytes_; }
 
  private:
+  /// Returns the bytes that it takes. Without memory it only counts them.
+  std::int64_t lay_out(std::byte* memory, const GateOrder& order, std::int64_t depth, DType dtype);
+
   Buffer memory_;
   std::int64_t bytes_ = 0;
   float* bias_ = nullptr;

@@ -3,6 +3,7 @@
 #include "onepass/linear.h"
 
 #include "cpu/linear/linear_call.h"
+#include "cpu/linear/restore.h"
 #include "schema/linear.h"
 
 namespace onepass {
@@ -41,7 +42,7 @@ void QuantizedLinear::int8_weights(const LinearInt8Weights<Tensor>& out) const {
 
 void QuantizedLinear::dequantized_weight(const Tensor& out) const {
   kLinear.memory({}, {{"out", out, {DType::kFloat32, packed_->shape()}}}, {});
-  packed_->dequantize(kLinear, out);
+  look_up(*packed_, {}, out, {});
 }
 
 TensorType QuantizedLinear::infer(const QuantizedLinearInputs& in,

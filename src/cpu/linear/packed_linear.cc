@@ -2,16 +2,66 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
 
-#include "cpu/quantize/quantize_kernels.h"
 #include "cpu/simd/line.h"
 #include "runtime/float_mode.h"
 #include "schema/linear.h"
 
 namespace onepass {
 
+namespace {
+
+PackedMatrix matrix_in(const Checker& check, const MatrixPart& part, const Shape& rows) {
+  const ConstTensor& memory = part.memory;
+  const std::int64_t bytes = PackedLinear::bytes_for(check, part.shape);
+  if (memory.dtype != DType::kUInt8 || memory.shape != Shape{bytes} || memory.stride(0) != 1 ||
+      memory.data == nullptr || reinterpret_cast<std::uintptr_t>(memory.data) % kCacheLine != 0) {
+    check.bad_value("the packed weights must be ", bytes, " dense bytes on a cache line, got ",
+                    memory.dtype, " ", memory.shape);
+  }
+  if (part.first < 0 || part.first % cpu::kPanel != 0 || rows[0] < 1 ||
+      rows[0] > part.shape[0] - part.first || rows[1] != part.shape[1]) {
+    check.bad_value("a matrix of ", part.shape, " has no panels of ", rows, " from ", part.first);
+  }
+  return {bytes_of(memory), part.shape[0], part.shape[1], part.first};
+}
+
+}  // namespace
+
+std::int64_t PackedLinear::bytes_for(const Checker& check, const Shape& shape) {
+  check_linear_weights(check, {TensorType{DType::kFloat32, shape}});
+  check.fits("weight", shape);
+  return PackedMatrix::int8_bytes(shape[0], shape[1]);
+}
+
+void PackedLinear::write(const Checker& check, const QuantizedLinearWeights& rows,
+                         const MatrixPart& part) {
+  const PackedLinear written(check, rows, &part);
+}
+
+PackedLinear::PackedLinear(const Checker& check, const MatrixPart& part, std::int64_t count,
+                           const ConstTensor& smooth_scale, const ConstTensor& bias,
+                           std::shared_ptr<const void> owner)
+    : shape_(check.matches({"weight", TensorType{DType::kInt8, part.shape}}, {kUnknown, kUnknown})
+                 .with(0, count)),
+      has_bias_(bias),
+      rotates_(true),
+      matrix_(matrix_in(check, part, shape_)),
+      owner_(std::move(owner)) {
+  check.required({"smooth_scale", smooth_scale});
+  check.floats({"smooth_scale", smooth_scale}, {shape_[1]});
+  check.floats({"bias", bias}, {count});
+  check.memory({{"smooth_scale", smooth_scale}, {"bias", bias}}, {}, {});
+  smooth_ = allocate(check.op(), 4 * shape_[1]);
+  Line(smooth_scale, 0).read(shape_[1], reinterpret_cast<float*>(smooth_.get()));
+  if (bias) matrix_.replace_bias(check, bias);
+}
+
 PackedLinear::PackedLinear(const Checker& check, const QuantizedLinearWeights& weights)
+    : PackedLinear(check, weights, nullptr) {}
+
+PackedLinear::PackedLinear(const Checker& check, const QuantizedLinearWeights& weights,
+                           const MatrixPart* part)
     : shape_(check_linear_weights(check, weights)),
       has_bias_(weights.bias),
       rotates_(weights.rotate) {
@@ -38,7 +88,11 @@ PackedLinear::PackedLinear(const Checker& check, const QuantizedLinearWeights& w
                    });
     source.multiplier = {inverse.get(), DType::kFloat32, {depth}};
   }
-  matrix_ = PackedMatrix(check, source, {shape_[0]});
+  if (part == nullptr) {
+    matrix_ = PackedMatrix(check, source, {shape_[0]});
+  } else {
+    matrix_in(check, *part, shape_).fill(check, source, {shape_[0]});
+  }
 }
 
 bool PackedLinear::reads_like(const PackedLinear& other) const {
@@ -58,26 +112,6 @@ LinearInt8Weights<TensorType> PackedLinear::int8_weight_types() const {
 void PackedLinear::unpack(const Checker& check, const LinearInt8Weights<Tensor>& out) const {
   matrix_.unpack(check, {shape_[0]}, out.weight, out.weight_scale, out.bias);
   if (smooth_) Line(out.smooth_scale, 0).write(shape_[1], smooth_scale());
-}
-
-void PackedLinear::dequantize(const Checker& check, const Tensor& out) const {
-  const FloatMode mode;
-  const std::int64_t depth = shape_[1];
-  const Buffer quantized = allocate(check.op(), shape_.elements());
-  const Buffer floats = allocate(check.op(), 4 * (shape_[0] + depth));
-  auto* const row = reinterpret_cast<float*>(floats.get());
-  float* const scales = row + depth;
-  matrix_.unpack(check, {shape_[0]}, {quantized.get(), DType::kInt8, shape_},
-                 {scales, DType::kFloat32, {shape_[0]}}, {});
-  for (std::int64_t index = 0; index < shape_[0]; ++index) {
-    const auto* first = reinterpret_cast<const std::int8_t*>(quantized.get()) + index * depth;
-    std::transform(first, first + depth, row,
-                   [&](std::int8_t value) { return static_cast<float>(value) * scales[index]; });
-    // The rotation is its own inverse.
-    cpu::smooth_and_rotate({cpu::float_rows(row), {}, {}, rotates_}, depth, row);
-    if (smooth_) std::transform(row, row + depth, smooth_scale(), row, std::multiplies());
-    Line(out, index * out.stride(0) * 4).write(depth, row);
-  }
 }
 
 }  // namespace onepass

@@ -8,11 +8,32 @@
 
 namespace onepass {
 
+/// A packed matrix from one of its rows on, in memory that the caller keeps.
+struct MatrixPart {
+  ConstTensor memory;  ///< dense uint8, of bytes_for(shape), on a cache line and at first zeros
+  Shape shape;         ///< [N, K] of the whole matrix
+  std::int64_t first;  ///< a multiple of cpu::kPanel
+};
+
 /// The packed weights of a linear layer, and how its rows are to be quantized.
 class PackedLinear {
  public:
   PackedLinear(const Checker& check, const QuantizedLinearWeights& weights);
 
+  static std::int64_t bytes_for(const Checker& check, const Shape& shape);
+  /// Packs some rows, without a bias.
+  static void write(const Checker& check, const QuantizedLinearWeights& rows,
+                    const MatrixPart& part);
+  /// A layer that rotates, and reads so many rows where they lie. It keeps `owner`.
+  PackedLinear(const Checker& check, const MatrixPart& part, std::int64_t count,
+               const ConstTensor& smooth_scale, const ConstTensor& bias,
+               std::shared_ptr<const void> owner);
+
+  static QuantizedLinear layer_of(std::shared_ptr<const PackedLinear> packed) {
+    QuantizedLinear layer;
+    layer.packed_ = std::move(packed);
+    return layer;
+  }
   static const std::shared_ptr<const PackedLinear>& of(const QuantizedLinear& layer) {
     return layer.packed_;
   }
@@ -30,14 +51,17 @@ class PackedLinear {
   LinearInt8Weights<TensorType> int8_weight_types() const;
   /// `out` must have those types.
   void unpack(const Checker& check, const LinearInt8Weights<Tensor>& out) const;
-  void dequantize(const Checker& check, const Tensor& out) const;
 
  private:
+  /// Packs into `part` if there is one.
+  PackedLinear(const Checker& check, const QuantizedLinearWeights& weights, const MatrixPart* part);
+
   Shape shape_;
   bool has_bias_;
   bool rotates_;
   Buffer smooth_;
   PackedMatrix matrix_;
+  std::shared_ptr<const void> owner_;
 };
 
 }  // namespace onepass

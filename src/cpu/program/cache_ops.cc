@@ -208,7 +208,8 @@ class CachedAttentionOp final : public SequenceOp {
       const Range rows = batch.rows_of({sequence, 1});
       const Range queries = common_part(
           {(cut.blocks - 1 - index % cut.blocks) * cut.height, cut.height}, {0, rows.count});
-      const std::int64_t row = queries.count == 0 ? 0 : rows.first + queries.first - tile.rows.first;
+      const std::int64_t row =
+          queries.count == 0 ? 0 : rows.first + queries.first - tile.rows.first;
       return QueryGroup{sequence,
                         rows.first,
                         queries,
@@ -256,8 +257,8 @@ class CachedAttentionOp final : public SequenceOp {
     const std::int64_t heads = sequences.count * use_.heads;
     const std::int64_t wanted = members == 1 ? 1 : kPiecesPerMember * members;
     const std::int64_t longest = batch.longest();
-    const std::int64_t lanes = std::clamp(longest * group * heads / wanted, kFewCachedLanes,
-                                          kMostCachedLanes);
+    const std::int64_t lanes =
+        std::clamp(longest * group * heads / wanted, kFewCachedLanes, kMostCachedLanes);
     const std::int64_t height = std::clamp<std::int64_t>(lanes / group, 1, longest);
     const std::int64_t blocks = ceil_div(longest, height);
     const std::int64_t chunks = ceil_div(use_.keys(batch).count, cpu::kChunkKeys);

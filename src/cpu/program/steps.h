@@ -154,7 +154,8 @@ struct CacheRead {
   std::optional<int> bias{};
 };
 
-using Step = std::variant<Norm, Linear, Mlp, Activate, Add, Scale, Gather, Rotary, Attention, CacheWrite, CacheRead>;
+using Step = std::variant<Norm, Linear, Mlp, Activate, Add, Scale, Gather, Rotary, Attention,
+                          CacheWrite, CacheRead>;
 
 /// What a program returns, in the type of its first input unless `in_float32`.
 struct Result {

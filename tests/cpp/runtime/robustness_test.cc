@@ -26,8 +26,10 @@ extern "C" void* __wrap_aligned_alloc(std::size_t alignment, std::size_t size) {
   return __real_aligned_alloc(alignment, size);
 }
 /// Large blocks then come from the heap too.
-extern "C" void* __real_mmap(void* at, std::size_t size, int access, int flags, int file, off_t offset);
-extern "C" void* __wrap_mmap(void* at, std::size_t size, int access, int flags, int file, off_t offset) {
+extern "C" void* __real_mmap(void* at, std::size_t size, int access, int flags, int file,
+                             off_t offset);
+extern "C" void* __wrap_mmap(void* at, std::size_t size, int access, int flags, int file,
+                             off_t offset) {
   return allocations_left >= 0 ? MAP_FAILED : __real_mmap(at, size, access, flags, file, offset);
 }
 // NOLINTEND(bugprone-reserved-identifier)
@@ -168,7 +170,8 @@ TEST(Allocation, AContextThatDoesNotFitLeavesTheCacheAsItWas) {
     ADD_FAILURE();
   } catch (const Error& error) {
     EXPECT_EQ(error.kind(), Error::Kind::kMemory);
-    EXPECT_TRUE(std::string_view(error.what()).starts_with("cache: cannot allocate a context of 200"));
+    EXPECT_TRUE(
+        std::string_view(error.what()).starts_with("cache: cannot allocate a context of 200"));
   }
   allocations_left = -1;
   EXPECT_EQ(cache.length(), 10);

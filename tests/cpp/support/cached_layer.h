@@ -26,7 +26,14 @@ struct CachedLayer {
     const auto mask = has_mask ? std::optional(0) : std::nullopt;
     const std::array<program::Step, 2> steps{
         program::CacheWrite{{1, 0, widths[1]}, {2, 0, widths[2]}, 0, kv_heads, mask},
-        program::CacheRead{{0, 0, widths[0]}, 0, heads, kv_heads, scale(), true, softcap, mask,
+        program::CacheRead{{0, 0, widths[0]},
+                           0,
+                           heads,
+                           kv_heads,
+                           scale(),
+                           true,
+                           softcap,
+                           mask,
                            has_bias ? std::optional(1) : std::nullopt}};
     return {widths, steps, std::array{program::Result{{3, 0, widths[0]}}}};
   }

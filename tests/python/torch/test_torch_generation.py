@@ -206,7 +206,10 @@ def test_reading_copying_and_reusing(name):
         assert max(error(ours.keys, theirs.keys), error(ours.values, theirs.values)) < 0.03
     assert b"onepass.torch" not in pickle.dumps(cache)
     for user in (model, stock):
-        assert error(forced(user, TOKENS[:, 30:], 10, copy.deepcopy(loaded))[0], expected[:, 30:]) < 0.03
+        assert (
+            error(forced(user, TOKENS[:, 30:], 10, copy.deepcopy(loaded))[0], expected[:, 30:])
+            < 0.03
+        )
     assert error(*(forced(stock, TOKENS[:, :2], 2, each)[0] for each in (twin, floats))) < 0.03
     cache.reset()
     assert torch.equal(forced(model, TOKENS[:1], 40, cache)[0], whole[:1])

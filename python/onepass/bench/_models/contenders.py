@@ -55,7 +55,10 @@ def _in_pytorch(model: Any, folder: Path) -> Runner:
     size = file.stat().st_size
     file.unlink()
     return Runner(
-        size, lambda inputs: model(**_tensors(inputs))[0].numpy(), partial(_generation, model), model
+        size,
+        lambda inputs: model(**_tensors(inputs))[0].numpy(),
+        partial(_generation, model),
+        model,
     )
 
 

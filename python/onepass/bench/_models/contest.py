@@ -14,7 +14,17 @@ import torch
 
 from onepass import _core, _timing
 from onepass._report import printable
-from onepass.bench._models.contenders import ALL_OURS, CALIBRATED, MEMORY, ONNX, OURS, PYTORCH, Build, Runner, prefilled
+from onepass.bench._models.contenders import (
+    ALL_OURS,
+    CALIBRATED,
+    MEMORY,
+    ONNX,
+    OURS,
+    PYTORCH,
+    Build,
+    Runner,
+    prefilled,
+)
 from onepass.bench._models.engines import ENGINES
 from onepass.bench._models.workloads import NEW_TOKENS, Case, Workload
 

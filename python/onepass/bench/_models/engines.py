@@ -79,7 +79,9 @@ def _ctranslate2(workload: Workload, folder: Path) -> Build | None:
             options = {"min_length": NEW_TOKENS, "max_length": NEW_TOKENS, "beam_size": case.beams}
             options["include_prompt_in_result"] = False
             if case.resumes:  # It keeps the cache of a static prompt.
-                return partial(engine.generate_batch, [prompt[-1:]], static_prompt=prompt[:-1], **options)
+                return partial(
+                    engine.generate_batch, [prompt[-1:]], static_prompt=prompt[:-1], **options
+                )
             return partial(engine.generate_batch, [prompt], **options)
 
         return Runner(size, lambda x: np.asarray(engine.forward_batch(_real_tokens(x))), generation)
@@ -90,7 +92,9 @@ def _ctranslate2(workload: Workload, folder: Path) -> Build | None:
         return Runner(
             size,
             lambda _: None,
-            lambda c: partial(engine.translate_batch, words(c.inputs), beam_size=c.beams, **lengths),
+            lambda c: partial(
+                engine.translate_batch, words(c.inputs), beam_size=c.beams, **lengths
+            ),
         )
 
     def whisper(threads: int) -> Runner:
@@ -128,7 +132,9 @@ def _write_gguf(model: Any, file: Path) -> None:
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("no_vocab")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(
+        gguf.MODEL_ARCH[config.model_type.upper()], config.num_hidden_layers
+    )
     for name, parameter in model.named_parameters():
         values, kind = parameter.detach().numpy(), gguf.GGMLQuantizationType.F32
         if config.model_type == "llama" and ("q_proj" in name or "k_proj" in name):
@@ -159,7 +165,13 @@ def _llama_cpp(workload: Workload, folder: Path) -> Build | None:
     def build(threads: int) -> Runner:
         # Flash attention is the faster form and llama.cpp's default, but not its Python class's.
         engine = llama_cpp.Llama(
-            str(file), n_ctx=context, n_batch=context, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
+            str(file),
+            n_ctx=context,
+            n_batch=context,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=True,
+            verbose=False,
         )
         batch = llama_cpp.llama_batch_init(engine.n_batch, 0, 1)
 

@@ -144,7 +144,9 @@ def _pretrained(name: str) -> Workload:
         inputs = [dict(extractor(s, sampling_rate=rate, return_tensors="np")) for s in sounds]
         if getattr(model.generation_config, "is_multilingual", False):
             # Otherwise it runs its encoder once more, to detect the language.
-            model.generation_config.update(language="en", task="transcribe", forced_decoder_ids=None)
+            model.generation_config.update(
+                language="en", task="transcribe", forced_decoder_ids=None
+            )
         beams = Case("5 beams", inputs[0], generates=True, beams=5)
         return _sequence_to_sequence(name, model, inputs, beams)
     if reads != "input_ids" or (config.is_encoder_decoder and not model.can_generate()):

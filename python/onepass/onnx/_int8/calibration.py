@@ -99,9 +99,12 @@ def _feed(sample: object, inputs: Mapping[str, Input]) -> dict[str, Any]:
 
 
 def observe(
-    constants: Constants, widths: Mapping[tuple[ir.Graph, ir.Value], int], samples: Iterable[Any]
+    constants: Constants,
+    widths: Mapping[tuple[ir.Graph, ir.Value], int],
+    samples: Iterable[Any],
+    judging: Mapping[ir.Value, Observed] | None = None,
 ) -> dict[ir.Value, Observed]:
-    """For those of the values that can be watched."""
+    """For those of the values that can be watched. `judging` takes all samples but the first."""
     probes = _Probes(View(constants.view.stored.copy()))
     copies = dict(zip(constants.view.graphs, probes.view.graphs, strict=True))
     outputs = {
@@ -113,7 +116,10 @@ def observe(
     seen = {value: Observed(width) for (_, value), width in widths.items() if value in watched}
     with storage.temporary(probes.view.stored) as path:
         try:
-            session = open_session(path, quiet_options(0), folds=constants.runtime_allowance >= 0)
+            # One thread gives the same bits everywhere.
+            session = open_session(
+                path, quiet_options(1 if judging else 0), folds=constants.runtime_allowance >= 0
+            )
         except RuntimeRefusal as error:
             raise ValueError(f"quantize: calibration cannot load the model: {error}") from error
         inputs, count = declared(constants.view.stored.proto), 0
@@ -129,7 +135,9 @@ def observe(
                         raise ValueError(f"{value.name} is not finite")
                     blocks = rows.reshape(-1, _BLOCK, rows.shape[1])
                     some = blocks[:, 2:][blocks[:, 2:].any(-1)]
-                    seen[value].add(blocks[:, 0].max(0, initial=0), some)
+                    (judging if judging and count > 1 else seen)[value].add(
+                        blocks[:, 0].max(0, initial=0), some
+                    )
             except ValueError as error:
                 raise ValueError(
                     f"quantize: calibration input {count} is unusable: {error}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import onnx_ir as ir
 
@@ -11,10 +11,11 @@ from onepass._suitability import Floats, Survey, survey
 from onepass.onnx._fuse import cell_nodes, single_nodes, stored_nodes
 from onepass.onnx._fuse.fuse import Pass
 from onepass.onnx._fuse.weights import input_product
-from onepass.onnx._int8 import suitability
+from onepass.onnx._int8 import suitability, tables
 from onepass.onnx._int8.calibration import observe
 from onepass.onnx._int8.linears import LayerReader, Linear
 from onepass.onnx._int8.selection import Selection
+from onepass.onnx._int8.self_calibration import self_calibrated
 from onepass.onnx._int8.suitability import Product
 from onepass.onnx._int8.weights import LinearWeights
 from onepass.onnx._model.constants import Constants
@@ -86,11 +87,12 @@ def _recurrent_products(plans: Iterable[Plan], constants: Constants) -> Iterator
 
 
 def screened(
-    work: Pass, selection: Selection, calibration: Iterable[Any] | None
+    work: Pass, selection: Selection, calibration: Iterable[Any] | Literal[False] | None
 ) -> tuple[list[Plan], LinearWeights]:
     """Plans each graph, and plans it again without the layers that int8 would ruin."""
     constants, unsuited = work.constants, selection.unsuited
     plans = [_plan(work, graph, selection) for graph in work.graphs]
+    look_ups = tables.admitted(work, selection)
     selection.finish()  # A wrong pattern shows before the slow steps.
     linear, recurrent = _linear_products(plans, constants), [*_recurrent_products(plans, constants)]
     delicate = suitability.delicate_values(constants)
@@ -110,8 +112,11 @@ def screened(
         if reason := survey(*product.arrays(), is_recurrent=True).obstacle:
             unsuited[product.node] = reason
     seen = {}
-    if calibration is not None:
-        suited = {t: product for t, product in linear.items() if product.node not in unsuited}
+    suited = {t: product for t, product in linear.items() if product.node not in unsuited}
+    if calibration is None:
+        plain = LinearWeights(work.editor, constants, [*suited], sizes, {})
+        seen = self_calibrated(work, look_ups, suited, plain)
+    elif calibration is not False:
         products = [*suited.values(), *(p for p in recurrent if p.node not in unsuited)]
         seen = observe(constants, {(p.graph, p.rows): p.width for p in products}, calibration)
         weights = LinearWeights(work.editor, constants, [*suited], sizes, seen)

@@ -1,9 +1,9 @@
-"""Puts a whole model's linear and recurrent layers in int8."""
+"""Puts a whole model's linear layers, recurrent layers and large tables in int8."""
 
 import contextlib
 import os
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import onnx
 import onnx.inliner
@@ -14,7 +14,7 @@ from onepass._report import Entry, Report
 from onepass.onnx._fuse import rivals, single_nodes, stored_nodes
 from onepass.onnx._fuse.fuse import Pass, after_attention
 from onepass.onnx._fuse.weights import RecurrentWeights
-from onepass.onnx._int8 import nodes
+from onepass.onnx._int8 import nodes, tables
 from onepass.onnx._int8.census import count_weights
 from onepass.onnx._int8.plans import Plan, screened
 from onepass.onnx._int8.selection import PRODUCTS, Selection
@@ -83,7 +83,7 @@ def _inline_functions(stored: Stored) -> None:
 
 def quantize_in_place(
     stored: Stored,
-    calibration: Iterable[Any] | None,
+    calibration: Iterable[Any] | Literal[False] | None,
     skip: Iterable[str],
     skip_padding: bool | None,
 ) -> Report:
@@ -92,6 +92,7 @@ def quantize_in_place(
     work = after_attention(stored, skip_padding, quantizes=True)
     selection = Selection(work.constants, skip)
     plans, weights = screened(work, selection, calibration)
+    look_ups = tables.admitted(work, selection)
     work.report.left_in_float = selection.finish()
     # ONNX Runtime's fusions of attention need float products.
     floats_remain = any(entry.kind in PRODUCTS for entry in work.report.left_in_float)
@@ -103,6 +104,9 @@ def quantize_in_place(
     for plan in plans:
         _write_linear(work, plan.terms, claimed, weights)
         _write_recurrent(work, plan, int8, floats)
+    layers = [term for plan in plans for term in plan.terms if term.op == "linear"]
+    for node in look_ups:
+        tables.write(work, node, layers, weights)
     report = work.finish()
     report.bytes_before, report.bytes_after = bytes_before, stored.weight_bytes()
     count_weights(stored, report)
@@ -112,14 +116,15 @@ def quantize_in_place(
 def quantize(
     model: onnx.ModelProto | str | os.PathLike[str],
     *,
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | Literal[False] | None = None,
     skip: Iterable[str] = (),
     skip_padding: bool | None = None,
 ) -> tuple[onnx.ModelProto, Report]:
     """Returns a copy of a model, or of the one in a file, fused and in int8; and a report.
 
     Run it with `session_options()`. `calibration` holds sample inputs, each a dict by name or a
-    tuple in the model's order; it is optional, and lowers the error. `skip` holds glob patterns
+    tuple in the model's order; it lowers the error. Without it, a model that takes token ids runs on
+    random ones, unless it is False. `skip` holds glob patterns
     over the names of the nodes, or of the weights, that are to stay in float. By default an
     encoder skips the padding that no output depends on. With `skip_padding=True` the padded
     positions of its outputs are zeros, and with False all the padding is computed.

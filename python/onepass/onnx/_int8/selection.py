@@ -19,7 +19,7 @@ _NO_KERNEL = "onepass has no int8 form of this operator"
 _OTHER_LAYERS = dict.fromkeys(
     ("Conv", "ConvTranspose", "RNN", "Einsum", "Attention", "FusedMatMul", "FusedGemm"), _NO_KERNEL
 ) | {
-    "Gather": "a table is looked up, not multiplied",
+    "Gather": "it is a small table, or is not read by rows",
     "MatMul": "its weights are its first operand",
     "Gemm": "its weights are its first operand",
 }
@@ -61,6 +61,13 @@ class Selection:
         else:
             self.left.pop(first, None)
         return not reason
+
+    def admits_all(self, nodes: list[ir.Node]) -> bool:
+        """For the nodes that read one table."""
+        is_admitted = self.admits(nodes)
+        for node in nodes[1:]:
+            self.admits([node], "" if is_admitted else SKIPPED)
+        return is_admitted
 
     def note_other(self, node: ir.Node) -> None:
         """A node that has a matrix of float weights, in a way that no int8 layer takes."""

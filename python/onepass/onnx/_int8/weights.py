@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onepass._linear import QuantizedLinear
 from onepass._patterns import Term
+from onepass._quantizers import smoothing_scale
 from onepass._report import Entry, Report
 from onepass._suitability import Floats, Observed, shared_scale
 from onepass.onnx._fuse.weights import RecurrentWeights
@@ -94,6 +95,20 @@ class LinearWeights:
 
     def smooth_scale(self, rows: Term) -> ir.Value:
         return self.editor.constant("smooth_scale", self.smoothing(rows.source))
+
+    def table(self, name: str, values: Any, head: Term | None) -> tuple[ir.Value, ...]:
+        """Its weight, weight_scale and smooth_scale, which are those of its head if it has one."""
+        smooth = (
+            smoothing_scale(values.shape[1])
+            if head is None
+            else self.smoothing(head.args[0].source)
+        )
+        form = QuantizedLinear(
+            _finite(name, values), smooth_scale=smooth, rotate=True
+        ).int8_weights()
+        return tuple(
+            self.editor.constant(n, form[n]) for n in ("weight", "weight_scale", "smooth_scale")
+        )
 
     def layer(self, term: Term) -> dict[str, ir.Value]:
         """Its weight, weight_scale and perhaps bias."""

@@ -64,7 +64,8 @@ class CacheWriter:
         self.host = Host(trace, by_node, self.source, tokens_first=False)
         self.host.forbid(node for pair in pairs for node in pair)
         written = [
-            (by_node[node.args[0]], by_node[node.args[1]]) for node in trace.updates  # type: ignore[index]
+            (by_node[node.args[0]], by_node[node.args[1]])
+            for node in trace.updates  # type: ignore[index]
         ]
         own = [pair if pair[0].is_hidden else None for pair in written]
         own += [None] * len(trace.recalled)

@@ -76,7 +76,9 @@ def with_caches(
         if may_skip and mask is not None:
             y = _on_real_tokens(block, program, x, mask, weights, operands, caches)
         else:
-            (y,) = _core.run_program(program, (computed(x),), weights + operands, None, None, caches)
+            (y,) = _core.run_program(
+                program, (computed(x),), weights + operands, None, None, caches
+            )
     for layer in written:
         layer.queue = queue
         if layer.note_written(tokens):

@@ -28,7 +28,9 @@ _MOST_TRACES = 48
 """For one module. Code that needs more depends on something that keeps changing."""
 _MOST_FAILURES = 6
 """For one kind of module, none of whose calls has run as a program."""
-_EMPTY = {t: torch.empty(0, dtype=t, device="cpu") for t in (torch.float32, torch.float16, torch.bfloat16)}
+_EMPTY = {
+    t: torch.empty(0, dtype=t, device="cpu") for t in (torch.float32, torch.float16, torch.bfloat16)
+}
 _PINNED = "its code depends on the exact size of its input"
 _LOG = logging.getLogger("onepass.torch")
 
@@ -38,11 +40,14 @@ class State:
 
     def __init__(self, block: nn.Module) -> None:
         members = list(block.modules())
+        for member in (member for member in members if hasattr(type(member), "_is_intact")):
+            member._is_intact()  # type: ignore[operator]  # It takes in what a loader has left.
         self.hooks = Hooks(members[1:])
         self.varying: Sequence[str] = vars(block).get(VARYING, ("layer_idx",))
         self.family: Family[Compiled] = family_of(outline(members, self.varying))
         self.bound: tuple[Bound, ...] = ()
         self.floats = [p for p in block.parameters() if type(p) is nn.Parameter]
+        self.others = [p for p in block.parameters() if type(p) is not nn.Parameter]
         self.matrices = [p for p in self.floats if p.dim() > 1]
         tables: list[Any] = [vars(member) for member in members[1:]]
         for member in members:

@@ -63,7 +63,9 @@ def segment(
     def renumbered(item: Any) -> Any:
         fields = item._asdict().items()
         values = {n: c._replace(value=places[c.value]) for n, c in fields if isinstance(c, Columns)}
-        return item._replace(**values, **{n: operands.index(o) for n, o in operands_of(item).items()})
+        return item._replace(
+            **values, **{n: operands.index(o) for n, o in operands_of(item).items()}
+        )
 
     whole = [Result(Columns(value, 0, lowering.widths[value]), 0, True) for value in handed_on]
     return Segment(

@@ -10,7 +10,7 @@ from onepass._report import Entry, Report
 from onepass.torch._blocks.mixins import Traced, need_gradients
 from onepass.torch._blocks.runner import Runner, State
 from onepass.torch._blocks.selection import find_blocks, mark
-from onepass.torch._int8.layers import Int8
+from onepass.torch._int8.module import Int8
 from onepass.torch._int8.operators import without_gradient
 from onepass.torch._modules import scopes
 
@@ -32,7 +32,7 @@ class Block(Traced):
         if need_gradients(state.matrices) and not need_gradients(values):
             return None
         run = partial(runner.run, block, state, args, kwargs)
-        return without_gradient(run, (*values, *state.floats))  # type: ignore[no-any-return]
+        return without_gradient(run, (*values, *state.floats, *state.others))  # type: ignore[no-any-return]
 
 
 def _holds_int8(module: nn.Module) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from onepass.torch._int8.layers import FLOATS
+from onepass.torch._int8.module import FLOATS
 from onepass.torch._modules import probe
 from onepass.torch._modules.mixin import Fused, UnfitError, stock_type
 from onepass.torch._tracing import proofs
@@ -104,21 +104,38 @@ def _check_attention(module: nn.MultiheadAttention) -> None:
 def _check_has_no_matrix(module: nn.Module) -> None:
     """Experts and others multiply by parameters of their own, which the report should show."""
     if not type(module).__module__.startswith(("torch.", "onepass.")) and not isinstance(
-        module, nn.Embedding | nn.modules.conv._ConvNd
+        module, nn.modules.conv._ConvNd
     ):
         for name, value in module.named_parameters(recurse=False):
             if type(value) is nn.Parameter and value.dim() > 1 and min(value.shape) > 1:
                 raise UnfitError(f"its {name} is a parameter of its own, and no linear layer")
 
 
+def _check_table(module: nn.Embedding) -> None:
+    if module.max_norm is not None:
+        raise UnfitError("its max_norm changes its rows as they are read")
+    if module._buffers.keys() - module._non_persistent_buffers_set:
+        raise UnfitError("it holds more than its table")
+    bare = probe.bare(module)
+    vars(bare)["_buffers"] = {}
+    _check_weights(bare, False)
+    if module._parameters.get("bias") is not None or module.weight.dim() != 2:
+        raise UnfitError("it holds more than its table")
+    if module.weight.shape[1] > _MOST_INPUTS:
+        raise UnfitError(f"it has more than {_MOST_INPUTS:,} columns")
+
+
 def kind_of(module: Any) -> str | None:
-    """The mixin for a linear or recurrent module. Raises UnfitError if it must stay in float."""
+    """The mixin for a linear, recurrent or embedding module. Raises UnfitError if it must stay in float."""
     weight: Any = module._parameters.get("weight") if isinstance(module._parameters, dict) else None
     is_conv1d = type(weight) is nn.Parameter and weight.shape[1:] == (getattr(module, "nf", None),)
     recurrent = next((kind for base, kind in _RECURRENT.items() if isinstance(module, base)), None)
     if isinstance(module, nn.MultiheadAttention):
         _check_attention(module)
         return "int8_multihead_attention"
+    if isinstance(module, nn.Embedding):
+        _check_table(module)
+        return "int8_table"
     if isinstance(module, nn.RNN | nn.RNNCell):
         raise UnfitError("there is no kernel for a plain RNN")
     if getattr(module, "original_name", None) in ("Linear", "LSTM", "GRU"):

@@ -1,6 +1,7 @@
-"""The int8 layers as operators over a handle, for whatever needs PyTorch's dispatcher."""
+"""The int8 layers as operators over their packed weights, for whatever needs PyTorch's dispatcher."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import register_flop_formula
 
-from onepass.torch._int8.weights import weights_of
+from onepass.torch._int8.matrix import Matrix
+from onepass.torch._int8.weights import RecurrentWeights
 from onepass.torch._ops import rnn_stack
 from onepass.torch._padding import Lazy, with_guard
 
@@ -31,13 +33,27 @@ def _register(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
     return register
 
 
-@_register(
-    lambda x, handle, outputs, dtype, first: x.new_empty(*x.shape[:-1], outputs, dtype=dtype)
-)
-def linear(x: Tensor, handle: Tensor, outputs: int, dtype: torch.dtype, first: int) -> Tensor:
-    """That many of the layer's outputs, from `first` on."""
-    layer = weights_of(handle).layer_for(range(first, first + outputs))
-    return layer(x.detach(), dtype=dtype)  # type: ignore[no-any-return]
+@_register(lambda x, *given: x.new_empty(*x.shape[:-1], given[-2], dtype=given[-1]))
+def linear(
+    x: Tensor, packed: Tensor, smooth_scale: Tensor, bias: Tensor | None, outputs: int, first: int,
+    count: int, dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    """`count` of the matrix's outputs, from `first` on. The bias is theirs."""
+    matrix = Matrix(packed, smooth_scale, outputs)
+    return matrix.multiply(x.detach(), bias, range(first, first + count), dtype)
+
+
+@_register(lambda ids, _, smooth, __, dtype: smooth.new_empty(*ids.shape, len(smooth), dtype=dtype))
+def look_up(
+    indices: Tensor, packed: Tensor, smooth_scale: Tensor, rows: int, dtype: torch.dtype
+) -> Tensor:
+    return Matrix(packed, smooth_scale, rows).look_up(indices, dtype)
+
+
+def _owned_by(handle: Tensor) -> RecurrentWeights:
+    if "weights" not in vars(handle):
+        raise RuntimeError("onepass: this graph has lost its int8 recurrent layers; make it again")
+    return vars(handle)["weights"]  # type: ignore[no-any-return]
 
 
 def _fake_recurrent(x: Tensor, _handle: Tensor, _states: Any, sizes: Sequence[int]) -> list[Tensor]:
@@ -51,16 +67,13 @@ def recurrent(
     x: Tensor, handle: Tensor, states: Sequence[Tensor | None], sizes: Sequence[int]
 ) -> list[Tensor]:
     """`sizes` holds y's width, the length of the states' first axis, and their widths."""
-    return list(rnn_stack.run(weights_of(handle).layers, x.detach(), None, states, False))
+    return list(rnn_stack.run(_owned_by(handle).layers, x.detach(), None, states, False))
 
 
-@_register(lambda handle, name, shape, dtype, first: handle.new_empty(shape, dtype=dtype))
-def dequantized(
-    handle: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype, first: int
-) -> Tensor:
-    """A parameter, or the rows of one from `first` on."""
-    whole: Tensor = weights_of(handle).dequantized(name).to(dtype)
-    return whole if len(whole) == shape[0] else whole[first : first + shape[0]].clone()
+@_register(lambda handle, name, shape, dtype: handle.new_empty(shape, dtype=dtype))
+def recurrent_weight(handle: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """One of the stock module's parameters."""
+    return _owned_by(handle).dequantized(name).to(dtype)
 
 
 @_register(lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype))
@@ -97,18 +110,19 @@ def _refuse_all(ctx: Any, gradients: Any) -> Any:
     return tuple(refusals)
 
 
-def _batched_linear(_info: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
-    return linear(x.movedim(axes[0], 0), *rest), 0
-
-
 @register_flop_formula(torch.ops._onepass_int8.linear)
-def _linear_flops(x: torch.Size, _handle: Any, outputs: int, *_: Any, **__: Any) -> int:
-    return 2 * x.numel() * outputs
+def _linear_flops(x: torch.Size, *given: Any, **_: Any) -> int:
+    return int(2 * x.numel() * given[-2])
+
+
+def _batched(operator: Any, _info: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    return operator(x.movedim(axes[0], 0), *rest), 0
 
 
 for _operator in (linear, recurrent):
     torch.library.register_autograd(_operator, _refuse_all, setup_context=_remember, lib=_LIBRARY)
-torch.library.register_vmap(linear, _batched_linear, lib=_LIBRARY)
+for _operator in (linear, look_up):
+    torch.library.register_vmap(_operator, partial(_batched, _operator), lib=_LIBRARY)
 
 
 class _Refusing(torch.autograd.Function):
@@ -130,7 +144,8 @@ class _RefusingInPlace(_Refusing):
 
 def _refusing(result: Tensor, needy: Sequence[Tensor]) -> Tensor:
     # A lazy source must be free to die, or its padding would be computed.
-    sources = [x for x in needy if type(x) is not Lazy] or [torch.empty(0, requires_grad=True)]
+    plain = [x for x in needy if type(x) is not Lazy and not getattr(x, "is_read_only", False)]
+    sources = plain or [torch.empty(0, requires_grad=True)]
     if type(result) is not Lazy:
         return _Refusing.apply([result], *sources)[0]  # type: ignore[no-any-return]
     return with_guard(result, torch.enable_grad()(lambda y: _RefusingInPlace.apply(y, *sources)))

@@ -1,44 +1,23 @@
-"""What an int8 module shows as its parameters, for the parents and tools that read them."""
+"""The parameters of an int8 module: tensors that hold its packed weights, and act as floats."""
 
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from onepass import _core
 from onepass.torch._int8 import operators
-from onepass.torch._int8.weights import weights_of
+from onepass.torch._int8.arrivals import arrived
+from onepass.torch._int8.matrix import Matrix
+from onepass.torch._int8.read_only import MESSAGE, ReadOnly
+from onepass.torch._int8.weights import LinearLayout, LinearWeights, Weights
 
 aten = torch.ops.aten
-_WRITES = {Tensor.__setitem__, Tensor.data.__set__}  # type: ignore[attr-defined]
-_LEARNS = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _NEED_MEMORY = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
-_READ_ONLY = (
-    "onepass: the weights of an int8 layer cannot be changed in place. Assign a new parameter, "
-    "or change the float model and quantize it again."
-)
-
-
-class _ReadOnly(Tensor):
-    """A part of a dequantized weight. A write to it would be lost."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        is_write = func in _WRITES or (name.endswith("_") and not name.endswith("__"))
-        first = args[0] if args else kwargs.get("tensor")
-        if isinstance(first if is_write else kwargs.get("out"), _ReadOnly):
-            raise RuntimeError(_READ_ONLY)
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
-            is_view = (
-                isinstance(first, _ReadOnly)
-                and type(result) is Tensor
-                and result.untyped_storage() is first.untyped_storage()
-            )
-            return result.as_subclass(_ReadOnly) if is_view else result
+_INDICES = torch.int64, torch.int32
 
 
 def _guard_views(result: Any) -> Any:
@@ -46,73 +25,184 @@ def _guard_views(result: Any) -> Any:
         return type(result)(map(_guard_views, result))
     if torch.compiler.is_compiling() or type(result) is not Tensor:
         return result
-    return result.as_subclass(_ReadOnly) if isinstance(result._base, StandIn) else result
+    return result.as_subclass(ReadOnly) if isinstance(result._base, StandIn) else result
+
+
+class Form(NamedTuple):
+    """How a stand-in shows its data."""
+
+    name: str
+    """Of the stock parameter."""
+    shape: tuple[int, ...]
+    """Of that parameter, or of the rows of it that are shown."""
+    dtype: torch.dtype
+    outputs: int = 0
+    """All of the matrix's. It is 0 for a bias, and for a recurrent layer."""
+    outputs_axis: int = 0
+    first: int = 0
+    """Its first row in that parameter, if it is a part of attention's joined projection."""
+    is_flipped: bool = False
+    """Whether it shows that parameter transposed."""
 
 
 class StandIn(Tensor):
-    """A read-only float tensor without memory, with the shape of the stock parameter.
+    """It has the stock parameter's shape and type, and is not written in place.
 
-    A product with a linear layer's weight runs in int8. Any other use dequantizes it.
+    A product with it runs in int8, and so does looking up its rows. Any other use dequantizes it.
     """
 
     is_read_only = True
-    handle: Tensor
-    part: str
-    """The name of the stock parameter."""
-    stock_shape: tuple[int, ...]
-    is_flipped: bool
-    """Whether it shows that parameter transposed."""
-    outputs_axis: int | None
-    """Where the stock weight of a linear layer has its outputs."""
-    first: int
-    """Its first row in that parameter, if it is a part of attention's joined projection."""
+    form: Form
+    packed: Tensor
+    """The matrix, the bias in float32, or what owns a recurrent module's layers."""
+    smooth_scale: Tensor
+    """Only a matrix has it."""
+    _matrix: Matrix | None = None
+    _owners: weakref.WeakSet[Any] | tuple[()] = ()
+    _learns = False
 
     @staticmethod
-    def __new__(
-        cls,  # noqa: ANN001
-        handle: Tensor,
-        part: str,
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        outputs_axis: int | None = None,
-        first: int = 0,
-        is_flipped: bool = False,
-    ) -> "StandIn":
-        layout: Any = {"strides": (1, shape[1])} if is_flipped else {}
-        shown = shape[::-1] if is_flipped else shape
+    def __new__(cls: Any, data: Tensor, requires_grad: bool = False) -> Any:
+        """As `nn.Parameter`, which is how Accelerate makes a parameter's successor."""
+        return data if isinstance(data, StandIn) else arrived(data)
+
+    @staticmethod
+    def over(form: Form, packed: Tensor, smooth_scale: Tensor | None = None) -> "StandIn":
+        layout: Any = {"strides": (1, form.shape[1])} if form.is_flipped else {}
+        shown = form.shape[::-1] if form.is_flipped else form.shape
         with torch.inference_mode(False):
-            self: Any = Tensor._make_wrapper_subclass(
-                cls, shown, dtype=dtype, device=handle.device, **layout
+            self: StandIn = Tensor._make_wrapper_subclass(
+                StandIn, shown, dtype=form.dtype, device=packed.device, **layout
             )
-        self.handle, self.part, self.stock_shape = handle, part, shape
-        self.outputs_axis, self.first, self.is_flipped = outputs_axis, first, is_flipped
-        return self  # type: ignore[no-any-return]
-
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        with torch._C.DisableTorchFunctionSubclass():
-            dtype = self.dtype
-        facts = self.part, self.stock_shape, dtype, self.outputs_axis, self.first, self.is_flipped
-        return ["handle"], facts
+        self.form, self.packed = form, packed
+        if smooth_scale is not None:
+            self.smooth_scale = smooth_scale
+        return self
 
     @staticmethod
-    def __tensor_unflatten__(inner: Any, facts: Any, *_layout: Any) -> "StandIn":
-        return StandIn(inner["handle"], *facts)
+    def of(
+        weights: Weights, name: str, shape: tuple[int, ...], dtype: torch.dtype, owner: nn.Module
+    ) -> "StandIn":
+        """A parameter. The modules that share a matrix get the same one, and so are tied."""
+        form = Form(name, shape, dtype)
+        if not isinstance(weights, LinearWeights):
+            self = StandIn.over(form, weights.handle)
+        elif weights.bias is not None and name.endswith("bias"):
+            self = StandIn.over(form, weights.bias)
+        else:
+            matrix, axis = weights.matrix, int(weights.layout.is_transposed)
+            form = form._replace(outputs=matrix.shape[0], outputs_axis=axis)
+            new = StandIn.over(form, matrix.packed, matrix.smooth_scale)
+            self = matrix.shown.setdefault(form, new)  # type: ignore[assignment]
+            self._matrix = matrix
+        owners = vars(self).setdefault("_owners", weakref.WeakSet())
+        owners.add(owner)
+        # Transformers initializes the parameters that lack the second.
+        vars(self).update(_is_param=True, _is_hf_initialized=True)
+        return self
+
+    def __tensor_flatten__(self) -> tuple[list[str], Form]:
+        return ["packed", "smooth_scale"][: 2 if self.form.outputs else 1], self.form
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, form: Form, *_layout: Any) -> "StandIn":
+        return StandIn.over(Form(*form), *inner.values())
+
+    def shown_as(self, **changes: Any) -> "StandIn":
+        return StandIn.over(
+            self.form._replace(**changes), self.packed, vars(self).get("smooth_scale")
+        )
+
+    def matrix(self) -> Matrix:
+        return self._matrix or Matrix(self.packed, self.smooth_scale, self.form.outputs)
+
+    def fits(self, layout: LinearLayout) -> bool:
+        """Whether it is a whole weight that a layer with this layout can share."""
+        form = self.form
+        is_alike = (form.outputs, form.outputs_axis) == (layout.outputs, layout.is_transposed)
+        shape = (layout.outputs, layout.inputs)[:: -1 if layout.is_transposed else 1]
+        return is_alike and form.shape == shape and not form.is_flipped
+
+    def is_bias(self) -> bool:
+        return self.form.name in ("bias", "in_proj_bias")
+
+    def is_bias_with(self, values: Tensor) -> bool:
+        """`tie_weights` gives a head the bias that it has, time and again."""
+        is_alike = self.is_bias() and values.is_cpu and values.dtype == self.form.dtype
+        return is_alike and torch.equal(self.floats(), values)
+
+    def own_bias(self) -> Tensor:
+        return self.packed[self.form.first : self.form.first + self.form.shape[0]]
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Of the matrix, as `[N, K]`."""
+        form = self.form
+        if (
+            type(self.packed) is Tensor
+            and type(indices) is Tensor
+            and _core.are_plain(self.smooth_scale)
+        ):
+            return self.matrix().look_up(indices, form.dtype)
+        return operators.look_up(indices, self.packed, self.smooth_scale, form.outputs, form.dtype)  # type: ignore[no-any-return]
 
     def floats(self) -> Tensor:
-        facts = self.part, self.stock_shape, self.dtype, self.first
-        values: Tensor = operators.dequantized(self.handle, *facts)
-        return values.t() if self.is_flipped else values
+        form, values = self.form, self.packed
+        if form.outputs:
+            count = form.shape[form.outputs_axis]
+            values = self.rows(torch.arange(form.first, form.first + count, device=values.device))
+            values = values.t().contiguous() if form.outputs_axis else values
+        elif self.is_bias():
+            values = self.own_bias().to(form.dtype, copy=True)
+        else:
+            values = operators.recurrent_weight(values, form.name, form.shape, form.dtype)
+        return values.t() if form.is_flipped else values
 
     def element_size(self) -> int:
         """What an element takes in the int8 layer, for the tools that add up a model's size."""
-        return 1 if len(self.stock_shape) == 2 else 4
+        return 1 if len(self.form.shape) == 2 else 4
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
         return self.numel() * self.element_size()
 
+    @property
+    def requires_grad(self) -> bool:
+        """Autograd never sees the flag. While it is set, a backward pass through its module raises."""
+        return self._learns
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool) -> None:
+        self._learns = bool(flag)
+
+    def requires_grad_(self, mode: bool = True, **named: bool) -> "StandIn":
+        self._learns = bool(named.get("requires_grad", mode))
+        return self
+
+    def _take_data(self, values: Tensor) -> None:
+        """`weight.data = values`: it becomes that parameter, and its modules return to float."""
+        if self.is_bias_with(values):
+            return
+        owners = [(m, n) for m in self._owners for n, p in m._parameters.items() if p is self]
+        if not owners:
+            raise RuntimeError(MESSAGE)
+        new = nn.Parameter(
+            values.floats() if isinstance(values, StandIn) else values.detach(), self._learns
+        )
+        for module, name in owners:
+            module._replace(name, new) if hasattr(module, "_replace") else setattr(
+                module, name, new
+            )
+        if self._matrix:
+            self._matrix.shown.pop(self.form, None)
+        with torch._C.DisableTorchFunctionSubclass():
+            torch._C._swap_tensor_impl(self, new)
+        vars(self).clear()
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
+        for module, name in owners:
+            setattr(module, name, self)
+
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<{self.part} of an int8 layer, shown as {self.dtype} {list(self.shape)}>"
+        return f"<{self.form.name} of an int8 layer, shown as {self.dtype} {list(self.shape)}>"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.floats().__reduce_ex__(protocol)
@@ -125,19 +215,22 @@ class StandIn(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if args and isinstance(args[0], StandIn):
-            if func in _WRITES:
-                raise RuntimeError(_READ_ONLY)
-            if func in _LEARNS and all((*args[1:], *kwargs.values())):
-                raise RuntimeError(operators.NO_GRADIENT)
+            if func is Tensor.__setitem__:
+                raise RuntimeError(MESSAGE)
+            if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+                return args[0]._take_data(args[1])
             if func in _NEED_MEMORY:
-                args = args[0].floats(), *args[1:]
+                return func(ReadOnly.of(args[0].floats()), *args[1:], **kwargs)
         # PyTorch would expand the weight for rows that it cannot view as a matrix.
         if func is functional.linear and args and not args[0].is_nested:
             args = args[0].contiguous(), *args[1:]
         elif func is functional.multi_head_attention_forward:
             args = *_contiguous(*args[:3]), *args[3:]
         with torch._C.DisableTorchFunctionSubclass():
-            return _guard_views(func(*args, **kwargs))
+            result = _guard_views(func(*args, **kwargs))
+        if func is functional.embedding and args[1].requires_grad and torch.is_grad_enabled():
+            return operators.without_gradient(lambda: result, args[1:2])
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -145,13 +238,18 @@ class StandIn(Tensor):
         for argument, value in zip(func._schema.arguments, args, strict=False):
             is_written = argument.alias_info is not None and argument.alias_info.is_write
             if is_written and any(isinstance(v, StandIn) for v in pytree.tree_leaves(value)):
-                raise RuntimeError(_READ_ONLY)
+                raise RuntimeError(MESSAGE)
         if isinstance(kwargs.get("out"), StandIn):
-            raise RuntimeError(_READ_ONLY)
+            raise RuntimeError(MESSAGE)
         if not kwargs and (result := _without_floats(func, *args)) is not None:
             return result
         args, kwargs = pytree.tree_map_only(StandIn, StandIn.floats, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def learners(module: nn.Module) -> list[Tensor]:
+    """Its own stand-ins that have been told to require a gradient."""
+    return [p for p in module._parameters.values() if type(p) is StandIn and p._learns]
 
 
 def _contiguous(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -163,39 +261,56 @@ def _contiguous(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tens
 
 def _projections(joined: StandIn, sizes: int | list[int], axis: int = 0) -> list[StandIn] | None:
     """Attention's Q, K and V weights or biases, if that is how it is being split."""
-    rows, *rest = joined.stock_shape
-    is_joined = joined.part.startswith("in_proj_") and not joined.is_flipped and axis == 0
+    form = joined.form
+    rows, *rest = form.shape
+    is_joined = form.name.startswith("in_proj_") and not form.is_flipped and axis == 0
     counts = [sizes] * 3 if isinstance(sizes, int) else sizes
     if not is_joined or sum(counts) != rows or any(n == 0 or 3 * n % rows for n in counts):
         return None
-    facts = joined.dtype, joined.outputs_axis
     return [
-        StandIn(joined.handle, joined.part, (count, *rest), *facts, joined.first + sum(counts[:i]))
-        for i, count in enumerate(counts)
+        joined.shown_as(shape=(count, *rest), first=form.first + sum(counts[:place]))
+        for place, count in enumerate(counts)
     ]
 
 
 def _view(weight: StandIn, *, flips: bool) -> StandIn:
-    *facts, is_flipped = weight.__tensor_flatten__()[1]
-    return StandIn(weight.handle, *facts, is_flipped != flips)  # type: ignore[call-arg]
+    return weight.shown_as(is_flipped=weight.form.is_flipped != flips)
+
+
+def _has_outputs_along(weight: object, axis: int) -> bool:
+    form = weight.form if isinstance(weight, StandIn) else None
+    return bool(form and form.outputs and form.outputs_axis ^ form.is_flipped == axis)
 
 
 def _product(x: Any, weight: Any, bias: Any, outputs_axis: int) -> Tensor | None:
     """x times a weight that has its outputs along this axis, if that is the layer's own product."""
-    if isinstance(x, StandIn) or not isinstance(weight, StandIn) or weight.outputs_axis is None:
+    if isinstance(x, StandIn) or not _has_outputs_along(weight, outputs_axis):
         return None
-    if weight.outputs_axis ^ weight.is_flipped != outputs_axis or x.dtype != weight.dtype:
+    form = weight.form
+    count = form.shape[form.outputs_axis]
+    if x.dtype != form.dtype:
         return None
-    handle, outputs, first = weight.handle, weight.shape[outputs_axis], weight.first
-    if isinstance(bias, StandIn) and bias.handle is handle and bias.first == first:
-        if type(handle) is Tensor and _core.are_plain(x):
-            # For a few rows, the dispatcher would take longer than the product.
-            return weights_of(handle).layer_for(range(first, first + outputs))(x)  # type: ignore[no-any-return]
-        return operators.linear(x, handle, outputs, x.dtype, first)  # type: ignore[no-any-return]
-    # The layer adds its own bias, which this caller has not asked for.
-    y: Tensor = operators.linear(x, handle, outputs, torch.float32, first)
-    y = y - operators.dequantized(handle, "bias", (outputs,), torch.float32, first)
-    return (y if bias is None else y + bias).to(x.dtype)  # type: ignore[no-any-return]
+    is_joined = isinstance(bias, StandIn) and bias.is_bias() and bias.form.shape == (count,)
+    joined = bias.own_bias() if is_joined else None
+    dtype = x.dtype if is_joined or bias is None else torch.float32
+    if type(weight.packed) is Tensor and _core.are_plain(x):
+        # For a few rows, the dispatcher would take longer than the product.
+        y = weight.matrix().multiply(x, joined, range(form.first, form.first + count), dtype)
+    else:
+        arrays = weight.packed, weight.smooth_scale, joined
+        y = operators.linear(x, *arrays, form.outputs, form.first, count, dtype)
+    return y if is_joined or bias is None else (y + bias).to(x.dtype)  # type: ignore[no-any-return]
+
+
+def _rows(table: object, indices: object, *, wraps: bool = False) -> Tensor | None:
+    """With `wraps`, a negative index counts from the end."""
+    is_table = isinstance(table, StandIn) and _has_outputs_along(table, 0)
+    if not is_table or not isinstance(indices, Tensor) or indices.dtype not in _INDICES:
+        return None
+    assert isinstance(table, StandIn)
+    if table.form.outputs != table.form.shape[table.form.outputs_axis]:
+        return None
+    return table.rows(indices + (indices < 0) * table.form.outputs if wraps else indices)
 
 
 def _without_floats(func: Any, *args: Any) -> Tensor | list[StandIn] | None:
@@ -211,6 +326,12 @@ def _without_floats(func: Any, *args: Any) -> Tensor | list[StandIn] | None:
     if func in (aten.transpose.int, aten.permute.default) and args[0].dim() == 2:
         first, second = (axis % 2 for axis in pytree.tree_leaves(args[1:]))
         return _view(args[0], flips=first == 1 if func is aten.permute.default else first != second)
+    if func is aten.embedding.default:
+        return _rows(*args[:2])
+    if func is aten.index_select.default and args[1] == 0 and args[2].dim() == 1:
+        return _rows(args[0], args[2])
+    if func is aten.index.Tensor and len(args[1]) == 1:
+        return _rows(args[0], args[1][0], wraps=True)
     if func is aten.linear.default:
         return _product(args[0], args[1], args[2] if len(args) > 2 else None, 0)
     if func is aten.addmm.default:

@@ -1,16 +1,18 @@
 """Leaves the layers that int8 would ruin in float, and finds the others' `smooth_scale`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from onepass import _suitability
+from onepass._quantizers import smoothing_scale
 from onepass._report import Entry, Report
 from onepass._suitability import Floats, Survey
-from onepass.torch._int8 import calibration
+from onepass.torch._int8 import calibration, self_calibration
+from onepass.torch._int8.matrix import page_out
 from onepass.torch._modules import probe
 
 Chosen = list[tuple[str, Any, str]]
@@ -40,7 +42,7 @@ class Product(NamedTuple):
 
 def _product(kind: str, floats: Mapping[str, Tensor]) -> Product | None:
     """`floats` are a module's parameters by name. On the meta device they tell nothing."""
-    if any(tensor.is_meta for tensor in floats.values()):
+    if kind == "int8_table" or any(tensor.is_meta for tensor in floats.values()):
         return None
     floats = {name.removeprefix("in_proj_"): tensor for name, tensor in floats.items()}
     for suffix in ("_ih_l0", "_ih", ""):
@@ -55,10 +57,10 @@ def obstacle(kind: str, floats: Mapping[str, Tensor]) -> str:
     return product.survey().obstacle if (product := _product(kind, floats)) else ""
 
 
-def scale_alone(kind: str, floats: Mapping[str, Tensor]) -> Tensor | None:
-    """The `smooth_scale` of a linear layer whose neighbours are not known."""
+def scale_alone(kind: str, floats: Mapping[str, Tensor]) -> Tensor:
+    """The `smooth_scale` of a table, or of a linear layer whose neighbours are not known."""
     if (product := _product(kind, floats)) is None:
-        return None
+        return torch.from_numpy(smoothing_scale(floats["weight"].shape[1]))
     return torch.from_numpy(_suitability.shared_scale([product.survey().sizes]))
 
 
@@ -96,17 +98,39 @@ def _with_data(
 
 
 def screen(
-    model: nn.Module, chosen: Chosen, samples: Iterable[object] | None, report: Report
+    model: nn.Module,
+    chosen: Chosen,
+    samples: Iterable[object] | Literal[False] | None,
+    report: Report,
+    *,
+    pages_out: bool,
+    dtype: torch.dtype | None,
 ) -> tuple[Chosen, dict[nn.Module, Tensor]]:
-    """Returns the layers that int8 suits, and the `smooth_scale` of the linear ones among them."""
+    """Returns the layers that int8 suits, and the `smooth_scale` of the linear ones among them.
+
+    `dtype` is the model's, where its tables do not have that yet.
+    """
     products = {m: found for _, m, kind in chosen if (found := _own_product(m, kind))}
+    surveys = {}
     with probe.probing():
-        surveys = {module: product.survey() for module, product in products.items()}
+        for module, product in products.items():
+            surveys[module] = product.survey()
+            if pages_out:
+                page_out(product.weight)
     reasons = {module: found.obstacle for module, found in surveys.items() if found.obstacle}
     names = {m: name for name, m, _ in chosen if m in products and m not in reasons}
     sizes = {m: surveys[m].sizes for m in names if not products[m].is_recurrent}
     scales = _without_data(chosen, sizes)
-    if samples is not None:
+    if samples is None:
+        layers = {
+            m: self_calibration.Layer(weight, products[m].weight, sizes[m], scales[m])
+            for m in sizes
+            if (weight := m._parameters.get("weight")) is not None
+        }
+        scales |= self_calibration.self_calibrated(
+            model, layers, report.notes, pages_out=pages_out, dtype=dtype
+        )
+    elif samples is not False:
         if any(weight.is_meta for _, module, _ in chosen for weight in module.parameters()):
             raise ValueError(
                 "quantize: calibration needs real weights, not those of the meta device"

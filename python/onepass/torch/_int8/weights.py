@@ -4,52 +4,19 @@ The names and shapes of that form are a stored format: add, never change. Every 
 three axes, so a float model refuses it even with `strict=False`, and never takes it for floats.
 """
 
-import secrets
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from onepass._layers import GRU, LSTM
-from onepass._linear import QuantizedLinear
+from onepass.torch._checkpoints import SHARED
+from onepass.torch._int8.matrix import Matrix
 from onepass.torch._ops import rnn_stack
 
 Stored = dict[str, Tensor]
 Types = dict[str, tuple[torch.dtype, tuple[int, ...]]]
-
-_alive: weakref.WeakValueDictionary[int, "Weights"] = weakref.WeakValueDictionary()
-
-
-class Weights:
-    """Packed layers, which never change."""
-
-    def __init__(self, *layers: Any) -> None:
-        self.layers = layers
-        self.key = secrets.randbits(63)
-        _alive[self.key] = self
-
-    def handle(self) -> Tensor:
-        """What a compiled graph knows them by. It keeps them alive."""
-        with torch.inference_mode(False):
-            handle: Any = torch.tensor(self.key, device="cpu")
-        handle.weights = self
-        return handle  # type: ignore[no-any-return]
-
-    def stored(self) -> Stored:
-        raise NotImplementedError
-
-    def dequantized(self, name: str) -> Tensor:
-        """One parameter of the stock module, in float32."""
-        raise NotImplementedError
-
-
-def weights_of(handle: Tensor) -> Any:
-    weights = _alive.get(int(handle))
-    if weights is None:
-        raise RuntimeError("onepass: this graph uses int8 weights that are not in this process")
-    return weights
 
 
 def _tensors(layer: Any) -> Stored:
@@ -78,50 +45,40 @@ class LinearLayout(NamedTuple):
     def _unprefixed(self, tensors: Mapping[str, Tensor]) -> Stored:
         return {name.removeprefix(self.prefix): tensor for name, tensor in tensors.items()}
 
-    def quantize(self, floats: Mapping[str, Tensor], smooth_scale: Tensor) -> Weights:
+    def quantize(self, floats: Mapping[str, Tensor], smooth_scale: Tensor) -> "LinearWeights":
         floats = self._unprefixed(floats)
         weight = floats["weight"].t() if self.is_transposed else floats["weight"]
-        return LinearWeights(self, weight, floats.get("bias"), None, smooth_scale)
+        pack = lambda: Matrix.pack(weight, None, smooth_scale)  # noqa: E731
+        matrix = pack() if self.is_transposed else _once(floats["weight"], pack)
+        return LinearWeights(self, matrix, floats.get("bias"))
 
-    def restore(self, stored: Stored) -> Weights:
+    def restore(self, stored: Stored) -> "LinearWeights":
         stored = self._unprefixed(stored)
-        vectors = stored.get("bias"), stored["weight_scale"], stored["smooth_scale"]
-        return LinearWeights(self, stored["weight"][0], *vectors)
+        arrays = stored["weight"][0], stored["weight_scale"], stored["smooth_scale"]
+        matrix = _once(stored["weight"], lambda: Matrix.pack(*arrays))
+        return LinearWeights(self, matrix, stored.get("bias"))
 
 
-class LinearWeights(Weights):
-    def __init__(
-        self, layout: LinearLayout, weight: Tensor, bias: Any, scale: Any, smooth: Tensor
-    ) -> None:
-        self.layout, self.smooth_scale = layout, smooth.clone()
-        self.bias: Tensor = smooth.new_zeros(layout.outputs)
-        if bias is not None:
-            self.bias.copy_(bias)
-        self.layer = QuantizedLinear(
-            weight, bias, weight_scale=scale, smooth_scale=smooth, rotate=True
-        )
-        self._parts = {range(layout.outputs): self.layer}
-        super().__init__(self.layer)
+def _once(weight: Tensor, pack: Callable[[], Matrix]) -> Matrix:
+    """The modules that are given one tensor as `SHARED` get one matrix."""
+    known: list[Matrix] = vars(weight).get(SHARED, [])
+    if not known:
+        known.append(pack())
+    return known[0]
 
-    def layer_for(self, outputs: range) -> QuantizedLinear:
-        """A layer with some of its outputs, and their bits. It is copied at its first use."""
-        if outputs not in self._parts:
-            arrays = self.layer.int8_weights()
-            for name in arrays.keys() & {"weight", "weight_scale", "bias"}:
-                arrays[name] = arrays[name][outputs.start : outputs.stop]
-            self._parts[outputs] = QuantizedLinear(**arrays)
-        return self._parts[outputs]
+
+class LinearWeights:
+    def __init__(self, layout: LinearLayout, matrix: Matrix, bias: Tensor | None = None) -> None:
+        self.layout, self.matrix, self.smooth_scale = layout, matrix, matrix.smooth_scale
+        with torch.inference_mode(False), torch.no_grad():
+            self.bias = None if bias is None else bias.detach().to(torch.float32, copy=True)
+        self.layer = matrix.layer(self.bias)
+        self.data = matrix.packed, matrix.smooth_scale, self.bias
+        """As the operator takes them."""
 
     def stored(self) -> Stored:
-        stored = _tensors(self.layer)
-        stored["weight"] = stored["weight"][None]
+        stored = self.matrix.stored() | ({} if self.bias is None else {"bias": self.bias.clone()})
         return {self.layout.prefix + name: tensor for name, tensor in stored.items()}
-
-    def dequantized(self, name: str) -> Tensor:
-        if name.endswith("bias"):
-            return self.bias.clone()
-        weight = torch.from_numpy(self.layer.dequantized_weight())
-        return weight.t().contiguous() if self.layout.is_transposed else weight
 
 
 class RecurrentLayout(NamedTuple):
@@ -146,11 +103,11 @@ class RecurrentLayout(NamedTuple):
                 types[bias + suffix] = types[f"weight_ih_scale{suffix}"]
         return types
 
-    def quantize(self, floats: Mapping[str, Tensor], _smooth_scale: object) -> Weights:
+    def quantize(self, floats: Mapping[str, Tensor], _smooth_scale: object) -> "RecurrentWeights":
         flat = [floats[name] for name in self.shapes]
         return RecurrentWeights(self, *rnn_stack.pack(flat, self.stack))
 
-    def restore(self, stored: Stored) -> Weights:
+    def restore(self, stored: Stored) -> "RecurrentWeights":
         make: Any = LSTM if self.stack.kind == "lstm" else GRU
         direction = "bidirectional" if self.stack.bidirectional else "forward"
         layers = []
@@ -160,10 +117,17 @@ class RecurrentLayout(NamedTuple):
         return RecurrentWeights(self, *layers)
 
 
-class RecurrentWeights(Weights):
+class RecurrentWeights:
     def __init__(self, layout: RecurrentLayout, *layers: Any) -> None:
-        self.layout = layout
-        super().__init__(*layers)
+        self.layout, self.layers = layout, layers
+
+    @property
+    def handle(self) -> Tensor:
+        """An empty tensor that owns them, for operators. Each layer packs several matrices."""
+        with torch.inference_mode(False):
+            handle = torch.empty(0, device="cpu")
+        vars(handle)["weights"] = self
+        return handle
 
     def stored(self) -> Stored:
         pairs = zip(self.layout._layers(), self.layers, strict=True)
@@ -181,3 +145,4 @@ class RecurrentWeights(Weights):
 
 
 Layout = LinearLayout | RecurrentLayout
+Weights = LinearWeights | RecurrentWeights

@@ -98,20 +98,25 @@ def _make_scopes(model: nn.Module, layers: Collection[nn.Module], report: Report
         is_called = getattr(stock, "forward", None) is not nn.Module.forward or _methods(stock)
         if module in layers or not is_called or not any(m in layers for m in module.modules()):
             continue
-        reason = _obstacle(module)
-        if reason is None:
-            try:
-                scope = fused_class(Scope.kind, stock)
-            except MemoryError:
-                raise
-            except Exception as error:  # Its `__init_subclass__` may raise anything.
-                reason = f"its class takes no subclass ({error})"
-            else:
-                set_class(module, scope)
-                report.fused = [entry for entry in report.fused if entry.name != name]
-        if reason is not None:
+        if reason := make_scope(module):
             detail = f"padding is not skipped through it, since {reason}"
             report.skipped.append(Entry(name, stock.__name__, detail))
+        else:
+            report.fused = [entry for entry in report.fused if entry.name != name]
+
+
+def make_scope(module: nn.Module) -> str | None:
+    """Returns the reason against it, if there is one."""
+    if reason := _obstacle(module):
+        return reason
+    try:
+        scope = fused_class(Scope.kind, stock_type(module))
+    except MemoryError:
+        raise
+    except Exception as error:  # Its `__init_subclass__` may raise anything.
+        return f"its class takes no subclass ({error})"
+    set_class(module, scope)
+    return None
 
 
 def check_option(caller: str, option: object) -> None:

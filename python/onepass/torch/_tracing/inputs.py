@@ -209,7 +209,9 @@ class Inputs:
         given = pytree.tree_map(self.argument, ((k, v, *args), kwargs))
         node = self.tracer.graph.call_function(Update, *given)
         with watcher_paused():
-            index, length = self._known_length(cache, k.shape[2], (*args, kwargs.get("layer_idx"))[0])
+            index, length = self._known_length(
+                cache, k.shape[2], (*args, kwargs.get("layer_idx"))[0]
+            )
             if index is None:
                 length = self._size(max(self._expected_length(real, k.shape[2], args), 2))
         names = [self.dynamic.name() for _ in (k, v)]
@@ -238,7 +240,9 @@ class Inputs:
             return None, None
         source.constants.update(for_writing=layers.for_writing)
         index, hint = expression(layer), layers.keys_after(real, _hint(layer), _hint(added))
-        keys = source.let(f"{source.constant(layers.keys_after)}({name}, {index}, {expression(added)})")
+        keys = source.let(
+            f"{source.constant(layers.keys_after)}({name}, {index}, {expression(added)})"
+        )
         if hint is None or hint < 2:
             source.require(f"{keys} == {hint}")
             return None if hint is None else index, hint

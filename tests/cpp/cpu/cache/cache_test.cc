@@ -47,7 +47,8 @@ std::array<Values, 2> attention_over(const CachedLayer& layer, const KeyValueCac
     const std::int64_t own =
         (sequence * layer.kv_heads + head / (layer.heads / layer.kv_heads)) * keys * depth;
     const double* const query = q.data() + lane * depth;
-    const double* const row = terms.data() + ((sequence * layer.heads + head) * tokens + token) * keys;
+    const double* const row =
+        terms.data() + ((sequence * layer.heads + head) * tokens + token) * keys;
     Values scores;
     double largest_key = 0;
     double largest_value = 0;
@@ -57,7 +58,8 @@ std::array<Values, 2> attention_over(const CachedLayer& layer, const KeyValueCac
       if (layer.softcap > 0) score = layer.softcap * std::tanh(score / layer.softcap);
       scores.push_back(score + row[key]);
       largest_key = std::max(largest_key, norm_of(at, depth));
-      largest_value = std::max(largest_value, norm_of(all_values.data() + own + key * depth, depth));
+      largest_value =
+          std::max(largest_value, norm_of(all_values.data() + own + key * depth, depth));
     }
     const double top = std::ranges::max(scores);
     double total = 0;
@@ -164,7 +166,8 @@ TEST(Cache, BitsIgnoreTheStepsTheThreadsAndTheBatch) {
     const Array whole = generate(rows, 600, 1);
     EXPECT_TRUE(generate(rows, 77, 5) == whole);
     const Array alone = generate(first, 1, 16);
-    EXPECT_TRUE(std::ranges::equal(alone.bytes(), std::span(whole.bytes()).first(alone.bytes().size())));
+    EXPECT_TRUE(
+        std::ranges::equal(alone.bytes(), std::span(whole.bytes()).first(alone.bytes().size())));
   });
 }
 
@@ -188,8 +191,12 @@ Array after_padding(const CachedLayer& layer, const Arrays& rows, KeyValueCache&
   Array y(padded[0].type());
   const Inputs in{padded[0].view(), padded[1].view(), padded[2].view()};
   const std::array caches{&cache};
-  layer.compile(true)({in, std::array{mask.view()}, {}, is_packed ? positions.view() : ConstTensor(),
-                       caches, tokens},
+  layer.compile(true)({in,
+                       std::array{mask.view()},
+                       {},
+                       is_packed ? positions.view() : ConstTensor(),
+                       caches,
+                       tokens},
                       std::array{y.view()});
   const Values all = y.values();
   return {kFloat32, rows[0].shape(), {all.end() - rows[0].shape().elements(), all.end()}};
@@ -282,17 +289,23 @@ TEST(Cache, Errors) {
   refuses([&] { other.generate(other.rows(random, 2, 4), cache, 1); }, "another model: it has 2");
   refuses([&] { cache.select(Array(kInt64, {2}, {0, 2}).view()); }, "got the index 2");
   refuses([&] { cache.crop(4); }, "from 0 to 3, got 4");
-  refuses([&] { cache.append(before[0].view(), Array({kFloat32, {2, 2, 1, 8}}).view()); }, "values");
+  refuses([&] { cache.append(before[0].view(), Array({kFloat32, {2, 2, 1, 8}}).view()); },
+          "values");
   const Arrays rows = layer.rows(random, 2, 1);
   const Inputs in{rows[0].view(), rows[1].view(), rows[2].view()};
   Array y(rows[0].type());
   refuses([&] { layer.compile()({in}, std::array{y.view()}); }, "caches[0] is required");
   const Array mask({kBool, {3}});
   const std::array caches{&cache};
-  refuses([&] { layer.compile(true)({in, std::array{mask.view()}, {}, {}, caches}, std::array{y.view()}); }, "mask");
+  refuses(
+      [&] {
+        layer.compile(true)({in, std::array{mask.view()}, {}, {}, caches}, std::array{y.view()});
+      },
+      "mask");
   EXPECT_TRUE(contents(cache) == before);
   refuses([] { KeyValueCache(1, 1, 513); }, "heads of size 1 to 512");
-  refuses([] { KeyValueCache(1, 1, 1, 0, Array(kFloat32, {1, 1}, {0}).view()); }, "balance must be");
+  refuses([] { KeyValueCache(1, 1, 1, 0, Array(kFloat32, {1, 1}, {0}).view()); },
+          "balance must be");
 }
 
 }  // namespace

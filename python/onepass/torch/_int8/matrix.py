@@ -1,0 +1,88 @@
+"""A packed int8 matrix in PyTorch's tensors. A table and the head that is tied to it share one."""
+
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from onepass import _core
+from onepass._linear import QuantizedLinear
+
+_PANEL = 16
+_BYTES_AT_ONCE = 4 << 20
+
+
+def page_out(tensor: Tensor) -> None:
+    """Lets the system take back the memory of a tensor that is mapped from a file."""
+    dense = tensor if tensor.is_contiguous() or tensor.dim() != 2 else tensor.t()
+    if dense.is_cpu and dense.is_contiguous() and not dense.untyped_storage().resizable():
+        _core.page_out(dense.data_ptr(), dense.nbytes)
+
+
+def parts_of(matrix: Tensor, *, pages_out: bool) -> Iterator[slice]:
+    """Its rows, a few megabytes at a time. With `pages_out`, no more of its file stays resident."""
+    step = _PANEL * max(_BYTES_AT_ONCE // (_PANEL * matrix[0].nbytes), 1)
+    for first in range(0, len(matrix), step):
+        yield (part := slice(first, first + step))
+        if pages_out and matrix.is_contiguous():
+            page_out(matrix[part])
+    if pages_out:
+        page_out(matrix)
+
+
+class Matrix:
+    """`[N, K]`, smoothed and rotated. Nothing writes it once it is packed."""
+
+    def __init__(self, packed: Tensor, smooth_scale: Tensor, outputs: int) -> None:
+        self.packed, self.smooth_scale = packed, smooth_scale
+        self.shape = outputs, len(smooth_scale)
+        self.shown: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
+        """The tensors that stand for it or store it, so that its holders have the same ones."""
+
+    @staticmethod
+    def pack(weight: Tensor, scale: Tensor | None, smooth_scale: Tensor) -> "Matrix":
+        """Of floats, or of int8 with their scales."""
+        with torch.inference_mode(False), torch.no_grad():
+            packed = torch.from_numpy(_core.new_matrix(weight.shape))
+            smooth_scale = smooth_scale.clone()
+        for part in parts_of(weight, pages_out=True):
+            scales = None if scale is None else scale[part]
+            _core.write_matrix(packed, weight.shape, part.start, weight[part], scales, smooth_scale)
+        return Matrix(packed, smooth_scale, len(weight))
+
+    def layer(self, bias: Tensor | None = None, rows: range | None = None) -> QuantizedLinear:
+        """It reads the matrix where that lies. `rows` must start at a multiple of 16."""
+        first, count = (rows.start, len(rows)) if rows else (0, self.shape[0])
+        layer = object.__new__(QuantizedLinear)
+        layer._packed = _core.view_matrix(
+            self.packed, self.shape, first, count, self.smooth_scale, bias
+        )
+        layer._rotate = True
+        return layer
+
+    def multiply(self, x: Tensor, bias: Tensor | None, rows: range, dtype: torch.dtype) -> Tensor:
+        """Some of a layer's outputs, with the bits that they have among all."""
+        extra = rows.start % _PANEL
+        if extra and bias is not None:
+            bias = torch.nn.functional.pad(bias, (extra, 0))
+        y: Tensor = self.layer(bias, range(rows.start - extra, rows.stop))(x, dtype=dtype)
+        return y[..., extra:].contiguous() if extra else y
+
+    def look_up(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
+        try:
+            rows = _core.look_up(self.layer()._packed, indices.reshape(-1), dtype)
+        except ValueError as error:
+            raise IndexError(str(error)) from None  # as PyTorch's
+        # A view could not be detached in place.
+        return torch.ops.aten._unsafe_view.default(rows, (*indices.shape, self.shape[1]))  # type: ignore[no-any-return]
+
+    def stored(self) -> dict[str, Tensor]:
+        """The portable form. Its leading axis makes a float model refuse it."""
+        names = "weight", "weight_scale", "smooth_scale"
+        stored = {name: tensor for name in names if (tensor := self.shown.get(name)) is not None}
+        if len(stored) < len(names):
+            arrays = self.layer().int8_weights()
+            arrays["weight"] = arrays["weight"][None]
+            self.shown.update(stored := {name: torch.from_numpy(arrays[name]) for name in names})
+        return stored
