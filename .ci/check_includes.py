@@ -17,7 +17,8 @@ MAY_INCLUDE = {
     "cpu/simd": _BELOW_CPU,
     "cpu/rows": _BELOW_CPU | {"cpu/simd"},
     "cpu/gemm": _BELOW_CPU | {"cpu/simd", "schema"},
-    "bindings/python": _BELOW_CPU | {"schema", "cpu/roofline", "cpu/program"},
+    "bindings/python": _BELOW_CPU
+    | {"schema", "cpu/roofline", "cpu/program", "cpu/cache", "cpu/linear"},
     "bindings/onnxruntime": _BELOW_CPU | {"schema"},
     "bindings/mindspore": _BELOW_CPU | {"schema"},
 }

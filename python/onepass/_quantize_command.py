@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _run(options: argparse.Namespace) -> int:
     source = options.input
-    # A file is ONNX under any name. What does not exist is taken for a hub's name, if it may be one.
+    # A file is ONNX under any name. What does not exist may be a hub's name.
     is_name = not source.exists() and len(source.parts) <= 2 and not source.is_absolute()
     if source.is_dir() or (is_name and ".onnx" not in (source.suffix, options.output.suffix)):
         return _quantize_pretrained.run(options)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from onepass._report import Entry, Report
 from onepass.torch import _backend, _dispatch, nn
 from onepass.torch._after_import import after_import
-from onepass.torch._cache.passes import quantize_cache
+from onepass.torch._cache.quantize import quantize_cache
 from onepass.torch._fuse.fuse import fuse, unfuse
 from onepass.torch._int8.quantize import quantize
 from onepass.torch._ops import sharding

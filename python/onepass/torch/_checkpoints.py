@@ -134,10 +134,11 @@ def _with_scales(ties: Mapping[str, str]) -> Iterator[tuple[str, str]]:
             yield from ((alias[:-6] + name, first[:-6] + name) for name in _SCALES)
 
 
-def after_saving(_ties: object, model: nn.Module, state: Any, prefix: str, _: Any) -> None:
+def after_saving(ties: dict[str, str], model: nn.Module, state: Any, prefix: str, _: Any) -> None:
+    """`ties` are the float model's. After loading by assignment, those only share memory."""
     if is_for_a_float_model():
         return
-    for alias, first in _with_scales(ties_of(model)):
+    for alias, first in _with_scales(ties | ties_of(model)):
         a, b = state.get(prefix + alias), state.get(prefix + first)
         if a is not None and b is not None and (a is b or _place_of(a) == _place_of(b)):
             del state[prefix + alias]
@@ -158,15 +159,20 @@ def _follow_float_layers(model: nn.Module, state: Any, prefix: str) -> None:
             module._return_to_float()
 
 
-def _follow_ties(ties: Mapping[str, str], state: Any, prefix: str) -> None:
+def _follow_ties(model: nn.Module, ties: Mapping[str, str], state: Any, prefix: str) -> None:
     """A tensor that the state has under one of its names goes to all of them."""
+    present = dict(_tensors(model, prefix, set()))
     groups: dict[str, list[str]] = {}
     for alias, first in ties.items():
         groups.setdefault(first, [prefix + first]).append(prefix + alias)
     for names in groups.values():
-        if (source := next((name for name in names if name in state), None)) is None:
+        # `set_model_state_dict` fills the gaps of a state with the model's own parameters.
+        news = [name for name in names if name in state and state[name] is not present.get(name)]
+        if not news:
             continue
-        given = state[source]
+        for name in {*names} - {*news}:
+            state.pop(name, None)
+        given = state[source := news[0]]
         followers = [n for n in names if n not in state or _place_of(state[n]) == _place_of(given)]
         for alias, first in _with_scales(dict.fromkeys(followers, source)):
             if first in state:
@@ -205,9 +211,8 @@ def before_loading(
     """`ties` are those that the model had in float. `to_empty` undoes them."""
     _metadata, _strict, missing, *_ = rest
     now = ties_of(model)
-    _follow_ties(
-        {a: b for a, b in ties.items() if a not in now and b not in now} | now, state, prefix
-    )
+    undone = {a: b for a, b in ties.items() if a not in now and b not in now}
+    _follow_ties(model, undone | now, state, prefix)
     _follow_float_layers(model, state, prefix)
     for key, module, name in _transient_buffers(model, prefix):
         stored, unset = state.pop(key, None), vars(module).get(UNSET, set())

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "bindings/onnxruntime/call.h"
-#include "cpu/linear/restore.h"
+#include "schema/restore.h"
 
 namespace onepass::ort {
 namespace {

@@ -3,7 +3,8 @@
 #include <nanobind/ndarray.h>
 
 #include "bindings/python/layers.h"
-#include "cpu/linear/restore.h"
+#include "cpu/linear/packed_linear.h"
+#include "schema/restore.h"
 
 namespace onepass::python {
 namespace {

@@ -3,8 +3,8 @@
 #include "onepass/linear.h"
 
 #include "cpu/linear/linear_call.h"
-#include "cpu/linear/restore.h"
 #include "schema/linear.h"
+#include "schema/restore.h"
 
 namespace onepass {
 namespace {

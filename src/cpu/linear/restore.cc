@@ -1,8 +1,9 @@
-#include "cpu/linear/restore.h"
+#include "schema/restore.h"
 
 #include <cstring>
 
 #include "base/strided.h"
+#include "cpu/linear/packed_linear.h"
 #include "cpu/quantize/quantize_kernels.h"
 #include "cpu/simd/line.h"
 #include "runtime/float_mode.h"

@@ -105,12 +105,12 @@ def test_siglip_pools_its_last_position_though_that_is_padding(skip_padding):
 def test_the_parts_of_a_joined_weight_are_one_layer():
     model = exported("ModernBert", "sdpa")
     result, report = onepass.onnx.quantize(model, calibration=[INPUTS], skip_padding=True)
-    assert len(report.quantized) == 8
+    assert len(report.quantized) == 9
     found, expected = (session(each).run(None, INPUTS)[0] for each in (result, model))
     assert relative_error(found[REAL], expected[REAL]) < 0.03
     joined = [node.output[0] for node in model.graph.node if node.name.endswith("Wqkv/MatMul")]
     result, report = onepass.onnx.quantize(model, skip=joined, skip_padding=True)
-    assert (len(report.quantized), node_counts(result)["MatMul"]) == (6, 2)
+    assert (len(report.quantized), node_counts(result)["MatMul"]) == (7, 2)
 
 
 @pytest.mark.parametrize(

@@ -61,14 +61,14 @@ FAMILIES = {
         "input_features decoder_input_ids decoder_attention_mask",
     ),
 }
-# Layers in int8; and norms that quantize, groups, single layers and MLPs.
+# Layers and tables in int8; and norms that quantize, groups, single layers and MLPs.
 EXPECTED = {
-    "bert": (6, 2, 1, 1, 1),
+    "bert": (8, 2, 1, 1, 1),
     "vit": (6, 2, 1, 1, 1),
-    "llama": (8, 3, 1, 2, 1),
-    "gpt2": (5, 2, 1, 2, 1),
-    "t5": (18, 6, 3, 4, 2),
-    "whisper": (16, 6, 3, 4, 2),
+    "llama": (9, 3, 1, 2, 1),
+    "gpt2": (7, 2, 1, 2, 1),
+    "t5": (20, 6, 3, 4, 2),
+    "whisper": (18, 6, 3, 4, 2),
 }
 
 
@@ -185,4 +185,7 @@ def test_onnx_runtime_still_simplifies_what_is_around_our_nodes(family, tmp_path
         return collections.Counter(node.op_type for node in nodes if node.domain != "ai.onepass")
 
     model, _ = exported(family)
-    assert leftovers(onepass.onnx.quantize(model, skip_padding=False)[0]) - leftovers(model) == {}
+    int8, report = onepass.onnx.quantize(model, skip_padding=False)
+    # A table is read twice, for its rows and for their scales.
+    scales = collections.Counter(entry.kind for entry in report.quantized if entry.kind == "Gather")
+    assert leftovers(int8) - leftovers(model) - scales == {}

@@ -74,7 +74,7 @@ def test_a_float_checkpoint_loads_into_a_quantized_model():
     stock, model = tiny("llama"), tiny("llama")
     quantize(model)
     model.load_state_dict(stock.state_dict())
-    quantize(stock)
+    quantize(stock, calibration=False)
     assert torch.equal(model(**inputs_for(model))[0], stock(**inputs_for(model))[0])
 
 
@@ -101,19 +101,16 @@ def test_a_model_from_the_meta_device_says_that_it_has_no_weights():
 def test_a_damaged_state_is_refused_and_changes_nothing(change, words):
     layer, x = nn.Linear(4, 6), torch.randn(4)
     quantize(layer)
-    state, before = layer.state_dict(), layer(x)
+    state, before = copy.deepcopy(layer.state_dict()), layer(x)
     change(state)
     with pytest.raises(RuntimeError, match=words):
         layer.load_state_dict(state, strict=False)
     assert torch.equal(layer(x), before)
 
 
-def test_no_checkpoint_reloads_with_random_weights(tmp_path):
+def test_no_checkpoint_reloads_with_random_weights():
     model = tiny("llama")
     quantize(model)
-    with pytest.raises(RuntimeError, match=r"Save model\.state_dict"):
-        model.save_pretrained(tmp_path)
-    assert not any(tmp_path.iterdir())
     with pytest.raises(RuntimeError, match="size mismatch"):
         tiny("llama").load_state_dict(model.state_dict(), strict=False)
 

@@ -24,6 +24,7 @@ PATHS = {
 # For two layers, or two on each side.
 CALLS = {"One native call a layer": 2, "One native call a layer, with its cache": 2}
 CALLS["One native call a layer, with its cache and its source"] = 6
+CALLS["Two native calls a layer, around a float cache"] = 4
 
 
 def error(found, expected):

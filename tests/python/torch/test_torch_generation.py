@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from transformers import DynamicCache
+from transformers import DynamicCache, GenerationMixin
 
 import architectures
 from onepass import _core
@@ -102,10 +102,13 @@ def test_a_prompt_its_chunks_and_its_steps_agree(name):
 def test_beams_have_the_logits_of_their_own_sequences(name):
     stock, model = pair(name)
     inputs = source_for(model) or {"input_ids": TOKENS[:, :5]}
-    found = generated(model, **inputs, num_beams=3, output_scores=True, length_penalty=1.0)
-    # Whisper picks each sequence's own.
-    rows = torch.arange(3)[:, None] if name == "whisper" else found.beam_indices[:, :8]
-    steps = torch.stack(found.logits)[torch.arange(8), rows]
+    # Whisper's own method regroups the logits, though not by the beams that they came from.
+    search = (
+        model.generate if name != "whisper" else functools.partial(GenerationMixin.generate, model)
+    )
+    options = {"max_new_tokens": 8, "num_beams": 3, "output_scores": True, "length_penalty": 1.0}
+    found = search(**inputs, **options, **SCORED)
+    steps = torch.stack(found.logits)[torch.arange(8), found.beam_indices[:, :8]]
     tokens = found.sequences[:, :-1]
     assert error(steps, forced(stock, tokens, 40)[0][:, -8:]) < 0.05
     assert architectures.IS_OLDER or torch.equal(steps, forced(model, tokens, 40)[0][:, -8:])

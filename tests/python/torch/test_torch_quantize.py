@@ -18,16 +18,16 @@ def error(found, exact):
     return float((found.detach().float() - exact.detach()).norm() / exact.detach().float().norm())
 
 
-# Programs, and single layers: heads, and the keys and values of an encoder's states.
+# Programs, and single layers such as heads. A decoder's layers are one call if it has no padding.
 CALLS = {
     "bert": (3, 0),
     "distilbert": (2, 0),
     "mpnet": (2, 1),
     "vit": (2, 1),
     "dinov2": (2, 0),
-    **dict.fromkeys(("llama", "qwen3", "gemma2", "phi3", "gpt2"), (4, 1)),
-    **dict.fromkeys(("t5", "flan-t5"), (6, 5)),
-    **dict.fromkeys(("bart", "whisper"), (5, 5)),
+    **dict.fromkeys(("llama", "qwen3", "gemma2", "phi3", "gpt2"), (2, 1)),
+    **dict.fromkeys(("t5", "flan-t5"), (6, 1)),
+    **dict.fromkeys(("bart", "whisper"), (4, 1)),
 }
 
 
@@ -35,17 +35,23 @@ CALLS = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_runs_its_blocks_in_few_calls(family):
     model = randomized(tiny(family))
+    for name, weight in model.named_parameters():
+        if name.endswith("Attention.q.weight"):  # T5 has the scale of its scores in this weight.
+            weight /= model.config.d_kv**0.5
     inputs = inputs_for(model)
     exact = copy.deepcopy(model).double()(
         **{name: x.double() if x.is_floating_point() else x for name, x in inputs.items()}
     )[0]
     report = quantize(model)
+    model(**inputs)  # It also measures each layer's keys.
     with kernel_calls() as calls:
         found = model(**inputs)[0]
     assert error(found, exact) < 0.04
-    assert not report.left_in_float
+    assert {entry.detail for entry in report.left_in_float} <= {"it is small"}
     counts = Counter(calls)
-    assert (counts["run_program"], counts["quantized_linear"]) == CALLS[family]
+    assert (counts["run_program"] + counts["run_programs"], counts["quantized_linear"]) == CALLS[
+        family
+    ]
     assert not counts["dequantized_weight"]
     # The stock code around single int8 layers differs only where a value rounds the other way.
     unfuse(model)
@@ -106,8 +112,9 @@ def test_without_no_grad_it_runs_and_only_backward_is_refused(family):
     assert "run_program" in calls
     with pytest.raises(RuntimeError, match="an int8 layer has no gradient"):
         loss.backward()
+    loss = model.requires_grad_()(**inputs, labels=inputs["input_ids"]).loss
     with pytest.raises(RuntimeError, match="an int8 layer has no gradient"):
-        model.requires_grad_()
+        loss.backward()
 
 
 def test_a_float_head_trains_on_int8_features():
@@ -173,18 +180,18 @@ def test_the_weight_can_be_read_in_any_way_and_replaced():
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
-def test_tied_embeddings_stay_in_float(family):
+def test_a_skipped_table_stays_in_float_beside_its_head(family):
     model = tiny(family)
     table = model.get_input_embeddings().weight
-    before = table.clone()
-    quantize(model)
+    before, skip = table.clone(), ["*.embed_tokens" if family == "llama" else "*.word_embeddings"]
+    quantize(model, skip=skip)
     assert model.get_input_embeddings().weight is table
     assert torch.equal(table, before)
     assert model.get_output_embeddings().state_dict()["weight"].dtype == torch.int8
     with pytest.warns(UserWarning, match="back in float"):
         model.tie_weights()
     assert model.get_output_embeddings().weight is table
-    assert len(quantize(model).quantized) == 1
+    assert len(quantize(model, skip=skip).quantized) == 1
 
 
 def test_a_model_that_holds_itself():
@@ -242,8 +249,9 @@ def test_calibrated_layers_that_read_one_tensor_stay_joined():
     inputs = inputs_for(model)
     quantize(model, calibration=[inputs])
     assert model.training
+    model.eval()(**inputs)
     with kernel_calls() as calls:
-        model.eval()(**inputs)
+        model(**inputs)
     assert calls.count("run_program") == 6
 
 
@@ -306,8 +314,10 @@ def test_the_report_names_each_layer_left_in_float():
 
 def test_the_report_gives_the_share_and_the_sizes():
     model = nn.Sequential(nn.Embedding(100, 100), nn.Linear(100, 300, bias=False))
-    report = quantize(model)
+    report = quantize(model, skip=["0"])
     assert (report.int8_share, report.bytes_before, report.bytes_after) == (0.75, 160_000, 71_600)
+    report = quantize(model)
+    assert (report.int8_share, report.bytes_before, report.bytes_after) == (1, 71_600, 42_400)
     assert report.bytes_after == sum(tensor.nbytes for tensor in model.state_dict().values())
     assert "in int8 already" in str(quantize(model))
     assert "Nothing was quantized" in str(quantize(nn.Conv1d(2, 2, 1)))

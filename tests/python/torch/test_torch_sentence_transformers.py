@@ -1,7 +1,13 @@
 """Quantized models of sentence-transformers: their padding, and their folders."""
 
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
 import pytest
 
+from onepass._cli import main
 from onepass.torch import quantize
 from test_torch_padding import WIDTH, close, rows_computed
 from tiny_models import saved_bert
@@ -67,11 +73,47 @@ def test_a_sentence_transformer_is_refused_or_saves_what_loads(part, tmp_path):
     model.save(str(folder), create_model_card=False)
     before, expected = files_in(folder), model.encode(["a b"], convert_to_tensor=True)
     quantize(model.get_submodule(part), skip=[] if part else ["0"])
-    if part in ("0.model.encoder", "2.linear"):
+    if part != "2":
         model.save(str(folder), create_model_card=False)
     else:
         with pytest.raises(RuntimeError, match="turned off"):
             model.save(str(folder))
-    assert part or files_in(folder) == before
+        assert part or files_in(folder) == before
     found = library.SentenceTransformer(str(folder)).encode(["a b"], convert_to_tensor=True)
     assert (found - expected).norm() < 0.03 * expected.norm()
+
+
+def test_both_kinds_load_in_one_line_with_the_same_bits_and_skip_their_padding(tmp_path):
+    encoder = library.SentenceTransformer(saved_bert(tmp_path / "bert"))[0]
+    parts = [encoder, modules.Pooling(WIDTH, "mean"), modules.Dense(WIDTH, 16)]
+    scorer = saved_bert(tmp_path / "scorer", "BertForSequenceClassification", num_labels=1)
+    pairs = [("a", text) for text in TEXTS]
+    for model, call, tokens in (
+        (library.SentenceTransformer(modules=parts), lambda m: m.encode(TEXTS), REAL_TOKENS),
+        (library.CrossEncoder(scorer), lambda m: m.predict(pairs), REAL_TOKENS + 2 * len(TEXTS)),
+    ):
+        kind, folder = type(model), tmp_path / type(model).__name__
+        model.save(f"{folder}-float")
+        assert main(["quantize", f"{folder}-float", f"{folder}-command"]) == 0
+        quantize(model)
+        model.save(str(folder))
+        expected = call(model)
+        for loaded in (kind(str(folder)), kind(f"{folder}-command")):
+            with rows_computed() as rows:
+                assert (call(loaded) == expected).all()
+            assert rows == [tokens] * 2
+
+
+def test_dasks_workers_get_the_bits_of_one_process(tmp_path):
+    pytest.importorskip("distributed")
+    model = library.SentenceTransformer(saved_bert(tmp_path / "bert"))
+    quantize(model)
+    model.save(str(tmp_path / "int8"))
+    (tmp_path / "corpus").write_text("\n".join(TEXTS * 70))
+    script = Path(__file__).parents[3] / "examples" / "dask_embeddings.py"
+    command = [sys.executable, script, "int8", "corpus", "out.npy", "--check"]
+    printed = subprocess.run(
+        command, cwd=tmp_path, check=True, capture_output=True, text=True
+    ).stdout
+    assert "have the bits of one process" in printed
+    assert abs(np.load(tmp_path / "out.npy")[: len(TEXTS)] - model.encode(TEXTS)).max() < 1e-5

@@ -157,13 +157,14 @@ def test_16_bits_skipped_layers_and_no_no_grad(dtype):
     assert not found[~REAL].any()
 
 
-@pytest.mark.parametrize(("family", "layers"), [("vit", 2), ("whisper", 5), ("dinov2", 2)])
+@pytest.mark.parametrize(("family", "layers"), [("vit", 2), ("whisper", 4), ("dinov2", 2)])
 def test_layers_without_a_mask(family, layers):
     stock = randomized(tiny(family))
     model, inputs = converted(stock, quantize), inputs_for(stock)
+    model(**inputs)
     with kernel_calls() as calls:
         close(model(**inputs)[0], stock(**inputs)[0], 0.04)
-    assert calls.count("run_program") == layers
+    assert calls.count("run_program") + calls.count("run_programs") == layers
 
 
 @pytest.mark.parametrize("cache", [None, "static"])

@@ -79,6 +79,16 @@ class Encoder(nn.Module):
         return self.layer(x, torch.tensor([0.0, -1e9]).expand(3, 1, 2, 2))
 
 
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Embedding(9, 16)
+        self.rows.weight.data = torch.tensor([3.0, 0.0] * 8) * torch.randn(9, 16).sign()
+
+    def forward(self, x):
+        return self.rows((x[..., 0].abs() * 4).long().clamp(max=8)) * x[..., 1:2]
+
+
 SUBJECTS = {
     "layer_norm": Subject(lambda: nn.LayerNorm(8), ROWS),
     "rms_norm": Subject(lambda: nn.RMSNorm(8), ROWS),
@@ -113,6 +123,7 @@ SUBJECTS = {
     "converted_gru_cell": Subject(lambda: quantized(nn.GRUCell(8, 6)), STEP, tolerance=0.1),
     "int8_linear": int8(lambda: nn.Linear(8, 6), ROWS),
     "int8_conv1d": int8(lambda: Conv1D(6, 8), [(3, 8)]),
+    "int8_table": int8(Table, ROWS, has_gradient=True),
     "int8_block": int8(lambda: LlamaMLP(transformers.LlamaConfig(**SIZES)), ROWS),
     "int8_multihead_attention": int8(
         lambda: nn.MultiheadAttention(8, 2), ROWS * 3, has_gradient=True

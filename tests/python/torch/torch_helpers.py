@@ -27,6 +27,7 @@ KERNELS = (
     "recurrent_backward",
     "run_program",
     "run_programs",
+    "look_up",
 )
 
 

@@ -114,12 +114,12 @@ def observe(
     }
     watched = set(outputs.values())
     seen = {value: Observed(width) for (_, value), width in widths.items() if value in watched}
+    options = quiet_options(1 if judging else 0)
+    if judging:  # Its bits then ignore the threads, and the fusions that skipped padding prevents.
+        options.graph_optimization_level = type(options.graph_optimization_level).ORT_DISABLE_ALL
     with storage.temporary(probes.view.stored) as path:
         try:
-            # One thread gives the same bits everywhere.
-            session = open_session(
-                path, quiet_options(1 if judging else 0), folds=constants.runtime_allowance >= 0
-            )
+            session = open_session(path, options, folds=constants.runtime_allowance >= 0)
         except RuntimeRefusal as error:
             raise ValueError(f"quantize: calibration cannot load the model: {error}") from error
         inputs, count = declared(constants.view.stored.proto), 0

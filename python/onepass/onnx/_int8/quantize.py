@@ -123,11 +123,11 @@ def quantize(
     """Returns a copy of a model, or of the one in a file, fused and in int8; and a report.
 
     Run it with `session_options()`. `calibration` holds sample inputs, each a dict by name or a
-    tuple in the model's order; it lowers the error. Without it, a model that takes token ids runs on
-    random ones, unless it is False. `skip` holds glob patterns
-    over the names of the nodes, or of the weights, that are to stay in float. By default an
-    encoder skips the padding that no output depends on. With `skip_padding=True` the padded
-    positions of its outputs are zeros, and with False all the padding is computed.
+    tuple in the model's order; it lowers the error. Without it, a model that takes token ids runs
+    on random ones, unless it is False. `skip` holds glob patterns over the names of the nodes, or
+    of the weights, that are to stay in float. By default an encoder skips the padding that no
+    output depends on. With `skip_padding=True` the padded positions of its outputs are zeros, and
+    with False all the padding is computed.
     """
     stored = given("quantize", model)
     report = quantize_in_place(stored, calibration, skip, skip_padding)

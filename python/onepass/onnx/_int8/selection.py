@@ -41,7 +41,7 @@ class Selection:
     def _names(self, node: ir.Node) -> Iterator[str]:
         """Those of the node, its result, its weights, and its modules if PyTorch noted them."""
         yield name_of(node)
-        weights = filter(self.constants.is_weight, node.inputs[1:])
+        weights = filter(self.constants.is_weight, node.inputs[node.op_type != "Gather" :])
         yield from (value.name for value in (*node.outputs, *weights) if value and value.name)
         for entry in self.constants.view.protos[node].metadata_props:
             if entry.key == "pkg.torch.onnx.name_scopes":

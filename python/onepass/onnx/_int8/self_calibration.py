@@ -1,6 +1,7 @@
 """Calibrates a model that takes token ids on random ones, where more of them show a gain."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -21,13 +22,13 @@ _TOKENS = 128
 def _source(value: ir.Value | None) -> str | None:
     while value is not None and has_type(node := value.producer(), "Reshape", "Cast", "Identity"):
         value = node.inputs[0]  # type: ignore[union-attr]
-    return value and value.name
+    return None if value is None else value.name
 
 
 def _random_feeds(work: Pass, look_ups: Sequence[ir.Node]) -> list[Feed] | None:
     """Two, if every input is `[batch, tokens]` integers, and one of them indexes a table."""
     inputs = declared(work.constants.view.stored.proto)
-    counts = {_source(node.inputs[1]): (sizes(node.inputs[0]) or ())[0] for node in look_ups}
+    counts: Any = {_source(node.inputs[1]): (sizes(node.inputs[0]) or ())[0] for node in look_ups}
     needed = {name: inputs[name] for name in required(inputs)}
     if not counts.keys() & needed.keys():
         return None

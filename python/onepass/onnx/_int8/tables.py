@@ -1,4 +1,4 @@
-"""Puts the large tables that Gather nodes read in int8. A tied head's weight serves as the table."""
+"""Puts the large tables that Gather nodes read in int8. A tied head shares its weight."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -129,7 +129,7 @@ def _with_layers(step: Step, weights: Mapping[Layer, _Weights]) -> list[Step]:
 def _weights_of(
     segments: Sequence[Segment], values: Mapping[str, Any], modules: Sequence[nn.Module]
 ) -> tuple[dict[Layer, _Weights], str]:
-    """With why they suit no native program, or nothing. Raises Mismatch if they suit none at all."""
+    """With why they suit no native program, or nothing. Raises Mismatch if they suit none."""
     int8, weights = _int8_layers(modules), {}
     steps = [step for part in segments for step in part.steps]
     for layer in (layer for step in steps for layer in _layers_of(step)):

@@ -57,16 +57,13 @@ class CacheWriter:
 
     def __init__(self, trace: Trace, terms: list[Term], by_node: dict[fx.Node, Term]) -> None:
         assert trace.rows is not None
-        if trace.guards or any(update.index is None for update in trace.updates.values()):
+        if trace.guards or any(update.layer is None for update in trace.updates.values()):
             raise Mismatch("its cache is of another kind")
         self.trace, self.source, rows = trace, Source(trace.static), by_node[trace.rows]
         pairs = [*(update.results for update in trace.updates.values()), *trace.recalled.values()]
         self.host = Host(trace, by_node, self.source, tokens_first=False)
         self.host.forbid(node for pair in pairs for node in pair)
-        written = [
-            (by_node[node.args[0]], by_node[node.args[1]])
-            for node in trace.updates  # type: ignore[index]
-        ]
+        written = [(by_node[n.args[0]], by_node[n.args[1]]) for n in trace.updates]  # type: ignore[index]
         own = [pair if pair[0].is_hidden else None for pair in written]
         own += [None] * len(trace.recalled)
         caches = {by_node[k]: Cached(p, by_node[v], own[p]) for p, (k, v) in enumerate(pairs)}
@@ -86,7 +83,7 @@ class CacheWriter:
         self._pairs, self._is_own = pairs, [pair is not None for pair in own]
 
     def _source_segment(self, node: fx.Node) -> tuple[str, int]:
-        """For keys and values that come from another argument, with that and the segment's place."""
+        """For keys and values from another argument, with that and the segment's place."""
         waiting, found = [*node.all_input_nodes[:2]], set[fx.Node]()
         while waiting:
             if (each := waiting.pop()) not in found and hasattr(value_of(each), "shape"):
@@ -103,7 +100,9 @@ class CacheWriter:
         whole = _whole(lowering, [], Host(trace, by_node, self.source, tokens_first=False), trace)
         if len(whole.weights) != len(lowering.operands):
             raise Mismatch("what it caches depends on more than its source and its weights")
-        whole.segment.steps[-1] = whole.segment.steps[-1]._replace(mask=len(whole.weights))
+        write = whole.segment.steps.pop()
+        assert isinstance(write, _steps.CacheWrite)
+        whole.segment.steps.append(write._replace(mask=len(whole.weights)))
         self.segments.append(whole)
         return str(given[0].target), len(self.segments) - 1
 
@@ -123,7 +122,7 @@ class CacheWriter:
                 # Only an empty layer can be shared out among beams.
                 added = expression(value_of(node.all_input_nodes[0]).shape[2])
                 source.lines.append(f"if {expression(keys.shape[2])} != {added}: break")
-            given = update.cache, update.index, f"cached[{part}].profile"
+            given = update.cache, update.layer, f"cached[{part}].profile"
             given += expression(keys.shape[0]), source.constant(keys.dtype)  # type: ignore[assignment]
             layers.append(source.let(f"for_writing({', '.join(map(str, given))})"))
             is_unfit = "" if self._is_own[place] else f" or {layers[-1]}.is_sliding"

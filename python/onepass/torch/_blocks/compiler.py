@@ -54,7 +54,7 @@ class Compiled(Guarded):
         else:
             self.segments, self.is_packable = writer.segments, writer.is_packable
             self.operands = [writer.host.operand(writer.lowering.operands[o]) for o in writer.held]
-            if trace.recalled or any(update.index for update in trace.updates.values()):
+            if trace.recalled or any(update.layer for update in trace.updates.values()):
                 try:
                     fused = CacheWriter(trace, *terms)
                     body, self.cached = [*fused.lines(), *body], fused.segments

@@ -76,7 +76,7 @@ class _Call:
                     y = y if bias is None else y.add_(bias)
                 else:
                     y = layer_norm(x, weight, bias, epsilon=epsilon, gamma_offset=offset)
-                return y.flatten(-2)
+                return torch.flatten(y, -2)
             case _steps.Mlp(_, up, down, activation, gate, residual):
                 if callable(gate):
                     y = gated_activation(gate(x), activation=activation, up=up(x))
@@ -112,7 +112,7 @@ class _Call:
                 y = attention(*given, mask=mask, **options)
             case _:
                 raise AssertionError(step)
-        return y
+        return y  # type: ignore[no-any-return]
 
 
 def run_program(

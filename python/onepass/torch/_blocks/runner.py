@@ -148,9 +148,8 @@ class Runner:
         family = state.family
         traced = trace(members, state.varying, args, kwargs)
         # Weights may fix one length. Code that takes any, and pins it, would be traced for each.
-        if traced.pinned and (
-            is_made_up or any(c.pinned not in ((), traced.pinned) for c in family.members)
-        ):
+        others = (pair for known in family.members for pair in known.pinned.items())
+        if traced.pinned and (is_made_up or any(traced.pinned.get(a, n) != n for a, n in others)):
             traced.give_up(_PINNED)
         family.add(Compiled(traced, HELPERS))
         found = attempt()

@@ -145,11 +145,13 @@ def find_blocks(model: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> lis
         elif _linears(module) >= _FEWEST_IN_A_LAYER:
             reason = "its guards do not hold" if bound is None else bound.reason
             reason = f"it runs its own code, since {reason}"
-            if bound is not None and bound.reason.startswith(FAILED):
-                reason = f"its first call will decide, since on made-up arguments {bound.reason}"
-            found.append(Found(name, module, varying[module], "", reason, False))
             # Around one whole layer, it is a model rather than a layer.
             is_layer = all(_linears(m) <= _FEWEST_IN_A_LAYER + 1 for m in module.children())
+            may_run = False
+            if bound is not None and bound.reason.startswith(FAILED):
+                reason = f"its first call will decide, since on made-up arguments {bound.reason}"
+                may_run = is_layer and module not in parts
+            found.append(Found(name, module, varying[module], "", reason, may_run))
             parts.update(module.modules() if is_layer else ())
     return found
 

@@ -29,7 +29,7 @@ class KeyProfile(NamedTuple):
     """One row's keys, of length 1, by which a cache knows its model."""
 
 
-class Int8Layer(DynamicLayer):
+class Int8Layer(DynamicLayer):  # type: ignore[misc]
     """Its tokens are all written, unless a `Queue` is waiting."""
 
     stock: ClassVar[type[DynamicLayer]] = DynamicLayer
@@ -81,8 +81,8 @@ class Int8Layer(DynamicLayer):
 
     def _to_float(self, floats: tuple[Tensor, Tensor] | None = None) -> DynamicLayer:
         twin = self._stock_twin(*(floats or self._show()))
-        self.__class__, self.__dict__ = type(twin), vars(twin)  # type: ignore[assignment]
-        return self  # type: ignore[return-value]
+        self.__class__, self.__dict__ = type(twin), vars(twin)
+        return self
 
     def _empty(self, length: int) -> tuple[Tensor, Tensor]:
         """Floats that take no memory, for the stock code to work out its lengths on."""
@@ -121,13 +121,13 @@ class Int8Layer(DynamicLayer):
         return self.cumulative_length
 
     def update(self, *args: object, **kwargs: object) -> object:
-        return self._to_float().update(*args, **kwargs)  # type: ignore[arg-type]
+        return self._to_float().update(*args, **kwargs)
 
     def reset(self) -> None:
         self._finish()
         self._to_float(self._empty(0))
-        vars(self).update(keys=None, values=None, is_initialized=False)
-        vars(self).update({"cumulative_length": 0} if "cumulative_length" in vars(self) else {})
+        self.__dict__.update(keys=None, values=None, is_initialized=False)
+        self.__dict__.update({"cumulative_length": 0} if "cumulative_length" in vars(self) else {})
 
     def crop(self, *args: int, **kwargs: int) -> None:
         """What its argument means has changed between the releases of Transformers."""
@@ -157,7 +157,7 @@ class Int8Layer(DynamicLayer):
         if not self._settled():
             return copy.deepcopy(self)
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), native=self.native.copy(), _kept_length=None)
+        twin.__dict__.update(vars(self), native=self.native.copy(), _kept_length=None)
         return twin
 
     def __deepcopy__(self, memo: dict[int, object]) -> object:

@@ -2,17 +2,13 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
 from onepass.torch._cache.queue import Queue
 
-if TYPE_CHECKING:
-    from transformers import Cache
-
 _Result = TypeVar("_Result")
-_Cache = TypeVar("_Cache", bound="Cache")
 MARK = "_onepass_int8"
 """The attribute of a `DynamicCache` whose layers may become int8. Pickles hold it."""
 
@@ -68,7 +64,7 @@ def run_in_pass(method: str, given: Sequence[object], call: Callable[[], _Result
         THREAD.given = outer
 
 
-def _parts(cache: object) -> list[object]:
+def parts_of(cache: object) -> list[object]:
     return [getattr(cache, f"{kind}_attention_cache", cache) for kind in ("self", "cross")]
 
 
@@ -76,21 +72,5 @@ def is_models_own(cache: object) -> bool:
     """Whether the running model has made this cache, and not its caller."""
     given = THREAD.given
     return given is not None and not any(
-        part is cache for each in given if not isinstance(each, Tensor) for part in _parts(each)
+        part is cache for each in given if not isinstance(each, Tensor) for part in parts_of(each)
     )
-
-
-def quantize_cache(cache: _Cache) -> _Cache:
-    """Lets a quantized model keep this cache in int8, as it does the caches that it makes itself.
-
-    It takes a `DynamicCache`, or an `EncoderDecoderCache` of two, and returns it. What it already
-    holds is rounded when the model next uses it.
-    """
-    from onepass.torch._cache.layers import is_dynamic
-
-    for part in _parts(cache):
-        if not is_dynamic(part):
-            raise TypeError(f"quantize_cache: needs a DynamicCache, got {type(part).__name__}")
-    for part in _parts(cache):
-        vars(part)[MARK] = True
-    return cache

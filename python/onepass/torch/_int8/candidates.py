@@ -126,7 +126,7 @@ def _check_table(module: nn.Embedding) -> None:
 
 
 def kind_of(module: Any) -> str | None:
-    """The mixin for a linear, recurrent or embedding module. Raises UnfitError if it must stay in float."""
+    """The int8 mixin for a module, if any. Raises UnfitError if it must stay in float."""
     weight: Any = module._parameters.get("weight") if isinstance(module._parameters, dict) else None
     is_conv1d = type(weight) is nn.Parameter and weight.shape[1:] == (getattr(module, "nf", None),)
     recurrent = next((kind for base, kind in _RECURRENT.items() if isinstance(module, base)), None)

@@ -134,7 +134,7 @@ def _weights(model: nn.Module) -> list[nn.Parameter]:
 def _size(model: nn.Module) -> int:
     """With the scales of its int8 layers."""
     sizes: dict[object, int] = {id(p): p.numel() * p.element_size() for p in _weights(model)}
-    for module in (m for m in model.modules() if isinstance(m, Int8) and m._is_intact()):  # type: ignore[misc]
+    for module in (m for m in model.modules() if isinstance(m, Int8) and m._is_intact()):
         shown = vars(module)["_onepass_shown"]
         sizes.update(dict.fromkeys(map(id, shown.values()), 0))
         for name, (dtype, shape) in module._int8_layout().types().items():
@@ -177,7 +177,7 @@ def _finish(model: nn.Module, fused: Report, report: Report, skip_padding: bool 
     blocks.make_blocks(model, report, skip_padding)
     report.bytes_after = _size(model)
     report.weights = sum(weight.numel() for weight in _weights(model))
-    int8 = [m for m in model.modules() if isinstance(m, Int8) and m._is_intact()]  # type: ignore[misc]
+    int8 = [m for m in model.modules() if isinstance(m, Int8) and m._is_intact()]
     shown = {id(p): p for m in int8 for p in m.parameters(recurse=False)}
     report.int8_weights = sum(p.numel() for p in shown.values() if p.dim() == 2)
     if int8 and not report.quantized:
@@ -186,7 +186,7 @@ def _finish(model: nn.Module, fused: Report, report: Report, skip_padding: bool 
 
 
 def finish_loading(model: nn.Module, options: Options, make_savable: MakeSavable) -> None:
-    """For a model whose int8 layers have their weights, and whose tied ones have been given those."""
+    """For a model whose int8 layers have their weights, as have those tied to them."""
     for name, module in model.named_modules():
         weight = module._parameters.get("weight")
         if isinstance(module, Int8) and vars(module)["_onepass"] is None:
@@ -203,7 +203,7 @@ def finish_loading(model: nn.Module, options: Options, make_savable: MakeSavable
 def _widen(modules: Iterable[nn.Module], dtype: torch.dtype) -> None:
     for module in modules:
         if isinstance(module, Int8):
-            module._hold(vars(module)["_onepass"], dtype)  # type: ignore[misc]
+            module._hold(vars(module)["_onepass"], dtype)
         for parameter in module.parameters(recurse=False):
             if type(parameter) is nn.Parameter and parameter.element_size() == 2:
                 parameter.data = parameter.data.to(dtype)

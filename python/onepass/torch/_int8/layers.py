@@ -52,7 +52,7 @@ class Linear(Int8):
                 "onepass: an int8 layer cannot be exported to ONNX. Export the float model, "
                 "and run `onepass quantize` on the file."
             )
-        if is_exporting() or torch.jit.is_tracing():
+        if is_exporting() or torch._C._is_tracing():
             # The program may be saved, so it gets the weights in their portable form.
             names = "weight", "weight_scale", "smooth_scale", "bias"
             return layer_operators.int8_linear(x, *[_constant(self, n) for n in names], dtype)
@@ -82,7 +82,8 @@ class Table(Int8):
     does = "an int8 table"
 
     def _int8_layout(self: Any) -> LinearLayout:
-        return LinearLayout(*self._parameters["weight"].size(), False, False)
+        rows, width = self._parameters["weight"].size()
+        return LinearLayout(rows, width, False, False)
 
     def forward(self: Any, *args: Any, **named: Any) -> Any:
         if isinstance(first := next(iter((*args, *named.values())), None), Tensor):

@@ -37,8 +37,9 @@ class Matrix:
     def __init__(self, packed: Tensor, smooth_scale: Tensor, outputs: int) -> None:
         self.packed, self.smooth_scale = packed, smooth_scale
         self.shape = outputs, len(smooth_scale)
-        self.shown: weakref.WeakValueDictionary[object, Tensor] = weakref.WeakValueDictionary()
-        """The tensors that stand for it or store it, so that its holders have the same ones."""
+        self.holders: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._stored: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+        """While these live, all its holders are saved as the same tensors."""
 
     @staticmethod
     def pack(weight: Tensor, scale: Tensor | None, smooth_scale: Tensor) -> "Matrix":
@@ -80,9 +81,9 @@ class Matrix:
     def stored(self) -> dict[str, Tensor]:
         """The portable form. Its leading axis makes a float model refuse it."""
         names = "weight", "weight_scale", "smooth_scale"
-        stored = {name: tensor for name in names if (tensor := self.shown.get(name)) is not None}
+        stored = {name: tensor for name in names if (tensor := self._stored.get(name)) is not None}
         if len(stored) < len(names):
             arrays = self.layer().int8_weights()
             arrays["weight"] = arrays["weight"][None]
-            self.shown.update(stored := {name: torch.from_numpy(arrays[name]) for name in names})
+            self._stored.update(stored := {name: torch.from_numpy(arrays[name]) for name in names})
         return stored

@@ -122,12 +122,14 @@ class Int8(Fused):
         given = {name: self._parameters.get(name) for name in self._onepass_shown}
         if not all(has_arrived(p) or p is self._onepass_shown[n] for n, p in given.items()):
             return False
-        self._parameters.update(self._onepass_shown)
+        self._parameters.update(before := self._onepass_shown)
         self._take(given, is_float=True)
+        if isinstance(old := before.get("weight"), StandIn) and old is not given["weight"]:
+            old.hand_over(self._parameters["weight"])
         return isinstance(self, Int8)
 
     def _receive(self: Any, name: str, tensor: Tensor) -> None:
-        """While it waits. It takes its weights in once it has them all, in one form or the other."""
+        """While it waits. It takes its weights in once it has them all, in either form."""
         received, types = self._parameters.received, self._int8_layout().types()
         received[name] = tensor
         if all(
@@ -213,6 +215,8 @@ class Int8(Fused):
         """Another layer's weight ties the two. A new parameter makes it a stock module again."""
         parameters, shown = vars(self).get("_parameters", {}), vars(self).get("_onepass_shown", {})
         is_weight = isinstance(value, nn.Parameter) and name in parameters and shown
+        if is_weight and isinstance(value, StandIn):
+            value = value.latest()
         if not is_weight or value is parameters[name] or not self._is_intact():
             super().__setattr__(name, value)
         elif isinstance(parameters, Inbox) and not value.is_meta:

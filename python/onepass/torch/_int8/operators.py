@@ -1,4 +1,4 @@
-"""The int8 layers as operators over their packed weights, for whatever needs PyTorch's dispatcher."""
+"""The int8 layers as operators over their packed weights, for PyTorch's dispatcher."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

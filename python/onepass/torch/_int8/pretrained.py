@@ -218,7 +218,7 @@ class OnepassQuantizer(HfQuantizer):  # type: ignore[misc]
         }
         left_out.update(model._keys_to_ignore_on_save or ())
         state = {key: t for key, t in without_repeats(state).items() if key not in left_out}
-        int8 = {n: m for n, m in named.items() if isinstance(m, Int8) and m._is_intact()}
+        int8: Any = {n: m for n, m in named.items() if isinstance(m, Int8) and m._is_intact()}
         layers = [
             n
             for n, m in int8.items()

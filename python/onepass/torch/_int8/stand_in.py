@@ -59,6 +59,7 @@ class StandIn(Tensor):
     """Only a matrix has it."""
     _matrix: Matrix | None = None
     _owners: weakref.WeakSet[Any] | tuple[()] = ()
+    _successor: Tensor | None = None
     _learns = False
 
     @staticmethod
@@ -92,9 +93,13 @@ class StandIn(Tensor):
         else:
             matrix, axis = weights.matrix, int(weights.layout.is_transposed)
             form = form._replace(outputs=matrix.shape[0], outputs_axis=axis)
-            new = StandIn.over(form, matrix.packed, matrix.smooth_scale)
-            self = matrix.shown.setdefault(form, new)  # type: ignore[assignment]
+            held = (module._parameters.get(name) for module in matrix.holders)
+            same: list[Any] = [
+                p for p in held if type(p) is StandIn and (p._matrix, p.form) == (matrix, form)
+            ]
+            self = same[0] if same else StandIn.over(form, matrix.packed, matrix.smooth_scale)
             self._matrix = matrix
+            matrix.holders.add(owner)
         owners = vars(self).setdefault("_owners", weakref.WeakSet())
         owners.add(owner)
         # Transformers initializes the parameters that lack the second.
@@ -167,7 +172,7 @@ class StandIn(Tensor):
 
     @property
     def requires_grad(self) -> bool:
-        """Autograd never sees the flag. While it is set, a backward pass through its module raises."""
+        """Autograd never sees it. While it is set, a backward pass through its module raises."""
         return self._learns
 
     @requires_grad.setter
@@ -178,12 +183,26 @@ class StandIn(Tensor):
         self._learns = bool(named.get("requires_grad", mode))
         return self
 
+    def _holders(self) -> list[tuple[Any, str]]:
+        return [(m, name) for m in self._owners for name, p in m._parameters.items() if p is self]
+
+    def hand_over(self, successor: Tensor) -> None:
+        """A loader has replaced it in one module. Those that were tied to it follow."""
+        self._successor = successor
+        for module, name in self._holders():
+            setattr(module, name, successor)
+
+    def latest(self) -> Tensor:
+        """Accelerate ties modules again after loading, and may do so with the old weight."""
+        for module in [*self._owners]:
+            module._is_intact() if hasattr(module, "_is_intact") else None
+        return self if self._successor is None else self._successor
+
     def _take_data(self, values: Tensor) -> None:
         """`weight.data = values`: it becomes that parameter, and its modules return to float."""
         if self.is_bias_with(values):
             return
-        owners = [(m, n) for m in self._owners for n, p in m._parameters.items() if p is self]
-        if not owners:
+        if not (owners := self._holders()):
             raise RuntimeError(MESSAGE)
         new = nn.Parameter(
             values.floats() if isinstance(values, StandIn) else values.detach(), self._learns
@@ -192,8 +211,6 @@ class StandIn(Tensor):
             module._replace(name, new) if hasattr(module, "_replace") else setattr(
                 module, name, new
             )
-        if self._matrix:
-            self._matrix.shown.pop(self.form, None)
         with torch._C.DisableTorchFunctionSubclass():
             torch._C._swap_tensor_impl(self, new)
         vars(self).clear()
@@ -247,7 +264,7 @@ class StandIn(Tensor):
         return func(*args, **kwargs)
 
 
-def learners(module: nn.Module) -> list[Tensor]:
+def learners(module: Any) -> list[Tensor]:
     """Its own stand-ins that have been told to require a gradient."""
     return [p for p in module._parameters.values() if type(p) is StandIn and p._learns]
 

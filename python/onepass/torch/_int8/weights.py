@@ -5,6 +5,7 @@ three axes, so a float model refuses it even with `strict=False`, and never take
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +49,7 @@ class LinearLayout(NamedTuple):
     def quantize(self, floats: Mapping[str, Tensor], smooth_scale: Tensor) -> "LinearWeights":
         floats = self._unprefixed(floats)
         weight = floats["weight"].t() if self.is_transposed else floats["weight"]
-        pack = lambda: Matrix.pack(weight, None, smooth_scale)  # noqa: E731
+        pack = partial(Matrix.pack, weight, None, smooth_scale)
         matrix = pack() if self.is_transposed else _once(floats["weight"], pack)
         return LinearWeights(self, matrix, floats.get("bias"))
 

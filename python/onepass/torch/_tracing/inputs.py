@@ -42,8 +42,8 @@ class Update(NamedTuple):
     """Conditions on the results. The first is that they are tensors."""
     sizes: dict[str, str]
     """How to find the symbols that they bring."""
-    index: str | None
-    """Of the layer, if that is a stock one of a `DynamicCache`. Its length is then known before."""
+    layer: str | None
+    """Its index, if that is a stock one of a `DynamicCache`. Its length is then known before."""
 
 
 def _is_cache(value: object) -> bool:
@@ -117,7 +117,9 @@ class Inputs:
             return size  # It counts heads, or the columns of one.
         leading = self.rows[:-1] if axis == 0 or rank == 2 else self.rows[-2:-1]
         known = next((each for each in leading if _hint(each) == size), None)
-        is_rows = rank == 3 and (known is None or value.shape[0] in (1, _hint(self.rows[0])))
+        is_mask = is_argument and size != _hint(self.rows[-1])
+        is_batch = value.shape[0] in (1, _hint(self.rows[0]))
+        is_rows = rank == 3 and (known is None or (is_batch and not is_mask))
         is_width = is_last and (is_rows or (rank == 2 and known is None))
         return size if is_width and value.dtype.is_floating_point else known
 

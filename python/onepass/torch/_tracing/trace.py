@@ -35,6 +35,8 @@ Forward = Callable[..., Any]
 """Takes a module, and the arguments of its `forward`."""
 FAILED = "its trace raises"
 _LOGGERS = "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"
+_MOST_OPERATIONS = 600
+"""A layer has up to 200. A loop over the tokens, as in RWKV, would be traced for minutes."""
 _LOCK = threading.Lock()
 """PyTorch's tracer keeps its state for the whole process."""
 os.register_at_fork(
@@ -74,14 +76,14 @@ class Trace:
     """Lines that make the call's other changes to its arguments."""
     branches: list[str] = field(default_factory=list)
     """Its conditions on sizes, in words, where they bound its batch or its length."""
-    pinned: tuple[int, ...] = ()
-    """The sizes of the first argument, but for the last, that it holds for exactly."""
+    pinned: dict[int, int] = field(default_factory=dict)
+    """By axis, the sizes of the first argument, but for the last, that it holds for exactly."""
     unguarded: int = 0
     """How many lines of `dynamic` come before its guards on sizes."""
 
     def give_up(self, reason: str) -> None:
         """Makes it a failure, whatever the sizes are."""
-        self.failure, self.pinned = reason, ()
+        self.failure, self.pinned = reason, {}
         del self.dynamic.lines[self.unguarded :]
 
 
@@ -180,7 +182,13 @@ class _Call(NamedTuple):
 class _Unwatched(TorchFunctionMode):
     """Being watched slows Python down, and PyTorch's own code is most of a trace."""
 
+    def __init__(self, graph: fx.Graph) -> None:
+        super().__init__()
+        self._nodes = graph.nodes
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(self._nodes) > _MOST_OPERATIONS:
+            raise UntraceableError(f"it has more than {_MOST_OPERATIONS} operations")
         is_theirs = str(getattr(func, "__module__", None) or "torch").startswith("torch")
         with watcher_paused() if is_theirs else contextlib.nullcontext():
             return func(*args, **(kwargs or {}))
@@ -201,7 +209,7 @@ def _record(found: Trace, inputs: Inputs, call: _Call) -> None:
     sys.settrace(inputs.watcher.notice)
     try:
         named = dict(zip(kwargs, values[len(args) :], strict=True))
-        with _Unwatched():
+        with _Unwatched(inputs.tracer.graph):
             run = copies[0].forward if forward is None else partial(forward, copies[0])
             result = run(*values[: len(args)], **named)
     finally:
@@ -258,8 +266,8 @@ def _attempt(call: _Call, *, has_symbolic_integers: bool = True) -> Trace:
     found.updates, found.assignments = inputs.updates, inputs.assignments
     found.symbols, found.recalled = inputs.symbols, inputs.recalled
     found.branches, found.unguarded = _branches(env, inputs), len(inputs.dynamic.lines)
-    sizes = (size.node.expr for size in inputs.rows[:-1] if not isinstance(size, int))
-    found.pinned = tuple(int(size) for size in sizes if size.is_number)
+    sizes = {a: size.node.expr for a, size in enumerate(inputs.rows[:-1]) if type(size) is not int}
+    found.pinned = {axis: int(size) for axis, size in sizes.items() if size.is_number}
     for symbol in env.replacements:
         # PyTorch may have renamed a size after an update's length, which a guard equates with it.
         other = env.replace(symbol)

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "base/checker.h"
-#include "cpu/linear/packed_linear.h"
+#include "onepass/linear.h"
 
 namespace onepass {
 
