@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string_view>
 
 #include "onepass/activation.h"
 #include "onepass/context.h"
@@ -17,14 +18,22 @@
 
 namespace onepass {
 
+/// How a layer keeps its weights. In int4 each is one of 16 int8 levels, and K must be even.
+enum class WeightFormat : std::uint8_t { kInt8, kInt4 };
+
+/// From "int8" or "int4".
+ONEPASS_API WeightFormat weight_format_named(std::string_view name);
+
 /// Float weights are divided by smooth_scale, rotated and quantized, with a scale for each of the
-/// N. int8 weights have been through that already: they are what int8_weights gives.
+/// N. Integer weights have been through that already: they are what int8_weights or int4_weights
+/// gives.
 struct QuantizedLinearWeights {
-  ConstTensor weight{};        ///< [N, K]
+  ConstTensor weight{};        ///< [N, K], or uint8 [N, K / 2] for int4
   ConstTensor bias{};          ///< [N], optional
-  ConstTensor weight_scale{};  ///< float32 [N]; given exactly when weight is int8
+  ConstTensor weight_scale{};  ///< float32 [N]; given exactly when weight holds integers
   ConstTensor smooth_scale{};  ///< [K], finite and without zeros; optional
   bool rotate = false;         ///< as in dynamic_quant
+  WeightFormat format = WeightFormat::kInt8;
 };
 
 /// The portable form of a layer's weights, which is the same on every CPU. T is Tensor or
@@ -67,7 +76,12 @@ class ONEPASS_API QuantizedLinear {
   /// Writes the weights. A layer that is built from them, with rotates(), gives the same bits.
   void int8_weights(const LinearInt8Weights<Tensor>& out) const;
   LinearInt8Weights<TensorType> int8_weight_types() const;
+  /// The same for a layer in int4, whose weight is then uint8 [N, K / 2]. Its int8_weights are its
+  /// levels.
+  void int4_weights(const LinearInt8Weights<Tensor>& out) const;
+  LinearInt8Weights<TensorType> int4_weight_types() const;
   bool rotates() const;
+  WeightFormat format() const;
 
   /// Writes the float32 [N, K] weight that the layer stands for, with rotation and smoothing
   /// undone.

@@ -19,6 +19,7 @@ class QuantizedLinear(Product):
 
     `smooth_scale` and `rotate` say how its rows are quantized, as in `dynamic_quant`, and a float
     weight is transformed to match. An int8 weight comes with `weight_scale` and is taken as it is.
+    With `weights="int4"` each weight is rounded to one of 16 levels, and takes half a byte.
     """
 
     __slots__ = ("_rotate",)
@@ -31,8 +32,9 @@ class QuantizedLinear(Product):
         weight_scale: Array | None = None,
         smooth_scale: Array | None = None,
         rotate: bool = False,
+        weights: str = "int8",
     ) -> None:
-        self._packed = _core.pack_linear(weight, bias, weight_scale, smooth_scale, rotate)
+        self._packed = _core.pack_linear(weight, bias, weight_scale, smooth_scale, rotate, weights)
         self._rotate = bool(rotate)
 
     def __call__(
@@ -53,11 +55,18 @@ class QuantizedLinear(Product):
         """
         return _core.quantized_linear(self._packed, y, scale, residual, dtype, activation, gate)
 
+    def _keywords(self, *, in_int4: bool) -> dict[str, Any]:
+        names = "weight", "bias", "weight_scale", "smooth_scale"
+        arrays = zip(names, _core.linear_weights(self._packed, in_int4), strict=True)
+        return {name: a for name, a in arrays if a is not None} | {"rotate": self._rotate}
+
     def int8_weights(self) -> dict[str, Any]:
         """The keywords that build this layer again, on any CPU. The arrays are NumPy's."""
-        names = "weight", "bias", "weight_scale", "smooth_scale"
-        arrays = zip(names, _core.linear_int8_weights(self._packed), strict=True)
-        return {name: a for name, a in arrays if a is not None} | {"rotate": self._rotate}
+        return self._keywords(in_int4=False)
+
+    def int4_weights(self) -> dict[str, Any]:
+        """The same for a layer in int4, whose weight is then uint8 `[N, K / 2]`."""
+        return self._keywords(in_int4=True) | {"weights": "int4"}
 
     def dequantized_weight(self) -> Array:
         """The float32 `[N, K]` weight that it stands for, with rotation and smoothing undone."""

@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Adds the command's arguments."""
     add_shared_arguments(parser, "an ONNX model, or the name or folder of a Hugging Face one")
     add = parser.add_argument
-    add("--weights", choices=["int8"], default="int8", help="their type")
+    add("--weights", choices=["int8", "int4"], default="int8", help="int4 is not for ONNX")
     add("--calibration", type=Path, metavar="FILE", help="an .npz file of sample inputs, by name")
     add("--skip", action="append", metavar="PATTERN", help="a glob of layers to leave in float")
     padding = parser.add_mutually_exclusive_group().add_argument
@@ -30,6 +30,8 @@ def _run(options: argparse.Namespace) -> int:
     is_name = not source.exists() and len(source.parts) <= 2 and not source.is_absolute()
     if source.is_dir() or (is_name and ".onnx" not in (source.suffix, options.output.suffix)):
         return _quantize_pretrained.run(options)
+    if options.weights != "int8":
+        raise ValueError(f"--weights {options.weights} is for Hugging Face models, not for ONNX")
     require_onnx("quantize")
     from onepass.onnx._int8.quantize import quantize_in_place
     from onepass.onnx._runtime import inputs

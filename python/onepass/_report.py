@@ -54,7 +54,7 @@ class Report:
     weights: int = 0
     """How many numbers all the model's weights have."""
     int8_weights: int = 0
-    """How many of them are now in int8."""
+    """How many of them are now in int8 or int4."""
     bytes_before: int | None = None
     """The size of the weights. It is None in the report of a `fuse`."""
     bytes_after: int | None = None
@@ -62,10 +62,11 @@ class Report:
     """Sentences, which are printed last."""
     errors: dict[str, float] = field(default_factory=dict)
     """With calibration, the relative error of each int8 layer alone on the sample inputs."""
+    int4_weights: int = 0
 
     @property
     def int8_share(self) -> float:
-        """The share of the model's weights that is now in int8, from 0 to 1."""
+        """The share of the model's weights that is now in int8 or int4, from 0 to 1."""
         return self.int8_weights / self.weights if self.weights else 0.0
 
     def _lines(self) -> Iterator[str]:
@@ -81,7 +82,10 @@ class Report:
         yield from _section("Skipped", self.skipped)
         if self.bytes_before is not None:
             before, after = size_in_words(self.bytes_before), size_in_words(self.bytes_after or 0)
-            yield f"{self.int8_share:.1%} of the weights are in int8. Size: {before} -> {after}."
+            where = "in int8"
+            if self.int4_weights:
+                where = f"quantized, {self.int4_weights / self.weights:.1%} in int4"
+            yield f"{self.int8_share:.1%} of the weights are {where}. Size: {before} -> {after}."
         if self.errors:
             name, error = max(self.errors.items(), key=lambda item: item[1])
             where = name or "the model itself"

@@ -96,17 +96,26 @@ def self_calibration_note(gaining: int, layers: int) -> str:
     return f"Random token ids calibrated {gaining} of {layers} layers, where others showed a gain."
 
 
+def channel_powers(rows: Floats) -> NDArray[np.float64]:
+    """The sums of their squares. Every row counts alike, as a first token can be far larger."""
+    squares = np.square(rows, dtype=np.float64)
+    squares /= squares.sum(1, keepdims=True) + np.finfo(np.float64).tiny
+    return np.asarray(squares.sum(0))
+
+
 class Observed:
-    """What the sample inputs gave a layer: each channel's absolute maximum, and some rows."""
+    """What the sample inputs gave a layer: each channel's maximum and power, and some rows."""
 
     def __init__(self, width: int) -> None:
         self.maxima: Floats = np.zeros(width, np.float32)
         self.rows: Floats = np.zeros((0, width), np.float32)
+        self.powers = np.zeros(width)
         self._lots = np.zeros(0)
         self._random = np.random.default_rng(0)
 
     def add(self, maxima: Floats, rows: Floats) -> None:
         self.maxima = np.maximum(self.maxima, maxima)
+        self.powers += channel_powers(rows) if np.isfinite(maxima).all() else 0
         lots = np.concatenate([self._lots, self._random.random(len(rows))])
         kept = lots.argsort()[:KEPT_ROWS]
         self.rows, self._lots = np.concatenate([self.rows, rows])[kept], lots[kept]

@@ -50,6 +50,9 @@ constexpr auto kActivations = std::to_array<Name<Activation>>({
 constexpr auto kGates =
     std::to_array<Name<Gate>>({{Gate::kFirst, "first"}, {Gate::kSecond, "second"}});
 
+constexpr auto kWeightFormats = std::to_array<Name<WeightFormat>>(
+    {{WeightFormat::kInt8, "int8"}, {WeightFormat::kInt4, "int4"}});
+
 constexpr auto kLayouts = std::to_array<Name<BlockedLayout>>(
     {{BlockedLayout::kNC1HWC0, "NC1HWC0"}, {BlockedLayout::kFractalNZ, "FRACTAL_NZ"}});
 
@@ -115,6 +118,8 @@ Direction direction_named(std::string_view name) {
   if (name == "UNIDIRECTIONAL") return Direction::kForward;
   return name == "REDIRECTIONAL" ? Direction::kReverse : value_in(kDirections, name);
 }
+
+WeightFormat weight_format_named(std::string_view name) { return value_in(kWeightFormats, name); }
 
 Gate gate_named(std::string_view name) { return value_in(kGates, name); }
 

@@ -7,10 +7,36 @@
 
 namespace onepass {
 
+namespace {
+
+/// Returns [N, K].
+Shape check_int4_weight(const Checker& check, const QuantizedLinearWeights& weights) {
+  const Shape shape = check.matches({"weight", weights.weight}, {kUnknown, kUnknown});
+  if (!weights.weight_scale) {
+    check.floating({"weight", weights.weight});
+    if (shape[1] == kUnknown || shape[1] % 2 == 0) return shape;
+    check.bad_value("int4 needs an even number of inputs, got ", shape[1]);
+  }
+  if (weights.weight.dtype != DType::kUInt8 || weights.weight_scale.dtype != DType::kFloat32) {
+    check.bad_type("an int4 weight and its weight_scale must be uint8 and float32, got ",
+                   weights.weight.dtype, " and ", weights.weight_scale.dtype);
+  }
+  check_int8_depth(check, "weight", shape[1]);
+  return shape[1] == kUnknown ? shape : shape.with(1, 2 * shape[1]);
+}
+
+}  // namespace
+
 Shape check_linear_weights(const Checker& check, const QuantizedLinearWeights& weights) {
   check.required({"weight", weights.weight});
-  check_weight_types(check, {"weight", weights.weight}, {"weight_scale", weights.weight_scale});
-  const Shape shape = check.matches({"weight", weights.weight}, {kUnknown, kUnknown});
+  if (weights.format == WeightFormat::kInt8) {
+    check_weight_types(check, {"weight", weights.weight}, {"weight_scale", weights.weight_scale});
+  } else if (weights.format != WeightFormat::kInt4) {
+    check.bad_value("format must be int8 or int4");
+  }
+  const Shape shape = weights.format == WeightFormat::kInt4
+                          ? check_int4_weight(check, weights)
+                          : check.matches({"weight", weights.weight}, {kUnknown, kUnknown});
   if (shape[0] == 0 || shape[1] == 0) check.bad_value("weight must not be empty, got ", shape);
   const Shape outputs = check.floats({"weight_scale", weights.weight_scale},
                                      check.floats({"bias", weights.bias}, {shape[0]}));

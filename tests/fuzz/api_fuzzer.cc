@@ -213,11 +213,17 @@ Call dynamic_rnn(Arguments& a) {
 }
 
 QuantizedLinearWeights linear_weights(Arguments& a, std::int64_t outputs, std::int64_t inputs) {
-  const bool int8 = a.flag();
-  return {
-      int8 ? ConstTensor(a.tensor({DType::kInt8, {outputs, inputs}})) : a.floats({outputs, inputs}),
-      a.maybe({outputs}), int8 ? a.tensor({DType::kFloat32, {outputs}}) : Tensor(),
-      a.maybe({inputs}), a.flag()};
+  const bool stored = a.flag();
+  const WeightFormat format = a.option({WeightFormat::kInt8, WeightFormat::kInt4});
+  const TensorType type = format == WeightFormat::kInt4
+                              ? TensorType{DType::kUInt8, {outputs, inputs / 2}}
+                              : TensorType{DType::kInt8, {outputs, inputs}};
+  return {stored ? ConstTensor(a.tensor(type)) : a.floats({outputs, inputs}),
+          a.maybe({outputs}),
+          stored ? a.tensor({DType::kFloat32, {outputs}}) : Tensor(),
+          a.maybe({inputs}),
+          a.flag(),
+          format};
 }
 
 QuantizedLinearInputs linear_inputs(Arguments& a, const Shape& shape, std::int64_t outputs) {

@@ -124,3 +124,19 @@ LINEAR = onepass.QuantizedLinear(FLOATS)
 def test_bad_arguments(call, kind, words):
     with pytest.raises(kind, match=words):
         call()
+
+
+@pytest.mark.usefixtures("target")
+def test_int4_is_rounded_well_and_builds_again_from_either_form():
+    random = np.random.default_rng(0)
+    weight, x = random.standard_normal((2, 70, 256), np.float32)
+    smooth = onepass.smoothing_scale(256)
+    layer = onepass.QuantizedLinear(weight, smooth_scale=smooth, rotate=True, weights="int4")
+    expected = x.astype(np.float64) @ weight.T
+    assert np.linalg.norm(layer(x) - expected) < 0.1 * np.linalg.norm(expected)
+    stored = layer.int4_weights()
+    assert (stored["weight"].dtype, stored["weight"].shape) == (np.uint8, (70, 128))
+    for keywords in (stored, layer.int8_weights()):
+        assert np.array_equal(onepass.QuantizedLinear(**keywords)(x), layer(x))
+    with pytest.raises(ValueError, match="weights must be one of int8, int4, got 'int2'"):
+        onepass.QuantizedLinear(weight, weights="int2")

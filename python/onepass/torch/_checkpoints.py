@@ -154,7 +154,7 @@ def _follow_float_layers(model: nn.Module, state: Any, prefix: str) -> None:
         if hasattr(type(module), "_return_to_float") and module._is_intact():
             first = next(iter(module._onepass_shown))
             kinds[module] = getattr(state.get(f"{path}.{first}".lstrip(".")), "dtype", None)
-    for module, dtype in kinds.items() if torch.int8 in kinds.values() else ():
+    for module, dtype in kinds.items() if {torch.int8, torch.uint8} & {*kinds.values()} else ():
         if dtype is not None and dtype.is_floating_point:
             module._return_to_float()
 

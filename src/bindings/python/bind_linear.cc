@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "bindings/python/layers.h"
+#include "cpu/linear/experts.h"
 
 namespace onepass::python {
 namespace {
@@ -10,12 +11,12 @@ namespace {
 using nb::handle;
 
 nb::object make_linear(handle weight, handle bias, handle weight_scale, handle smooth_scale,
-                       handle rotate) {
+                       handle rotate, handle weights) {
   Call call("QuantizedLinear");
-  return packed<QuantizedLinear>(
-      QuantizedLinearWeights{call.input("weight", weight), call.input("bias", bias),
-                             call.input("weight_scale", weight_scale),
-                             call.input("smooth_scale", smooth_scale), truth(rotate)});
+  return packed<QuantizedLinear>(QuantizedLinearWeights{
+      call.input("weight", weight), call.input("bias", bias),
+      call.input("weight_scale", weight_scale), call.input("smooth_scale", smooth_scale),
+      truth(rotate), call.choice("weights", weights, weight_format_named)});
 }
 
 const QuantizedLinear& linear_of(handle object) { return nb::cast<const QuantizedLinear&>(object); }
@@ -84,15 +85,34 @@ nb::object call_mlp(handle self, handle y, handle scale, handle residual, handle
   return call.run([&](const Context& context) { mlp(in, result, options, context); });
 }
 
-nb::object linear_int8_weights(handle self) {
+nb::object make_experts(handle mlps) {
+  std::vector<QuantizedMlp> members;
+  for (const handle mlp : mlps) members.push_back(nb::cast<const QuantizedMlp&>(mlp));
+  return nb::cast(Experts(std::move(members)));
+}
+
+nb::object call_experts(handle self, handle x, handle indices, handle weights) {
+  const auto& experts = nb::cast<const Experts&>(self);
+  Call call(kExperts.op());
+  const RoutedTokens in{call.input("x", x), call.input("indices", indices),
+                        call.input("weights", weights)};
+  const Tensor result = call.output("result", experts.infer(in));
+  call.weigh({in.x.shape[0]}, experts.packed_bytes() / kBytesPerElement);
+  return call.run([&](const Context& context) { experts(in, result, context); });
+}
+
+nb::object linear_weights(handle self, handle in_int4) {
   const QuantizedLinear& layer = linear_of(self);
   Call call("QuantizedLinear");
-  const auto types = layer.int8_weight_types();
+  const bool int4 = truth(in_int4);
+  const auto types = int4 ? layer.int4_weight_types() : layer.int8_weight_types();
   const LinearInt8Weights<Tensor> out{call.output("weight", types.weight),
                                       call.output("bias", types.bias),
                                       call.output("weight_scale", types.weight_scale),
                                       call.output("smooth_scale", types.smooth_scale)};
-  return call.run([&](const Context& /*context*/) { layer.int8_weights(out); });
+  return call.run([&](const Context& /*context*/) {
+    int4 ? layer.int4_weights(out) : layer.int8_weights(out);
+  });
 }
 
 nb::object dequantized_weight(handle self) {
@@ -116,7 +136,12 @@ void bind_linear(nb::module_& module) {
   define(module, "quantized_linear_group", call_group);
   define(module, "quantized_mlp", call_mlp);
   define(module, "dequantized_weight", dequantized_weight);
-  define(module, "linear_int8_weights", linear_int8_weights);
+  define(module, "linear_weights", linear_weights);
+  module.def("is_int4",
+             [](const QuantizedLinear& layer) { return layer.format() == WeightFormat::kInt4; });
+  bind_class<Experts>(module, "PackedExperts");
+  define(module, "pack_experts", make_experts);
+  define(module, "experts", call_experts);
 }
 
 }  // namespace onepass::python

@@ -13,9 +13,10 @@ using nb::handle;
 
 constexpr Checker kMatrix("int8 matrix");
 
-nb::object new_matrix(handle shape) {
-  const std::int64_t bytes =
-      PackedLinear::bytes_for(kMatrix, Call(kMatrix.op()).shape("shape", shape));
+nb::object new_matrix(handle shape, handle weights) {
+  Call call(kMatrix.op());
+  const std::int64_t bytes = PackedLinear::bytes_for(
+      kMatrix, call.shape("shape", shape), call.choice("weights", weights, weight_format_named));
   auto memory = std::make_unique<Buffer>(allocate_lasting(kMatrix.op(), bytes));
   // Mapped pages are zeros already, and take no memory until they are written.
   if (memory->get_deleter().mapped == 0) std::fill_n(memory->get(), bytes, std::byte{0});
@@ -35,7 +36,8 @@ nb::object write_matrix(handle memory, handle shape, handle first, handle weight
                                     {},
                                     call.input("weight_scale", weight_scale),
                                     call.input("smooth_scale", smooth_scale),
-                                    true};
+                                    true,
+                                    PackedLinear::format_of(kMatrix, part)};
   return call.run([&](const Context& /*context*/) { PackedLinear::write(kMatrix, rows, part); });
 }
 

@@ -135,6 +135,7 @@ bool are_unchanged(const nb::list& owners, const nb::list& names, const nb::list
   return true;
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): once for each axis
 bool have_same_bits(const ConstTensor& a, const ConstTensor& b, int axis) {
   const std::int64_t size = size_of(a.dtype);
   if (axis == a.shape.rank())

@@ -20,6 +20,7 @@ using cpu::kChunkKeys;
 /// Floats before a partial's sums.
 constexpr std::int64_t kPartialHeader = kCacheLine / 4;
 
+// NOLINTNEXTLINE(readability-non-const-parameter)
 cpu::ChunkSum& header_of(float* partial) { return *reinterpret_cast<cpu::ChunkSum*>(partial); }
 
 }  // namespace

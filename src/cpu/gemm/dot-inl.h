@@ -16,6 +16,7 @@
 
 #include "cpu/gemm/arm_instructions.h"
 #include "cpu/gemm/gemm_kernels.h"
+#include "cpu/gemm/int4.h"
 #include "cpu/simd/sweep-inl.h"
 #include "runtime/instruction_set.h"
 
@@ -31,7 +32,37 @@ struct Int8 {
   static constexpr std::int64_t kSize = 4;  ///< A lane takes four quantized values at a time.
   static constexpr bool kDot = kHasDot;
   static constexpr bool kSpills = HWY_ARCH_X86 && kMayHaveDot && !kHasDot;
+  static constexpr int kQuads = 1;  ///< in a lane's four bytes
+
+  /// One of those quads, as int8 panels store it.
+  static HWY_INLINE Bytes stored(const std::byte* weights, int /*quad*/) {
+    return hn::Load(U8(), as<std::uint8_t>(weights));
+  }
 };
+
+template <class Base>
+struct Int4 : Base {
+  static constexpr int kQuads = 2;
+
+  static HWY_INLINE Bytes stored(const std::byte* weights, int quad) {
+    const auto levels = hn::LoadDup128(U8(), as<std::uint8_t>(kStoredLevels.data()));
+    const auto pairs = hn::BitCast(I16(), Base::stored(weights, 0));
+    const auto indices = hn::BitCast(U8(), quad == 0 ? pairs : hn::ShiftRight<4>(pairs));
+    return hn::TableLookupBytes(levels, hn::And(indices, hn::Set(U8(), 15)));
+  }
+
+ private:
+  alignas(16) static constexpr auto kStoredLevels = [] {
+    std::array<std::byte, kInt4Levels.size()> bytes{};
+    for (std::size_t index = 0; index < bytes.size(); ++index) {
+      bytes[index] = static_cast<std::byte>(kInt4Levels[index] + 128);
+    }
+    return bytes;
+  }();
+};
+
+template <class Format>
+inline constexpr bool kIsInt4 = requires { requires Format::kQuads == 2; };
 
 template <class Format>
 inline constexpr bool kIsInt8 = requires { Format::kSpills; };
@@ -50,11 +81,10 @@ inline constexpr std::int32_t kWeightOffset = HWY_ARCH_X86 ? 128 : 0;
 
 /// Adds to each lane the product of its four stored weights and the four bytes at `quantized`.
 template <class Format>
-HWY_INLINE Ints dot(Ints sums, const std::byte* weights, const void* quantized) {
+HWY_INLINE Ints dot(Ints sums, Bytes stored, const void* quantized) {
   std::int32_t quad = 0;
   std::memcpy(&quad, quantized, sizeof(quad));
   const auto signed_values = hn::BitCast(I8(), ints(quad));
-  const Bytes stored = hn::Load(U8(), as<std::uint8_t>(weights));
 #if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
   // Through intrinsics, GCC 12 holds each sum twice, as lanes of 32 and of 64 bits. A tile of them
   // then outgrows the registers.

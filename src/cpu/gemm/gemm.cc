@@ -1,4 +1,4 @@
-// The matrix product: one micro-kernel for floats and one for int8, over tiles of any shape.
+// The matrix product: one micro-kernel for floats and one for integers, over tiles of any shape.
 
 #include "cpu/simd/dispatch.h"
 
@@ -22,7 +22,9 @@ namespace {
 
 template <class Format>
 inline constexpr int kTallRows =
-    HWY_TARGET == HWY_AVX2 && std::is_same_v<Format, Int8<false>> ? 4 : kFloatRows;
+    kIsInt4<Format> || (HWY_TARGET == HWY_AVX2 && std::is_same_v<Format, Int8<false>>)
+        ? std::min(4, kFloatRows)
+        : kFloatRows;
 /// One row needs several panels in flight to hide the latency of its sums.
 inline constexpr int kRowVectors = !HWY_TARGET_IS_SVE && HWY_MAX_BYTES <= 32 ? 8 : 4;
 /// The narrowest tile, which divides a panel.
@@ -34,7 +36,7 @@ struct Tile {
   std::int64_t left_stride;
   const std::byte* weights;
   std::int64_t panel_stride;
-  std::int64_t count;  ///< of k, or of its quads
+  std::int64_t count;  ///< of k, or of the lines that hold its quads
   const float* start;  ///< what the sums are added to
   std::int64_t start_stride;
   const float* scales;
@@ -105,22 +107,32 @@ HWY_INLINE void sum_int8(const Tile& tile, std::integer_sequence<int, kIndex...>
   };
   ((sums = ints(header(G::row(kIndex))->offset)), ...);
   typename G::Prefetcher prefetch{tile.ahead_first};
+  constexpr int kQuads = Format::kQuads;
+  const auto add = [&](Ints sum, int index, std::int64_t k, int quad) ONEPASS_LAMBDA {
+    return dot<Format>(sum, Format::stored(G::weights(tile, G::column(index), k), quad),
+                       quantized(G::row(index)) + 4 * (kQuads * k + quad));
+  };
 #pragma GCC unroll 2
   for (std::int64_t k = 0; k < tile.count; ++k) {
     prefetch(tile, k);
-    ((sums = dot<Format>(sums, G::weights(tile, G::column(kIndex), k),
-                         quantized(G::row(kIndex)) + 4 * k)),
-     ...);
+    if constexpr (kQuads == 2 && kRows == 1) {
+      ((sums = add(add(sums, kIndex, k, 0), kIndex, k, 1)), ...);
+    } else {
+      ((sums = add(sums, kIndex, k, 0)), ...);
+      if constexpr (kQuads == 2) ((sums = add(sums, kIndex, k, 1)), ...);
+    }
   }
   if constexpr (Format::kSpills) {
 #pragma GCC unroll 6
     for (int row = 0; row < kRows; ++row) {
-      const auto* spill = as<Spill>(quantized(row) + padded_depth(4 * tile.count));
+      const auto* spill = as<Spill>(quantized(row) + padded_depth(4 * tile.count * kQuads));
       for (const Spill* end = spill + header(row)->spills; spill != end; ++spill) {
-        ((sums = G::row(kIndex) == row
-                     ? dot<Format>(sums, G::weights(tile, G::column(kIndex), spill->quad),
-                                   &spill->quantized)
-                     : sums),
+        const auto stored = [&](int index) ONEPASS_LAMBDA {
+          return Format::stored(G::weights(tile, G::column(index), spill->quad / kQuads),
+                                spill->quad % kQuads);
+        };
+        ((sums =
+              G::row(kIndex) == row ? dot<Format>(sums, stored(kIndex), &spill->quantized) : sums),
          ...);
       }
     }
@@ -161,7 +173,8 @@ HWY_INLINE std::int64_t multiply_strips(const Rows& rows, const Panels& panels,
   constexpr bool kIsQuantized = kIsInt8<Format>;
   constexpr std::int64_t kLine = kPanel * Format::kSize;
   const std::int64_t width = kVectors * lanes();
-  const std::int64_t depth = kIsQuantized ? ceil_div(panels.depth, 4) : panels.depth;
+  const std::int64_t depth =
+      kIsQuantized ? ceil_div(panels.depth, kIsInt4<Format> ? 8 : 4) : panels.depth;
   const std::int64_t run = kIsQuantized ? depth : panels.run;
   // Tiles of nearly equal height: a last one of a row or two would wait on its own sums.
   const std::int64_t tiles = ceil_div(rows.count, kRows);
@@ -181,7 +194,8 @@ HWY_INLINE std::int64_t multiply_strips(const Rows& rows, const Panels& panels,
       tile.count = std::min(run, depth - k);
       tile.weights = panels.data + column / kPanel * panels.stride +
                      column % kPanel * Format::kSize + k * kLine;
-      tile.ahead = tile.weights + ceil_div(width, kPanel) * panels.stride;
+      tile.ahead = panels.next != nullptr ? panels.next
+                                          : tile.weights + ceil_div(width, kPanel) * panels.stride;
       tile.left = rows.data + k * 4;
       tile.out = product.data + (column - product.first);
       tile.start_stride = k == 0 ? 0 : product.stride;
@@ -213,10 +227,7 @@ HWY_NOINLINE void multiply_as(const Rows& rows, const Panels& panels, const Prod
   }
 }
 
-void multiply(const Rows& rows, const Panels& panels, const Product& product) {
-  const auto run = [&]<class Format>(Format)
-                       ONEPASS_LAMBDA { multiply_as<Format>(rows, panels, product); };
-  if (panels.dtype != DType::kInt8) return with_format(panels.dtype, run);
+void multiply_int8(const Rows& rows, const Panels& panels, const Product& product) {
 #if ONEPASS_AVX512
   if (rows.count >= kLeastAmxRows && active_instruction_set().int8 == Int8Unit::kAmx) {
     return multiply_amx<AmxUnit>(rows, panels, product);
@@ -226,7 +237,43 @@ void multiply(const Rows& rows, const Panels& panels, const Product& product) {
     return multiply_i8mm(rows, panels, product);
   }
 #endif
-  with_int8(run);
+  with_int8([&]<class Format>(Format)
+                ONEPASS_LAMBDA { multiply_as<Format>(rows, panels, product); });
+}
+
+/// Rows that fit one tile use each weight once, and expand it in registers.
+void multiply_int4(const Rows& rows, const Panels& panels, const Product& product) {
+  using Format = Int4<Int8<false>>;
+  if (rows.count <= kTallRows<Format>) {
+    return with_int8([&]<class Base>(Base)
+                         ONEPASS_LAMBDA { multiply_as<Int4<Base>>(rows, panels, product); });
+  }
+  constexpr std::int64_t kLine = 4 * kPanel;
+  const std::int64_t width = round_up(kTallVectors * lanes(), kPanel);
+  for (std::int64_t column = product.first; column < product.last; column += width) {
+    const std::int64_t count = std::min(width, product.last - column);
+    const std::byte* const from = panels.data + column / kPanel * panels.stride;
+    const std::int64_t bytes = count / kPanel * panels.stride;
+    for (std::int64_t line = 0; line < bytes; line += kLine) {
+      for (std::int64_t part = 0; part < kLine; part += chunk()) {
+        auto* const to = as<std::uint8_t>(rows.room + 2 * line + part);
+        const Bytes first = Format::stored(from + line + part, 0);
+        hn::Store(Format::stored(from + line + part, 1), U8(), to + kLine);
+        hn::Store(first, U8(), to);
+      }
+    }
+    multiply_int8(rows,
+                  {rows.room, 2 * panels.stride, panels.depth, panels.run, panels.bias + column,
+                   panels.scales + column, DType::kInt8, false, from + bytes},
+                  {0, count, product.data + (column - product.first), product.stride});
+  }
+}
+
+void multiply(const Rows& rows, const Panels& panels, const Product& product) {
+  if (panels.is_int4) return multiply_int4(rows, panels, product);
+  if (panels.dtype == DType::kInt8) return multiply_int8(rows, panels, product);
+  with_format(panels.dtype, [&]<class Format>(Format)
+                                ONEPASS_LAMBDA { multiply_as<Format>(rows, panels, product); });
 }
 
 void prepare_quantized(QuantizedRow& row, std::int64_t depth) {

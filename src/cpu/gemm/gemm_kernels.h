@@ -24,7 +24,8 @@ inline constexpr std::int64_t kLeastAmxRows = 5;
 inline constexpr std::int64_t kPanelSlack = 1024;
 
 /// Packed weights. A float panel is [depth][kPanel]. An int8 panel is [depth / 4][kPanel][4], and
-/// holds each quantized value plus 128.
+/// holds each quantized value plus 128. An int4 panel is [depth / 8][kPanel][4], with one quad's
+/// indices in the low halves of its bytes, and the next one's in the high halves.
 struct Panels {
   const std::byte* data;
   std::int64_t stride;  ///< bytes from one panel to the next
@@ -33,6 +34,8 @@ struct Panels {
   const float* bias;    ///< for each column
   const float* scales;  ///< for each column; int8 only
   DType dtype;
+  bool is_int4 = false;             ///< dtype is then that of its levels
+  const std::byte* next = nullptr;  ///< what to prefetch, if not the panels that follow
 };
 
 /// The left side of a product: rows of float32, or quantized rows for int8 panels.
@@ -40,7 +43,13 @@ struct Rows {
   const std::byte* data;
   std::int64_t stride;  ///< in bytes
   std::int64_t count;
+  std::byte* room = nullptr;  ///< expansion_bytes, from a cache line on
 };
+
+/// For many rows, a few int4 panels at a time are expanded to int8, in so much scratch.
+constexpr std::int64_t expansion_bytes(const Panels& panels) {
+  return panels.is_int4 ? 4 * 2 * panels.stride + kPanelSlack : 0;
+}
 
 /// Where a product goes: the columns from `first` to `last`, both multiples of kPanel.
 struct Product {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/strided.h"
+#include "cpu/gemm/int4.h"
 #include "cpu/simd/line.h"
 #include "runtime/cpu_info.h"
 #include "runtime/instruction_set.h"
@@ -30,20 +31,22 @@ Line line_at(const ConstTensor& vector, std::int64_t index) {
   return {vector, index * vector.stride(0) * size_of(vector.dtype)};
 }
 
-/// The rows of one panel on their way in or out: quantized values plus 128, padded to quads.
+/// The rows of one panel on their way in or out, in words of four bytes as the panel has them.
 class PanelRows {
  public:
-  PanelRows(const Checker& check, std::int64_t depth)
+  PanelRows(const Checker& check, const cpu::Panels& panels)
       : check_(check),
-        depth_(depth),
-        stride_(round_up(depth, 4)),
+        int4_(panels.is_int4),
+        depth_(panels.depth),
+        stride_(round_up(depth_, int4_ ? 8 : 4)),
         quantized_(allocate(check.op(), kPanel * stride_)) {}
 
   /// Takes `count` rows from `row` on, and writes their scales.
   void read(const MatrixSource& source, std::int64_t row, std::int64_t count, float* scales) const {
     std::fill_n(quantized_.get(), count * stride_, std::byte{0});
     if (source.scales) {
-      copy_plane(plane_of(source.weights, row), {quantized_.get(), stride_, 1}, count, depth_, 1);
+      copy_plane(plane_of(source.weights, row), {quantized_.get(), stride_, 1}, count,
+                 source.weights.shape[1], 1);
       line_at(source.scales, row).read(count, scales);
     } else {
       const OpenMpExecutor serial(1);
@@ -53,7 +56,11 @@ class PanelRows {
                     {{quantized_.get(), DType::kInt8, {count, depth_}, {stride_, 1}},
                      {scales, DType::kFloat32, {count}}},
                     {.rotate = source.rotate}, {.executor = &serial});
+      for (std::int64_t own = 0; int4_ && own < count; ++own) {
+        scales[own] *= round_to_int4(quantized_.get() + own * stride_, depth_);
+      }
     }
+    if (int4_) return change_words(count, [](std::uint32_t word) { return to_panel_order(word); });
     flip(count);
     const std::span quantized(quantized_.get(), static_cast<std::size_t>(count * stride_));
     if (depth_ == kMaxInt8Depth && std::ranges::count(quantized, std::byte{0}) > 0) {
@@ -62,20 +69,37 @@ class PanelRows {
   }
 
   void write(const Tensor& weights, std::int64_t row, std::int64_t count) const {
-    flip(count);
-    copy_plane({quantized_.get(), stride_, 1}, plane_of(weights, row), count, depth_, 1);
+    if (int4_) {
+      change_words(count, [](std::uint32_t word) { return from_panel_order(word); });
+      for (std::int64_t own = 0; weights.dtype == DType::kInt8 && own < count; ++own) {
+        widen_int4(quantized_.get() + own * stride_, depth_);
+      }
+    } else {
+      flip(count);
+    }
+    copy_plane({quantized_.get(), stride_, 1}, plane_of(weights, row), count, weights.shape[1], 1);
   }
 
-  /// The rows as the columns of a matrix with one element for each four quantized values.
+  std::int64_t words() const { return stride_ / (int4_ ? 8 : 4); }
+
+  /// The rows as the columns of a matrix with one element for each word.
   Plane quads() const { return {quantized_.get(), 4, stride_}; }
 
  private:
+  template <class Change>
+  void change_words(std::int64_t count, const Change& change) const {
+    for (std::int64_t row = 0; row < count; ++row) {
+      auto* const first = reinterpret_cast<std::uint32_t*>(quantized_.get() + row * stride_);
+      std::transform(first, first + words(), first, change);
+    }
+  }
+
   void flip(std::int64_t count) const {
-    auto* quads = reinterpret_cast<std::uint32_t*>(quantized_.get());
-    std::for_each_n(quads, count * stride_ / 4, [](std::uint32_t& quad) { quad ^= 0x80808080U; });
+    change_words(count, [](std::uint32_t quad) { return quad ^ 0x80808080U; });
   }
 
   const Checker& check_;
+  bool int4_;
   std::int64_t depth_;
   std::int64_t stride_;
   Buffer quantized_;
@@ -104,38 +128,38 @@ std::int64_t ColumnOrder::column(int gate, std::int64_t unit) const {
 }
 
 std::int64_t PackedMatrix::lay_out(std::byte* memory, const GateOrder& order, std::int64_t depth,
-                                   DType dtype) {
-  const std::int64_t row = dtype == DType::kInt8 ? round_up(depth, 4) : depth * size_of(dtype);
+                                   DType dtype, bool int4) {
+  const std::int64_t row =
+      dtype == DType::kInt8 ? 4 * ceil_div(depth, int4 ? 8 : 4) : depth * size_of(dtype);
   const std::int64_t stride = round_up(row * kPanel, kCacheLine);
   const std::int64_t columns = ColumnOrder(order).columns();
   Arena arena(memory);
   auto* data = arena.take<std::byte>(columns / kPanel * stride);
   auto* scales = arena.take<float>(columns);
   bias_ = arena.take<float>(columns);
-  panels_ = {data, stride, depth, run_length(order.units), bias_, scales, dtype};
+  panels_ = {data, stride, depth, run_length(order.units), bias_, scales, dtype, int4};
   bytes_ = arena.used();
   return bytes_ + cpu::kPanelSlack;
 }
 
 PackedMatrix::PackedMatrix(const Checker& check, const MatrixSource& source,
                            const GateOrder& order) {
-  const std::int64_t depth = source.weights.shape[1];
+  const std::int64_t depth = source.weights.shape[1] * (source.int4 && source.scales ? 2 : 1);
   const DType dtype = source.quantize ? DType::kInt8 : source.weights.dtype;
-  const std::int64_t bytes = lay_out(nullptr, order, depth, dtype);
+  const std::int64_t bytes = lay_out(nullptr, order, depth, dtype, source.int4);
   // Training packs its float weights anew at every step.
   memory_ = (source.quantize ? allocate_lasting : allocate)(check.op(), bytes);
   std::fill_n(memory_.get(), bytes, std::byte{0});
-  lay_out(memory_.get(), order, depth, dtype);
+  lay_out(memory_.get(), order, depth, dtype, source.int4);
   fill(check, source, order);
 }
 
-std::int64_t PackedMatrix::int8_bytes(std::int64_t rows, std::int64_t depth) {
-  return PackedMatrix().lay_out(nullptr, {rows}, depth, DType::kInt8);
+std::int64_t PackedMatrix::quantized_bytes(const Shape& shape, bool int4) {
+  return PackedMatrix().lay_out(nullptr, {shape[0]}, shape[1], DType::kInt8, int4);
 }
 
-PackedMatrix::PackedMatrix(std::byte* memory, std::int64_t rows, std::int64_t depth,
-                           std::int64_t first) {
-  lay_out(memory, {rows}, depth, DType::kInt8);
+PackedMatrix::PackedMatrix(std::byte* memory, const Shape& shape, bool int4, std::int64_t first) {
+  lay_out(memory, {shape[0]}, shape[1], DType::kInt8, int4);
   panels_.data += first / kPanel * panels_.stride;
   panels_.scales += first;
   panels_.bias = bias_ += first;
@@ -151,14 +175,13 @@ void PackedMatrix::replace_bias(const Checker& check, const ConstTensor& bias) {
 
 void PackedMatrix::fill(const Checker& check, const MatrixSource& source,
                         const GateOrder& order) const {
-  const std::int64_t depth = panels_.depth;
   const std::int64_t stride = panels_.stride;
   const int size = source.quantize ? 4 : size_of(source.weights.dtype);
-  const std::int64_t elements = source.quantize ? ceil_div(depth, 4) : depth;
   auto* const data = const_cast<std::byte*>(panels_.data);
   auto* const scales = const_cast<float*>(panels_.scales);
   std::optional<PanelRows> quantized;
-  if (source.quantize) quantized.emplace(check, depth);
+  if (source.quantize) quantized.emplace(check, panels_);
+  const std::int64_t elements = quantized ? quantized->words() : panels_.depth;
   for_each_panel(order, [&](std::int64_t row, std::int64_t column, std::int64_t count) {
     Plane from = plane_of(source.weights, row);
     std::swap(from.row_stride, from.column_stride);
@@ -171,11 +194,11 @@ void PackedMatrix::fill(const Checker& check, const MatrixSource& source,
 
 void PackedMatrix::unpack(const Checker& check, const GateOrder& order, const Tensor& weights,
                           const Tensor& scales, const Tensor& bias) const {
-  const PanelRows quantized(check, panels_.depth);
+  const PanelRows quantized(check, panels_);
   for_each_panel(order, [&](std::int64_t row, std::int64_t column, std::int64_t count) {
     copy_plane(
         {const_cast<std::byte*>(panels_.data) + column / kPanel * panels_.stride, kPanel * 4, 4},
-        quantized.quads(), ceil_div(panels_.depth, 4), count, 4);
+        quantized.quads(), quantized.words(), count, 4);
     quantized.write(weights, row, count);
     line_at(scales, row).write(count, panels_.scales + column);
     if (bias) line_at(bias, row).write(count, bias_ + column);

@@ -28,6 +28,7 @@ struct MatrixSource {
   bool quantize = false;     ///< must be set for int8 weights
   ConstTensor multiplier{};  ///< [depth]; applied to float weights before they are quantized
   bool rotate = false;       ///< likewise
+  bool int4 = false;         ///< `weights` with scales are then in the portable form of int4.h
 };
 
 /// The weights and bias of a product, in the layout that the kernel streams.
@@ -36,17 +37,17 @@ class PackedMatrix {
   PackedMatrix() = default;
   PackedMatrix(const Checker& check, const MatrixSource& source, const GateOrder& order);
 
-  /// The memory of an int8 matrix of this shape, whose bias is zero if that memory starts as zeros.
-  static std::int64_t int8_bytes(std::int64_t rows, std::int64_t depth);
+  /// The memory of a quantized matrix, whose bias is zero if that memory starts as zeros.
+  static std::int64_t quantized_bytes(const Shape& shape, bool int4);
   /// Such a matrix from a row on that starts a panel, in memory that it does not own.
-  PackedMatrix(std::byte* memory, std::int64_t rows, std::int64_t depth, std::int64_t first);
+  PackedMatrix(std::byte* memory, const Shape& shape, bool int4, std::int64_t first);
 
   /// Packs weights into its first columns.
   void fill(const Checker& check, const MatrixSource& source, const GateOrder& order) const;
   /// Gives it a bias of its own, for its first columns.
   void replace_bias(const Checker& check, const ConstTensor& bias);
 
-  /// Writes an int8 matrix as it would be given. `bias` may be absent.
+  /// Writes a quantized matrix as it would be given, or int4's levels. `bias` may be absent.
   void unpack(const Checker& check, const GateOrder& order, const Tensor& weights,
               const Tensor& scales, const Tensor& bias) const;
 
@@ -58,7 +59,8 @@ class PackedMatrix {
 
  private:
   /// Returns the bytes that it takes. Without memory it only counts them.
-  std::int64_t lay_out(std::byte* memory, const GateOrder& order, std::int64_t depth, DType dtype);
+  std::int64_t lay_out(std::byte* memory, const GateOrder& order, std::int64_t depth, DType dtype,
+                       bool int4);
 
   Buffer memory_;
   std::int64_t bytes_ = 0;

@@ -16,6 +16,17 @@ void check_memory(const Checker& check, const QuantizedLinearInputs& in, const T
   if (in.residual) check.memory({{"residual", in.residual}}, {{"out", out, type}}, context);
 }
 
+void write_weights(const PackedLinear& layer, const LinearInt8Weights<Tensor>& out,
+                   const LinearInt8Weights<TensorType>& types) {
+  kLinear.memory({},
+                 {{"weight", out.weight, types.weight},
+                  {"bias", out.bias, types.bias},
+                  {"weight_scale", out.weight_scale, types.weight_scale},
+                  {"smooth_scale", out.smooth_scale, types.smooth_scale}},
+                 {});
+  layer.unpack(kLinear, out);
+}
+
 }  // namespace
 
 QuantizedLinear::QuantizedLinear(const QuantizedLinearWeights& weights)
@@ -30,14 +41,20 @@ LinearInt8Weights<TensorType> QuantizedLinear::int8_weight_types() const {
 }
 
 void QuantizedLinear::int8_weights(const LinearInt8Weights<Tensor>& out) const {
-  const auto types = int8_weight_types();
-  kLinear.memory({},
-                 {{"weight", out.weight, types.weight},
-                  {"bias", out.bias, types.bias},
-                  {"weight_scale", out.weight_scale, types.weight_scale},
-                  {"smooth_scale", out.smooth_scale, types.smooth_scale}},
-                 {});
-  packed_->unpack(kLinear, out);
+  write_weights(*packed_, out, int8_weight_types());
+}
+
+WeightFormat QuantizedLinear::format() const { return packed_->format(); }
+
+LinearInt8Weights<TensorType> QuantizedLinear::int4_weight_types() const {
+  if (format() != WeightFormat::kInt4) kLinear.bad_value("a layer in int8 has no int4 weights");
+  LinearInt8Weights<TensorType> types = int8_weight_types();
+  types.weight = {DType::kUInt8, types.weight.shape.with(1, types.weight.shape[1] / 2)};
+  return types;
+}
+
+void QuantizedLinear::int4_weights(const LinearInt8Weights<Tensor>& out) const {
+  write_weights(*packed_, out, int4_weight_types());
 }
 
 void QuantizedLinear::dequantized_weight(const Tensor& out) const {

@@ -53,12 +53,14 @@ const LinearCall::Output& LinearCall::output(std::size_t index) const {
 
 LinearCall::Space LinearCall::allocate_space(Arena& arena) const {
   std::int64_t copies = grid_.scratch_bytes({kStagedRows, grid_.columns()});
+  std::int64_t expanded = hidden_ ? expansion_bytes(*hidden_) : 0;
   for (std::size_t index = 0; index < output_count_; ++index) {
     copies = std::max(copies, output(index).grid.scratch_bytes({height_, kStripColumns}));
+    expanded = std::max(expanded, expansion_bytes(output(index).projection));
   }
   return {arena.take<float>(std::max(grid_.columns(), depth_of(output(0).projection))),
           arena.take<float>(height_ * kProductStride), arena.take<float>(height_ * kProductStride),
-          arena.take<std::byte>(copies)};
+          arena.take<std::byte>(copies), arena.take<std::byte>(expanded)};
 }
 
 LinearCall::Space LinearCall::space_of(const Block& block, int task) const {
@@ -140,7 +142,7 @@ void LinearCall::run_block(const Context& context, const Block& block) const {
     stage(last, [&](const Space& space, std::int64_t first, std::int64_t rows) {
       for (std::int64_t row = first; row < first + rows; ++row) {
         quantize_for(*last.activated.layer, hidden.row(row), space.row,
-                     quantized_row(quantized_rows(block, last), row));
+                     quantized_row(quantized_rows(block, space, last), row));
       }
     });
   }
@@ -159,21 +161,22 @@ void LinearCall::run_block(const Context& context, const Block& block) const {
   });
 }
 
-cpu::Rows LinearCall::quantized_rows(const Block& block, const Projection& reader) {
-  return {block.quantized, cpu::quantized_row_bytes(depth_of(reader)), block.rows};
+cpu::Rows LinearCall::quantized_rows(const Block& block, const Space& space,
+                                     const Projection& reader) {
+  return {block.quantized, cpu::quantized_row_bytes(depth_of(reader)), block.rows, space.expanded};
 }
 
 cpu::GateOperands LinearCall::products(const Block& block, const Space& space,
                                        const Projection& projection, std::int64_t column,
                                        std::int64_t width) {
-  return multiply_strip(quantized_rows(block, projection), projection, column, width,
+  return multiply_strip(quantized_rows(block, space, projection), projection, column, width,
                         space.activated, space.up);
 }
 
 void LinearCall::stage_input(const Block& block, const Space& space, std::int64_t first,
                              std::int64_t rows) const {
   const Projection reader = hidden_.value_or(output(0).projection);
-  const cpu::Rows quantized = quantized_rows(block, reader);
+  const cpu::Rows quantized = quantized_rows(block, space, reader);
   const std::int64_t depth = grid_.columns();
   grid_.for_each_run({block.first + first, 0, {rows, depth}}, [&](Tile& tile) {
     grid_.open(tile, tile, space.copies);
@@ -196,8 +199,8 @@ void LinearCall::write_strip(const Block& block, const Space& space, const Outpu
   output.grid.for_each_run({block.first, column, {block.rows, width}}, [&](Tile& tile) {
     output.grid.open(tile, tile, space.copies);
     const bool plain = output.residual == kAbsent && tile.extent.rows == block.rows;
-    if (!plain || !multiply_in_place(quantized_rows(block, output.projection), output.projection,
-                                     column, width, tile[output.result])) {
+    if (!plain || !multiply_in_place(quantized_rows(block, space, output.projection),
+                                     output.projection, column, width, tile[output.result])) {
       if (!whole) whole = products(block, space, output.projection, column, width);
       cpu::GateOperands operands = *whole;
       operands.gate = operands.gate.row(tile.row - block.first);

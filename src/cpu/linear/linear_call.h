@@ -49,12 +49,13 @@ class LinearCall {
     float* activated;
     float* up;
     std::byte* copies;
+    std::byte* expanded;
   };
 
   const Output& output(std::size_t index) const;
   Space allocate_space(Arena& arena) const;
   Space space_of(const Block& block, int task) const;
-  static cpu::Rows quantized_rows(const Block& block, const Projection& reader);
+  static cpu::Rows quantized_rows(const Block& block, const Space& space, const Projection& reader);
   /// Multiplies one strip, and returns what its epilogue starts from.
   static cpu::GateOperands products(const Block& block, const Space& space,
                                     const Projection& projection, std::int64_t column,

@@ -13,7 +13,8 @@ namespace {
 
 PackedMatrix matrix_in(const Checker& check, const MatrixPart& part, const Shape& rows) {
   const ConstTensor& memory = part.memory;
-  const std::int64_t bytes = PackedLinear::bytes_for(check, part.shape);
+  const WeightFormat format = PackedLinear::format_of(check, part);
+  const std::int64_t bytes = PackedLinear::bytes_for(check, part.shape, format);
   if (memory.dtype != DType::kUInt8 || memory.shape != Shape{bytes} || memory.stride(0) != 1 ||
       memory.data == nullptr || reinterpret_cast<std::uintptr_t>(memory.data) % kCacheLine != 0) {
     check.bad_value("the packed weights must be ", bytes, " dense bytes on a cache line, got ",
@@ -23,15 +24,22 @@ PackedMatrix matrix_in(const Checker& check, const MatrixPart& part, const Shape
       rows[0] > part.shape[0] - part.first || rows[1] != part.shape[1]) {
     check.bad_value("a matrix of ", part.shape, " has no panels of ", rows, " from ", part.first);
   }
-  return {bytes_of(memory), part.shape[0], part.shape[1], part.first};
+  return {bytes_of(memory), part.shape, format == WeightFormat::kInt4, part.first};
 }
 
 }  // namespace
 
-std::int64_t PackedLinear::bytes_for(const Checker& check, const Shape& shape) {
-  check_linear_weights(check, {TensorType{DType::kFloat32, shape}});
+std::int64_t PackedLinear::bytes_for(const Checker& check, const Shape& shape,
+                                     WeightFormat format) {
+  check_linear_weights(check, {.weight = TensorType{DType::kFloat32, shape}, .format = format});
   check.fits("weight", shape);
-  return PackedMatrix::int8_bytes(shape[0], shape[1]);
+  return PackedMatrix::quantized_bytes(shape, format == WeightFormat::kInt4);
+}
+
+WeightFormat PackedLinear::format_of(const Checker& check, const MatrixPart& part) {
+  const bool is_int8 =
+      part.memory.shape == Shape{bytes_for(check, part.shape, WeightFormat::kInt8)};
+  return is_int8 ? WeightFormat::kInt8 : WeightFormat::kInt4;
 }
 
 void PackedLinear::write(const Checker& check, const QuantizedLinearWeights& rows,
@@ -72,7 +80,13 @@ PackedLinear::PackedLinear(const Checker& check, const QuantizedLinearWeights& w
                {}, {});
   const FloatMode mode;
   const std::int64_t depth = shape_[1];
-  MatrixSource source{weights.weight, weights.weight_scale, weights.bias, true, {}, rotates_};
+  MatrixSource source{weights.weight,
+                      weights.weight_scale,
+                      weights.bias,
+                      true,
+                      {},
+                      rotates_,
+                      weights.format == WeightFormat::kInt4};
   Buffer inverse;
   if (weights.smooth_scale) {
     smooth_ = allocate(check.op(), 4 * depth);

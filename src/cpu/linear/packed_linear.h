@@ -10,8 +10,9 @@ namespace onepass {
 
 /// A packed matrix from one of its rows on, in memory that the caller keeps.
 struct MatrixPart {
-  ConstTensor memory;  ///< dense uint8, of bytes_for(shape), on a cache line and at first zeros
-  Shape shape;         ///< [N, K] of the whole matrix
+  ConstTensor
+      memory;   ///< dense uint8, on a cache line and at first zeros. Its size tells its format.
+  Shape shape;  ///< [N, K] of the whole matrix
   std::int64_t first;  ///< a multiple of cpu::kPanel
 };
 
@@ -20,7 +21,8 @@ class PackedLinear {
  public:
   PackedLinear(const Checker& check, const QuantizedLinearWeights& weights);
 
-  static std::int64_t bytes_for(const Checker& check, const Shape& shape);
+  static std::int64_t bytes_for(const Checker& check, const Shape& shape, WeightFormat format);
+  static WeightFormat format_of(const Checker& check, const MatrixPart& part);
   /// Packs some rows, without a bias.
   static void write(const Checker& check, const QuantizedLinearWeights& rows,
                     const MatrixPart& part);
@@ -43,13 +45,16 @@ class PackedLinear {
   /// Null if there is none.
   const float* smooth_scale() const { return reinterpret_cast<const float*>(smooth_.get()); }
   bool rotates() const { return rotates_; }
+  WeightFormat format() const {
+    return panels().is_int4 ? WeightFormat::kInt4 : WeightFormat::kInt8;
+  }
   std::int64_t bytes() const { return matrix_.bytes() + (smooth_ ? 4 * shape_[1] : 0); }
 
   /// Whether the same quantized rows serve both.
   bool reads_like(const PackedLinear& other) const;
 
   LinearInt8Weights<TensorType> int8_weight_types() const;
-  /// `out` must have those types.
+  /// `out` must have those types, or hold an int4 layer's portable weight.
   void unpack(const Checker& check, const LinearInt8Weights<Tensor>& out) const;
 
  private:

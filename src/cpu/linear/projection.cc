@@ -1,5 +1,7 @@
 #include "cpu/linear/projection.h"
 
+#include <algorithm>
+
 #include "cpu/quantize/quantize_kernels.h"
 #include "runtime/instruction_set.h"
 #include "schema/activation.h"
@@ -60,6 +62,12 @@ void check_read_alike(const Checker& check, const PackedLinear& first, const Pac
   if (!first.reads_like(other)) {
     check.bad_value("layers that read the same rows must have the same smooth_scale and rotation");
   }
+}
+
+std::int64_t expansion_bytes(const Projection& projection) {
+  const PackedLinear* const up = projection.up.layer;
+  return std::max(cpu::expansion_bytes(projection.activated.layer->panels()),
+                  up == nullptr ? 0 : cpu::expansion_bytes(up->panels()));
 }
 
 void quantize_for(const PackedLinear& layer, const cpu::Operand& x, float* scratch,

@@ -59,6 +59,9 @@ inline std::int64_t weights_of(const Projection& projection) {
   return projection.width * depth_of(projection) * (projection.up.layer == nullptr ? 1 : 2);
 }
 
+/// What its products need as `Rows::room`.
+std::int64_t expansion_bytes(const Projection& projection);
+
 /// Smooths, rotates and quantizes one row as the layer needs it, through a row of scratch.
 void quantize_for(const PackedLinear& layer, const cpu::Operand& x, float* scratch,
                   cpu::QuantizedRow& row);

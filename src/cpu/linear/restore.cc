@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/strided.h"
+#include "cpu/gemm/int4.h"
 #include "cpu/linear/packed_linear.h"
 #include "cpu/quantize/quantize_kernels.h"
 #include "cpu/simd/line.h"
@@ -78,13 +79,14 @@ void look_up(const PackedLinear& layer, const ConstTensor& indices, const Tensor
             const std::int64_t row = indices ? integer_at(indices, place) : place;
             const std::byte* from =
                 panels.data + row / cpu::kPanel * panels.stride + row % cpu::kPanel * 4;
-            for (std::int64_t first = 0; first < panels.depth;
+            for (std::int64_t first = 0; first < panels.depth / (panels.is_int4 ? 2 : 1);
                  first += 4, from += 4 * cpu::kPanel) {
               std::uint32_t quad = 0;
               std::memcpy(&quad, from, sizeof(quad));
-              quad ^= 0x80808080U;
+              quad = panels.is_int4 ? from_panel_order(quad) : quad ^ 0x80808080U;
               std::memcpy(room + first, &quad, sizeof(quad));
             }
+            if (panels.is_int4) widen_int4(room, panels.depth);
             return StoredRow{room, panels.scales + row};
           });
 }

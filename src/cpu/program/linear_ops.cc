@@ -43,12 +43,12 @@ class ProductOp final : public TileOp {
       : TileOp(own), projection_(projection), layers_(std::move(layers)) {}
 
   std::int64_t scratch_bytes(std::int64_t rows) const override {
-    return 2 * rows * kProductStride * 4;
+    return expansion_bytes(projection_) + 2 * rows * kProductStride * 4;
   }
 
   void run(const Tile& tile) const override {
-    const cpu::Rows rows{tile.in[0].data, tile.in[0].stride, tile.rows.count};
-    auto* const buffer = reinterpret_cast<float*>(tile.scratch);
+    const cpu::Rows rows{tile.in[0].data, tile.in[0].stride, tile.rows.count, tile.scratch};
+    auto* const buffer = reinterpret_cast<float*>(tile.scratch + expansion_bytes(projection_));
     const bool adds = tile.in[1].present();
     for (auto column = tile.columns.first; column < tile.columns.end(); column += kStripColumns) {
       const std::int64_t width = std::min(kStripColumns, tile.columns.end() - column);

@@ -48,7 +48,8 @@ float spend_on_vectors(std::int64_t count, bool int8) {
   Floats c = unknown();
   const auto dots = [&](Floats sums, const std::byte* quantized) ONEPASS_LAMBDA {
     const auto one = [&](Vector sum, std::int64_t index) ONEPASS_LAMBDA {
-      return from_bits(dot<Format>(bits_of(sum), operands + index * chunk(), quantized));
+      return from_bits(
+          dot<Format>(bits_of(sum), Format::stored(operands + index * chunk(), 0), quantized));
     };
     return floats(one(part<0>(sums), 0), one(part<1>(sums), 1), one(part<2>(sums), 2),
                   one(part<3>(sums), 3));

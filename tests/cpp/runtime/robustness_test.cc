@@ -128,6 +128,7 @@ TEST(Concurrent, CallersGenerateFromCopiesOfOneCache) {
   }
   prefix.reset();  // The last caller to write then takes over the block that they shared.
   std::vector<std::jthread> callers;
+  callers.reserve(caches.size());
   for (std::size_t index = 0; index < caches.size(); ++index) {
     callers.emplace_back([&, index] {
       const auto step = static_cast<std::int64_t>(1 + 4 * index);

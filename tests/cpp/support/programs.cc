@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "cpu/gemm/int4.h"
+
 namespace onepass::testing {
 namespace {
 
@@ -64,9 +66,20 @@ class ProgramWriter {
       own.smooth = call.layers.back().smooth;
       own.rotate = call.layers.back().rotate;
     }
+    QuantizedLinearWeights weights{own.weight.view(), own.bias.view(), own.scale.view(),
+                                   own.smooth.view(), own.rotate};
+    // Some layers are in int4, and the reference gets their levels.
+    Array indices({DType::kUInt8, {outputs, inputs / 2}});
+    if (inputs % 2 == 0 && call.layers.size() % 3 == 1) {
+      auto& levels = own.weight.bytes();
+      std::copy_n(levels.begin(), indices.bytes().size(), indices.bytes().begin());
+      widen_int4(levels.data(), outputs * inputs);
+      weights.weight = indices.view();
+      weights.format = WeightFormat::kInt4;
+    }
+    QuantizedLinear packed(weights);
     call.layers.push_back(own);
-    return QuantizedLinear(
-        {own.weight.view(), own.bias.view(), own.scale.view(), own.smooth.view(), own.rotate});
+    return packed;
   }
 
   /// Some columns of a recent value.
@@ -227,7 +240,7 @@ class ProgramWriter {
     if (random_.chance()) {
       step.mask = operand({sequences_, 1, random_.chance() ? 1 : tokens_, keys});
       Values terms = call.operands.back().values();
-      for (double& term : terms) term = term < -0.3 ? -INFINITY : 0;
+      for (double& term : terms) term = term < -0.3 ? -HUGE_VAL : 0;
       call.operands.back() = {kFloat32, call.operands.back().shape(), terms};
     }
     add(step, {heads * value_size});

@@ -103,9 +103,10 @@ def test_beams_have_the_logits_of_their_own_sequences(name):
     stock, model = pair(name)
     inputs = source_for(model) or {"input_ids": TOKENS[:, :5]}
     # Whisper's own method regroups the logits, though not by the beams that they came from.
-    search = (
-        model.generate if name != "whisper" else functools.partial(GenerationMixin.generate, model)
-    )
+    search = model.generate
+    if name == "whisper":
+        cache = quantize_cache(transformers.EncoderDecoderCache(DynamicCache(), DynamicCache()))
+        search = functools.partial(GenerationMixin.generate, model, **{CACHE: cache})
     options = {"max_new_tokens": 8, "num_beams": 3, "output_scores": True, "length_penalty": 1.0}
     found = search(**inputs, **options, **SCORED)
     steps = torch.stack(found.logits)[torch.arange(8), found.beam_indices[:, :8]]

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import linecache
 import os
 import sys
 
@@ -42,7 +43,9 @@ def traced(call, on_line):
     def trace(frame, event, _):
         if not frame.f_code.co_filename.startswith(PACKAGE):
             return None
-        if event == "line":
+        # Raising as a `with` ends would skip its `__exit__`, which a signal cannot do.
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        if event == "line" and not text.lstrip().startswith("with "):
             on_line((frame.f_code, frame.f_lineno))
         return trace
 
@@ -62,7 +65,7 @@ def fingerprint(model):
 
 
 WRITERS = {
-    "quantize": ["commit", "_convert", "guarded", "allow_skipping"],
+    "quantize": ["commit", "_convert", "_convert_all", "guarded", "allow_skipping"],
     "calibrated": ["_observed", "undo"],
     "fuse": ["commit", "_swap", "allow_skipping"],
 }

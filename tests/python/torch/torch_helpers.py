@@ -28,6 +28,7 @@ KERNELS = (
     "run_program",
     "run_programs",
     "look_up",
+    "experts",
 )
 
 

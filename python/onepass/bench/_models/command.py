@@ -35,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="Hugging Face names or folders; NAME:FILE for an ONNX file (default: eight models)",
     )
     add("--peer", action="append", help="default: all that are installed")
+    add("--weights", choices=["int8", "int4"], default="int8", help="int4 is not for ONNX files")
     add("--threads", type=positive, action="append", help="default: 1 and all")
     add("--rounds", type=positive, default=7, help="default: 7")
     add("--errors-only", action="store_true", help="measure errors and sizes, and time nothing")
@@ -48,6 +49,8 @@ def _run(options: argparse.Namespace) -> None:
     check_outputs(options)
     if options.plot and options.errors_only:
         raise ValueError("--plot needs times, so it does not go with --errors-only")
+    if options.weights == "int4" and any(n.endswith(".onnx") for n in options.models or MODELS):
+        raise ValueError("--weights int4 is not for ONNX files: name the models to run")
     try:
         import transformers
 
@@ -75,7 +78,8 @@ def _run(options: argparse.Namespace) -> None:
         def tell(step: str, model: str = printable(name)) -> None:
             console.print(Text(f"{model}: {step}", "dim"), soft_wrap=True)
 
-        results.append(contest.compete(workloads.load(name), *method, tell))
+        workload = dataclasses.replace(workloads.load(name), weights=options.weights)
+        results.append(contest.compete(workload, *method, tell))
         print(tables.markdown(results[-1]) + "\n", flush=True)
         wanted = options if len(results) == len(names) else so_far
         texts = {

@@ -104,11 +104,11 @@ def _torchao(model: Any, _: Workload) -> None:
     quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
 
 
-def _ours(model: Any, workload: Workload | None) -> None:
+def _ours(model: Any, workload: Workload, *, calibrates: bool = False) -> None:
     import onepass.torch
 
-    samples = None if workload is None else list(map(_tensors, workload.calibration))
-    onepass.torch.quantize(model, calibration=samples, skip_padding=True)
+    samples = list(map(_tensors, workload.calibration)) if calibrates else None
+    onepass.torch.quantize(model, weights=workload.weights, calibration=samples, skip_padding=True)
 
 
 def _has_padding(workload: Workload) -> bool:
@@ -185,8 +185,8 @@ PYTORCH: dict[str, Contender] = {
     "torch.ao": _changed(_torch_ao),
     "torchao": _changed(_torchao),
     IN_FLOAT: _ours_in_float,
-    OURS: _changed(lambda model, _: _ours(model, None)),
-    CALIBRATED: _changed(_ours),
+    OURS: _changed(_ours),
+    CALIBRATED: _changed(partial(_ours, calibrates=True)),
 }
 ONNX: dict[str, Contender] = {
     "ONNX Runtime": lambda workload, _: _in_onnxruntime(workload.model),

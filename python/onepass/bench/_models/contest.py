@@ -29,6 +29,8 @@ from onepass.bench._models.engines import ENGINES
 from onepass.bench._models.workloads import NEW_TOKENS, Case, Workload
 
 PEERS = [name for name in (*PYTORCH, *ONNX, *ENGINES) if name not in ALL_OURS]
+_INT4_ERRORS = 10
+"""So many times the error that int8 may have."""
 _HOPELESS = 5
 """A peer that takes this many times as long as the float model is not run any further."""
 
@@ -111,7 +113,8 @@ class _Contest:
             return
         errors = [metric.errors(*each).ravel() for each in found]
         error = self.result.errors[name] = float(np.concatenate(errors).mean())
-        if name in ALL_OURS and not error <= metric.limit:
+        limit = metric.limit * (_INT4_ERRORS if self.workload.weights == "int4" else 1)
+        if name in ALL_OURS and not error <= limit:
             raise AssertionError(f"{name} is wrong on {self.workload.name}: {metric.name} {error}")
 
     def run(self, threads: int, rounds: int, tell: Callable[[str], None]) -> None:

@@ -116,7 +116,7 @@ def _ctranslate2(workload: Workload, folder: Path) -> Build | None:
 
 
 def _write_gguf(model: Any, file: Path) -> None:
-    """A Llama or a Qwen3 in Q8_0. It has no vocabulary, as it is given tokens."""
+    """A Llama or a Qwen3 in float16. It has no vocabulary, as it is given tokens."""
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(file, model.config.model_type)
@@ -142,7 +142,7 @@ def _write_gguf(model: Any, file: Path) -> None:
             halves = values.reshape(-1, 2, config.head_dim // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)
         if values.ndim == 2:
-            kind = gguf.GGMLQuantizationType.Q8_0
+            kind = gguf.GGMLQuantizationType.F16
         own = names.get_name(name, (".weight", ".bias"))
         writer.add_tensor(own, gguf.quantize(values, kind), raw_dtype=kind)
     writer.write_header_to_file()
@@ -151,15 +151,25 @@ def _write_gguf(model: Any, file: Path) -> None:
     writer.close()
 
 
-def _llama_cpp(workload: Workload, folder: Path) -> Build | None:
+def _llama_cpp(kind: str, workload: Workload, folder: Path) -> Build | None:
+    """Its own quantizer writes this kind of file, without an importance matrix."""
     config = getattr(workload.model, "config", None)
     if config is None or config.model_type not in ("llama", "qwen3"):
         return None
-    if config.rope_parameters["rope_type"] != "default":
+    if config.rope_parameters["rope_type"] != "default" or (
+        kind != "Q8_0" and workload.weights == "int8"
+    ):
         return None
     import llama_cpp
 
-    _write_gguf(workload.model, file := folder / "model.gguf")
+    floats, file = folder / "floats.gguf", folder / "model.gguf"
+    _write_gguf(workload.model, floats)
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    llama_cpp._logger.set_verbose(False)
+    if status := llama_cpp.llama_model_quantize(bytes(floats), bytes(file), options):
+        raise RuntimeError(f"llama_model_quantize returned {status}")
+    floats.unlink()
     context = NEW_TOKENS + max(case.inputs["input_ids"].size for case in workload.cases)
 
     def build(threads: int) -> Runner:
@@ -213,5 +223,6 @@ def _llama_cpp(workload: Workload, folder: Path) -> Build | None:
 ENGINES: dict[str, Contender] = {
     "OpenVINO": _openvino,
     "CTranslate2": _ctranslate2,
-    "llama.cpp": _llama_cpp,
+    "llama.cpp": partial(_llama_cpp, "Q8_0"),
+    **{f"llama.cpp {kind}": partial(_llama_cpp, kind) for kind in ("Q4_0", "Q4_K_M", "IQ4_XS")},
 }

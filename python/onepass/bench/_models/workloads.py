@@ -47,6 +47,8 @@ class Workload:
     samples: list[Inputs]
     calibration: list[Inputs]
     """It shares nothing with the samples."""
+    weights: str = "int8"
+    """Ours. The peers' 4-bit files take part only beside int4."""
 
 
 def _cosine_distances(a: Any, b: Any) -> Any:

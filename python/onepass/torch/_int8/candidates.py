@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from onepass.torch._int8 import experts
 from onepass.torch._int8.module import FLOATS
 from onepass.torch._modules import probe
 from onepass.torch._modules.mixin import Fused, UnfitError, stock_type
@@ -102,7 +103,7 @@ def _check_attention(module: nn.MultiheadAttention) -> None:
 
 
 def _check_has_no_matrix(module: nn.Module) -> None:
-    """Experts and others multiply by parameters of their own, which the report should show."""
+    """Routers and others multiply by parameters of their own, which the report should show."""
     if not type(module).__module__.startswith(("torch.", "onepass.")) and not isinstance(
         module, nn.modules.conv._ConvNd
     ):
@@ -125,6 +126,21 @@ def _check_table(module: nn.Embedding) -> None:
         raise UnfitError(f"it has more than {_MOST_INPUTS:,} columns")
 
 
+def _check_experts(module: Any) -> None:
+    shapes = {name: p.shape for name, p in module.named_parameters()}
+    if not experts.is_usual(module) or shapes.keys() != {*experts.NAMES}:
+        raise UnfitError("its experts are not plain gated MLPs without biases")
+    bare = probe.bare(module)
+    vars(bare)["_modules"] = {}
+    _check_weights(bare, True)
+    *outer, hidden = shapes[experts.DOWN]
+    if len(outer) != 2 or shapes[experts.UP] != (outer[0], 2 * hidden, outer[1]):
+        raise UnfitError("its two tensors do not fit each other")
+    if max(outer[1], hidden) > _MOST_INPUTS:
+        raise UnfitError(f"it has more than {_MOST_INPUTS:,} inputs")
+    experts.activation_of(module)
+
+
 def kind_of(module: Any) -> str | None:
     """The int8 mixin for a module, if any. Raises UnfitError if it must stay in float."""
     weight: Any = module._parameters.get("weight") if isinstance(module._parameters, dict) else None
@@ -136,6 +152,9 @@ def kind_of(module: Any) -> str | None:
     if isinstance(module, nn.Embedding):
         _check_table(module)
         return "int8_table"
+    if experts.has_interface(module):
+        _check_experts(module)
+        return "int8_experts"
     if isinstance(module, nn.RNN | nn.RNNCell):
         raise UnfitError("there is no kernel for a plain RNN")
     if getattr(module, "original_name", None) in ("Linear", "LSTM", "GRU"):

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
 
@@ -16,8 +16,9 @@ from onepass._report import Entry, Report
 from onepass._suitability import is_large_table
 from onepass.torch._checkpoints import is_pretrained, package_names
 from onepass.torch._fuse import fuse
-from onepass.torch._int8 import blocks, candidates, checkpoints, layers, suitability
-from onepass.torch._int8.matrix import page_out
+from onepass.torch._int8 import blocks, candidates, checkpoints, experts, layers, suitability
+from onepass.torch._int8.forms import Plan
+from onepass.torch._int8.matrix import Matrix, page_out
 from onepass.torch._int8.module import Int8, check_finite
 from onepass.torch._int8.stand_in import StandIn
 from onepass.torch._int8.suitability import Chosen
@@ -40,8 +41,8 @@ class Options(NamedTuple):
     def checked(
         caller: str, weights: str, skip: Iterable[str], skip_padding: bool | None
     ) -> "Options":
-        if weights != "int8":
-            raise ValueError(f"{caller}: weights must be 'int8', got {weights!r}")
+        if weights not in ("int8", "int4"):
+            raise ValueError(f"{caller}: weights must be 'int8' or 'int4', got {weights!r}")
         patterns = (skip,) if isinstance(skip, str) else tuple(skip)
         for pattern in patterns:
             if not isinstance(pattern, str):
@@ -91,6 +92,16 @@ def _saved_apart(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
             inner = {m for each in module.modules() if is_pretrained(each) for m in each.modules()}
             others = (m for m in module.modules() if inner and m not in inner)
             yield from ((m, "sentence-transformers saves it in float") for m in others)
+
+
+def _routers(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """A slightly different score would send a token to another expert."""
+    for parent in model.modules():
+        mixed = filter(experts.has_interface, parent.children())
+        counts = {len(weight) for child in mixed for weight in child.parameters()}
+        for module in parent.modules() if counts else ():
+            if isinstance(module, nn.Linear) and module.out_features in counts:
+                yield module, "it chooses the experts"
 
 
 def _choose(model: nn.Module, skipped: dict[nn.Module, str], report: Report) -> Chosen:
@@ -143,17 +154,19 @@ def _size(model: nn.Module) -> int:
     return sum(sizes.values())
 
 
-def _convert(module: Any, kind: str, smooth_scale: Any = None, tied: StandIn | None = None) -> None:
+def _convert(module: Any, kind: str, plan: Plan | None = None, tied: StandIn | None = None) -> None:
     """With `tied`, it shares that weight."""
     floats = {name: p.detach() for name, p in module.named_parameters(recurse=False)}
     converted = probe.bare(module, fused_class(kind, stock_type(module)))
     vars(converted).pop("quantize", None)
+    if kind == layers.Experts.kind:
+        vars(converted)["_onepass_gate"] = module.act_fn, experts.activation_of(module)
     # The module changes only once its int8 weights exist.
     if tied is not None and tied.fits(converted._int8_layout()):
         converted._hold(None, tied.dtype)
         converted._take(floats | {"weight": tied}, is_float=True)
     else:
-        converted._quantize(floats, smooth_scale)
+        converted._quantize(floats, plan)
     if isinstance(module, Fused):
         packing.forget(floats.values())
     set_class(module, type(converted), vars(converted))
@@ -162,12 +175,43 @@ def _convert(module: Any, kind: str, smooth_scale: Any = None, tied: StandIn | N
         page_out(tensor)
 
 
-def await_weights(module: nn.Module) -> None:
-    """Makes a module on the meta device an int8 one."""
+def _equal_among(earlier: Iterable[object], table: torch.Tensor) -> StandIn | None:
+    """The head that an earlier call has quantized from this table, if there is one."""
+    for weight in earlier:
+        if isinstance(weight, StandIn) and weight.shape == table.shape and not table.is_meta:
+            again = Matrix.pack(table.detach(), None, weight.smooth_scale)
+            if torch.equal(again.packed, weight.packed):
+                return weight
+    return None
+
+
+def _convert_all(
+    model: nn.Module, chosen: Chosen, plans: Mapping[nn.Module, Plan], *, shows_progress: bool
+) -> None:
+    """Modules that shared a float weight share the quantized one."""
+    earlier = [m._parameters.get("weight") for m in model.modules() if isinstance(m, Int8)]
+    # A head goes before its table, as its inputs decide how their weight is smoothed.
+    in_order = sorted(chosen, key=lambda entry: entry[2] == layers.Table.kind)
+    console = Console(stderr=True)
+    is_shown = shows_progress and console.is_terminal
+    replaced: dict[int, tuple[weakref.ref[torch.Tensor], StandIn]] = {}
+    for _, module, kind in track(in_order, "Quantizing", console=console) if is_shown else in_order:
+        weight = module._parameters.get("weight")
+        old, tied = replaced.get(id(weight), (lambda: None, None))
+        if old() is not weight or weight is None:
+            tied = _equal_among(earlier, weight) if kind == layers.Table.kind else None
+        _convert(module, kind, plans.get(module), tied)
+        if kind in (layers.Linear.kind, layers.Table.kind):
+            replaced[id(weight)] = weakref.ref(weight), module.weight
+
+
+def await_weights(module: Any, *, is_int4: bool) -> None:
+    """Makes a module on the meta device a quantized one."""
     with probe.probing():
         kind = candidates.kind_of(module)
     if kind is None:
         raise ValueError(f"onepass: the checkpoint has int8 weights for a {type(module).__name__}")
+    vars(module)["_onepass_int4"] = is_int4
     _convert(module, kind)
 
 
@@ -179,7 +223,9 @@ def _finish(model: nn.Module, fused: Report, report: Report, skip_padding: bool 
     report.weights = sum(weight.numel() for weight in _weights(model))
     int8 = [m for m in model.modules() if isinstance(m, Int8) and m._is_intact()]
     shown = {id(p): p for m in int8 for p in m.parameters(recurse=False)}
-    report.int8_weights = sum(p.numel() for p in shown.values() if p.dim() == 2)
+    report.int8_weights = sum(p.numel() for p in shown.values() if p.dim() >= 2)
+    narrow = (p for p in shown.values() if isinstance(p, StandIn) and p.is_int4())
+    report.int4_weights = sum(p.numel() for p in narrow)
     if int8 and not report.quantized:
         report.notes.append(f"{len(int8)} layers were in int8 already.")
     return report
@@ -217,40 +263,27 @@ def convert(
     reading: Reading | None = None,
 ) -> Report:
     fuse.check_model("quantize", model)
-    report = Report(bytes_before=_size(model))
+    report, in_int4 = Report(bytes_before=_size(model)), options.weights == "int4"
     with probe.probing():
-        chosen = _choose(model, dict(_saved_apart(model)) | _skipped(model, options.skip), report)
+        skipped = dict([*_saved_apart(model), *_routers(model)]) | _skipped(model, options.skip)
+        chosen = _choose(model, skipped, report)
         chosen = _with_large_tables(model, chosen, report)
         for name, module, _ in chosen:
             for own, parameter in module.named_parameters(name, recurse=False):
                 check_finite(f"quantize: {own}", parameter.detach(), pages_out=bool(reading))
     if wider := reading and reading.dtype:
         _widen({*model.modules()} - {module for _, module, _ in chosen}, wider)
-    chosen, scales = suitability.screen(
-        model, chosen, calibration, report, pages_out=bool(reading), dtype=wider
+    chosen, plans, remarks = suitability.screen(
+        model, chosen, calibration, report, pages_out=bool(reading), dtype=wider, in_int4=in_int4
     )
     chosen = _with_large_tables(model, chosen, report)
 
     fused = fuse.fuse(model)
-    console = Console(stderr=True)
-    # A head goes before its table, as its inputs decide how their weight is smoothed.
-    in_order = sorted(chosen, key=lambda entry: entry[2] == layers.Table.kind)
-    is_shown = reading and console.is_terminal
-    replaced: dict[int, tuple[weakref.ref[torch.Tensor], StandIn]] = {}
     with checkpoints.guarded(model, {m for _, m, _ in chosen}, make_savable), torch.no_grad():
-        for _, module, kind in (
-            track(in_order, "Quantizing", console=console) if is_shown else in_order
-        ):
-            weight = module._parameters.get("weight")
-            old, new = replaced.get(id(weight), (lambda: None, None))
-            _convert(module, kind, scales.get(module), new if old() is weight else None)
-            if (
-                weight is not None
-                and isinstance(module.weight, StandIn)
-                and kind != layers.Conv1D.kind
-            ):
-                replaced[id(weight)] = weakref.ref(weight), module.weight
-    report.quantized += [Entry(name, type(m).__name__, str(m.does)) for name, m, _ in chosen]
+        _convert_all(model, chosen, plans, shows_progress=bool(reading))
+    report.quantized += [
+        Entry(name, type(m).__name__, m.does + remarks.get(m, "")) for name, m, _ in chosen
+    ]
     if wider:
         _widen(model.modules(), wider)
     return _finish(model, fused, report, options.skip_padding)

@@ -1,4 +1,4 @@
-"""The mixins of the linear, recurrent and embedding modules whose weights are int8."""
+"""The mixins of the modules whose weights are quantized."""
 
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from onepass import _core
-from onepass.torch._int8 import operators
+from onepass.torch._int8 import experts, operators
 from onepass.torch._int8.module import FLOATS, Int8
 from onepass.torch._int8.stand_in import learners
 from onepass.torch._int8.weights import LinearLayout, RecurrentLayout
@@ -31,7 +31,9 @@ class Linear(Int8):
 
     def _int8_layout(self: Any) -> LinearLayout:
         has_bias = self._parameters.get("bias") is not None
-        return LinearLayout(self.out_features, self.in_features, has_bias, False)
+        return LinearLayout(
+            self.out_features, self.in_features, has_bias, False, self._onepass_int4
+        )
 
     def forward(self: Any, *args: Any, **named: Any) -> Any:
         x, *others = (*args, *named.values()) or (None,)
@@ -72,7 +74,9 @@ class Conv1D(Linear):
 
     def _int8_layout(self: Any) -> LinearLayout:
         has_bias = self._parameters.get("bias") is not None
-        return LinearLayout(self.nf, self._parameters["weight"].shape[0], has_bias, True)
+        return LinearLayout(
+            self.nf, self._parameters["weight"].shape[0], has_bias, True, self._onepass_int4
+        )
 
 
 class Table(Int8):
@@ -83,7 +87,7 @@ class Table(Int8):
 
     def _int8_layout(self: Any) -> LinearLayout:
         rows, width = self._parameters["weight"].size()
-        return LinearLayout(rows, width, False, False)
+        return LinearLayout(rows, width, False, False, self._onepass_int4)
 
     def forward(self: Any, *args: Any, **named: Any) -> Any:
         if isinstance(first := next(iter((*args, *named.values())), None), Tensor):
@@ -99,12 +103,40 @@ class MultiheadAttention(Int8):
 
     def _int8_layout(self: Any) -> LinearLayout:
         has_bias = self._parameters.get("in_proj_bias") is not None
-        return LinearLayout(3 * self.embed_dim, self.embed_dim, has_bias, False, "in_proj_")
+        return LinearLayout(3 * self.embed_dim, self.embed_dim, has_bias, False, prefix="in_proj_")
 
     def forward(self: Any, *args: Any, **named: Any) -> Any:
         if isinstance(query := args[0] if args else named.get("query"), Tensor):
             self._runs_stock(query)  # It raises if there are no weights yet.
         return stock_forward(self)(*args, **named)
+
+
+class Experts(Int8):
+    """`_onepass_gate` holds its `act_fn`, and the name of that activation."""
+
+    kind = "int8_experts"
+    does = "a gated MLP for each expert"
+
+    def _int8_layout(self: Any) -> experts.ExpertsLayout:
+        count, width, hidden = self._parameters[experts.DOWN].size()
+        activation = self._onepass_gate[1]
+        return experts.ExpertsLayout(count, width, hidden, activation, self._onepass_int4)
+
+    def _is_as_it_was(self: Any) -> bool:
+        function = self.act_fn
+        is_hooked = any(getattr(function, f"_forward{k}_hooks", None) for k in ("", "_pre"))
+        return function is self._onepass_gate[0] and not is_hooked and experts.is_usual(self)
+
+    def forward(self: Any, *args: Any, **named: Any) -> Any:
+        given = dict(zip(experts.ARGUMENTS, args, strict=False)) | named
+        x, *routing = (computed(given.get(name)) for name in experts.ARGUMENTS)
+        is_plain = len(args) + len(named) == 3 and all(isinstance(t, Tensor) for t in (x, *routing))
+        if not is_plain or self._runs_stock(x) or is_exporting() or not self._is_as_it_was():
+            return stock_forward(self)(*args, **named)
+        run = partial(operators.experts, x, *routing, self._onepass_data)
+        if torch.is_grad_enabled() and not is_compiling() and (weights := learners(self)):
+            return operators.without_gradient(run, [x, *weights])
+        return run()
 
 
 class _Recurrent(Int8):

@@ -1,4 +1,4 @@
-"""A packed int8 matrix in PyTorch's tensors. A table and the head that is tied to it share one."""
+"""A packed int8 or int4 matrix in PyTorch's tensors. A table and its tied head share one."""
 
 import weakref
 from collections.abc import Iterator
@@ -42,15 +42,26 @@ class Matrix:
         """While these live, all its holders are saved as the same tensors."""
 
     @staticmethod
-    def pack(weight: Tensor, scale: Tensor | None, smooth_scale: Tensor) -> "Matrix":
-        """Of floats, or of int8 with their scales."""
+    def pack(
+        weight: Tensor, scale: Tensor | None, smooth_scale: Tensor, *, is_int4: bool = False
+    ) -> "Matrix":
+        """Of floats, or of integers with their scales."""
+        shape = len(weight), len(smooth_scale)
         with torch.inference_mode(False), torch.no_grad():
-            packed = torch.from_numpy(_core.new_matrix(weight.shape))
+            packed = torch.from_numpy(_core.new_matrix(shape, "int4" if is_int4 else "int8"))
             smooth_scale = smooth_scale.clone()
         for part in parts_of(weight, pages_out=True):
             scales = None if scale is None else scale[part]
-            _core.write_matrix(packed, weight.shape, part.start, weight[part], scales, smooth_scale)
+            _core.write_matrix(packed, shape, part.start, weight[part], scales, smooth_scale)
         return Matrix(packed, smooth_scale, len(weight))
+
+    @staticmethod
+    def restore(weight: Tensor, scale: Tensor, smooth_scale: Tensor) -> "Matrix":
+        return Matrix.pack(weight, scale, smooth_scale, is_int4=weight.dtype == torch.uint8)
+
+    @property
+    def is_int4(self) -> bool:
+        return _core.is_int4(self.layer()._packed)
 
     def layer(self, bias: Tensor | None = None, rows: range | None = None) -> QuantizedLinear:
         """It reads the matrix where that lies. `rows` must start at a multiple of 16."""
@@ -83,7 +94,7 @@ class Matrix:
         names = "weight", "weight_scale", "smooth_scale"
         stored = {name: tensor for name in names if (tensor := self._stored.get(name)) is not None}
         if len(stored) < len(names):
-            arrays = self.layer().int8_weights()
+            arrays = self.layer().int4_weights() if self.is_int4 else self.layer().int8_weights()
             arrays["weight"] = arrays["weight"][None]
             self._stored.update(stored := {name: torch.from_numpy(arrays[name]) for name in names})
         return stored

@@ -19,10 +19,17 @@ from onepass.torch._checkpoints import (
 from onepass.torch._fuse.fuse import fuse
 from onepass.torch._int8 import suitability
 from onepass.torch._int8.arrivals import Awaited, Inbox, awaited, has_arrived
+from onepass.torch._int8.forms import INTEGERS, Plan, Stored
 from onepass.torch._int8.matrix import parts_of
 from onepass.torch._int8.read_only import ReadOnly
 from onepass.torch._int8.stand_in import StandIn
-from onepass.torch._int8.weights import Layout, LinearLayout, LinearWeights, Stored, Weights
+from onepass.torch._int8.weights import (
+    Layout,
+    LinearLayout,
+    LinearWeights,
+    RecurrentLayout,
+    Weights,
+)
 from onepass.torch._modules.mixin import Fused
 from onepass.torch._modules.swap import restore_stock
 
@@ -69,7 +76,7 @@ def _checked(name: str, tensor: Any, dtype: torch.dtype | None, shape: Any) -> T
     given = tensor.floats() if isinstance(tensor, StandIn) else tensor
     values: Tensor = given.as_subclass(Tensor).detach().cpu()
     vars(values).update({SHARED: vars(tensor)[SHARED]} if SHARED in vars(tensor) else {})
-    if dtype != torch.int8:
+    if dtype not in INTEGERS:
         check_finite(name, values)
     return values
 
@@ -81,9 +88,18 @@ class Int8(Fused):
     """
 
     is_reversible = False
+    _onepass_int4 = False
 
     def _int8_layout(self) -> Layout:
         raise NotImplementedError
+
+    def _layout_for(self: Any, given: Mapping[str, Any]) -> Layout:
+        """A stored form may be in int8 or in int4, whichever the module has."""
+        layout: Layout = self._int8_layout()
+        first = given.get(next(iter(self._onepass_shown)))
+        if isinstance(layout, RecurrentLayout) or not isinstance(first, Tensor):
+            return layout
+        return layout._replace(is_int4=first.dtype == torch.uint8)
 
     def _hold(self: Any, weights: Weights | None, dtype: torch.dtype) -> None:
         """Lets go of the present weights."""
@@ -100,6 +116,7 @@ class Int8(Fused):
         else:
             shown = {n: StandIn.of(weights, n, tuple(p.shape), dtype, self) for n, p in own.items()}
             parameters = {**self._parameters, **shown}
+            vars(self)["_onepass_int4"] = getattr(weights.layout, "is_int4", False)
         data = weights.data if isinstance(weights, LinearWeights) else weights and weights.handle
         vars(self).update(zip(_STATE, (weights, data, shown), strict=True), _parameters=parameters)
         self._list_weights()
@@ -142,7 +159,7 @@ class Int8(Fused):
 
     def _take(self: Any, given: Mapping[str, Any], *, is_float: bool, prefix: str = "") -> None:
         """The stock module's floats, which it quantizes, or the stored form. Raises ValueError."""
-        layout, shown = self._int8_layout(), self._onepass_shown
+        layout, shown = self._layout_for(given), self._onepass_shown
         types = {n: (None, p.size()) for n, p in shown.items()} if is_float else layout.types()
         tied = given.get("weight")
         if isinstance(layout, LinearLayout) and isinstance(tied, StandIn) and tied.fits(layout):
@@ -161,16 +178,20 @@ class Int8(Fused):
                 for name, values in tensors.items():
                     self._parameters[name].copy_(values)
         else:
+            if self._onepass_int4:
+                where = prefix.rstrip(".") or "the layer"
+                message = f"onepass: {where} is now in int8, as int4 needs `quantize` to calibrate"
+                warnings.warn(message, stacklevel=2)
             self._quantize(tensors)
 
-    def _quantize(self: Any, floats: Mapping[str, Tensor], smooth_scale: Any = None) -> None:
+    def _quantize(self: Any, floats: Mapping[str, Tensor], plan: Any = None) -> None:
         layout, first = self._int8_layout(), next(iter(self._parameters.values()))
         if any(tensor.is_meta for tensor in floats.values()):
             self._hold(None, first.dtype)
             return
-        if smooth_scale is None and isinstance(layout, LinearLayout):
-            smooth_scale = suitability.scale_alone(self.kind, floats)
-        self._hold(layout.quantize(floats, smooth_scale), first.dtype)
+        if plan is None and not isinstance(layout, RecurrentLayout):
+            plan = Plan(suitability.scale_alone(self.kind, floats))
+        self._hold(layout.quantize(floats, plan), first.dtype)
 
     def _runs_stock(self: Any, x: Any) -> bool:
         if not self._is_intact():
@@ -196,6 +217,7 @@ class Int8(Fused):
     def _become_stock(self: Any) -> None:
         self._dequantize_parameters()
         self._list_weights()
+        vars(self).pop("_onepass_int4", None)
         restore_stock(self)
 
     def _return_to_float(self: Any) -> None:
@@ -336,7 +358,7 @@ class Int8(Fused):
         if stored is None:
             vars(self).update(zip(_STATE, (None, None, {"": False}), strict=True))
             return
-        for tensor in (tensor for tensor in stored.values() if tensor.dtype == torch.int8):
+        for tensor in (tensor for tensor in stored.values() if tensor.dtype in INTEGERS):
             vars(tensor).setdefault(SHARED, [])  # Tied modules were saved with the same one.
         dtype = next(iter(self._parameters.values())).dtype
         self._hold(self._int8_layout().restore(stored) if stored else None, dtype)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import register_flop_formula
 
+from onepass import _core
 from onepass.torch._int8.matrix import Matrix
-from onepass.torch._int8.weights import RecurrentWeights
 from onepass.torch._ops import rnn_stack
 from onepass.torch._padding import Lazy, with_guard
 
@@ -50,10 +50,10 @@ def look_up(
     return Matrix(packed, smooth_scale, rows).look_up(indices, dtype)
 
 
-def _owned_by(handle: Tensor) -> RecurrentWeights:
+def _owned_by(handle: Tensor) -> Any:
     if "weights" not in vars(handle):
-        raise RuntimeError("onepass: this graph has lost its int8 recurrent layers; make it again")
-    return vars(handle)["weights"]  # type: ignore[no-any-return]
+        raise RuntimeError("onepass: this graph has lost its quantized layers; make it again")
+    return vars(handle)["weights"]
 
 
 def _fake_recurrent(x: Tensor, _handle: Tensor, _states: Any, sizes: Sequence[int]) -> list[Tensor]:
@@ -71,9 +71,14 @@ def recurrent(
 
 
 @_register(lambda handle, name, shape, dtype: handle.new_empty(shape, dtype=dtype))
-def recurrent_weight(handle: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def owned_weight(handle: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """One of the stock module's parameters."""
-    return _owned_by(handle).dequantized(name).to(dtype)
+    return _owned_by(handle).dequantized(name).to(dtype)  # type: ignore[no-any-return]
+
+
+@_register(lambda x, *_: x.new_empty(x.shape))
+def experts(x: Tensor, indices: Tensor, weights: Tensor, handle: Tensor) -> Tensor:
+    return _core.experts(_owned_by(handle).native, x.detach(), indices, weights.detach())  # type: ignore[no-any-return]
 
 
 @_register(lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype))
@@ -119,7 +124,7 @@ def _batched(operator: Any, _info: Any, axes: Any, x: Tensor, *rest: Any) -> tup
     return operator(x.movedim(axes[0], 0), *rest), 0
 
 
-for _operator in (linear, recurrent):
+for _operator in (linear, recurrent, experts):
     torch.library.register_autograd(_operator, _refuse_all, setup_context=_remember, lib=_LIBRARY)
 for _operator in (linear, look_up):
     torch.library.register_vmap(_operator, partial(_batched, _operator), lib=_LIBRARY)

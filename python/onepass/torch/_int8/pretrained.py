@@ -6,6 +6,8 @@ Pickles name this module's two classes, so they may not move.
 import copy
 import functools
 import json
+import mmap
+import tempfile
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -117,6 +119,23 @@ def _narrow_type(files: Sequence[str]) -> torch.dtype | None:
     return _NARROW.get(kinds.pop()) if len(kinds) == 1 else None
 
 
+class _Spill:
+    """Moves the experts that the loader has stacked into a temporary file, and maps that."""
+
+    def convert(self, tensors: Mapping[str, Any], **_kwargs: object) -> dict[str, Any]:
+        return {name: self._mapped(tensor) for name, tensor in tensors.items()}
+
+    @staticmethod
+    def _mapped(tensor: Any) -> Any:
+        if not (isinstance(tensor, Tensor) and tensor.dim() == 3 and tensor.numel()):
+            return tensor
+        with tempfile.TemporaryFile() as file:
+            file.write(tensor.contiguous().view(torch.uint8).numpy().data)
+            file.flush()
+            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
+
+
 def _join_scopes(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
     """sentence-transformers builds its modules around a loaded model, and pools its result."""
     if isinstance(child, scopes.Scope) and not isinstance(parent, scopes.Scope):
@@ -160,8 +179,13 @@ class OnepassQuantizer(HfQuantizer):  # type: ignore[misc]
     def update_weight_conversions(
         self, conversions: list[Any], *_args: object, **_kwargs: object
     ) -> list[Any]:
-        """An int8 checkpoint has the model's own layout."""
-        return [c for c in conversions if not (self.pre_quantized and hasattr(c, "operations"))]
+        """A quantized checkpoint has the model's own layout."""
+        if self.pre_quantized:
+            return [each for each in conversions if not hasattr(each, "operations")]
+        copies = copy.deepcopy(conversions)
+        for each in (each for each in copies if hasattr(each, "operations")):
+            each.operations = [*each.operations, _Spill()]
+        return copies
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: Sequence[str] | None = None, **_kwargs: object
@@ -172,17 +196,17 @@ class OnepassQuantizer(HfQuantizer):  # type: ignore[misc]
             named = _modules_by_name(model, contents["prefix"])
             self._ties = {a: b for a, b in contents["ties"].items() if a in named and b in named}
             self._prefix = contents["prefix"]
-            for module in dict.fromkeys(
-                named[name] for name in contents["layers"] if name in named
-            ):
-                conversion.await_weights(module)
+            narrow = {*contents.get("int4", ())}
+            layers = {named[name]: name for name in contents["layers"] if name in named}
+            for module, name in layers.items():
+                conversion.await_weights(module, is_int4=name in narrow)
                 module._is_hf_initialized = True  # type: ignore[assignment]
-        elif model.dtype == torch.float32 and (narrow := _narrow_type(files)):
+        elif model.dtype == torch.float32 and (dtype := _narrow_type(files)):
             # The loader then maps the file, where it would have made a float32 copy of it all.
             self._is_narrowed = True
             for parameter in model.parameters():
                 if parameter.dim() > 1 and parameter.dtype == torch.float32:
-                    parameter.data = parameter.data.to(narrow)
+                    parameter.data = parameter.data.to(dtype)
 
     def _process_model_after_weight_loading(self, model: Any, **_kwargs: object) -> Any:
         config = self.quantization_config
@@ -231,6 +255,7 @@ class OnepassQuantizer(HfQuantizer):  # type: ignore[misc]
             if n not in layers and hasattr(m, "weight")
         }
         contents = {"prefix": model.base_model_prefix, "layers": layers, "ties": ties}
+        contents["int4"] = [name for name in layers if int8[name]._onepass_int4]
         contents["checksum"] = _checksum(iter(state.items()))
         # Not before now, since float models may have the same config object.
         model.config.quantization_config = copy.deepcopy(self.quantization_config)

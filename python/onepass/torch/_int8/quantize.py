@@ -25,7 +25,8 @@ def quantize(
     model of Transformers that takes token ids runs once on random ones, unless it is False. `skip`
     holds glob patterns over the names of modules to leave in float. Padding is skipped where
     nothing reads it. With `skip_padding=True` a result has zeros at padded positions, and with
-    False they are always computed.
+    False they are always computed. `weights="int4"` halves most linear layers and experts again,
+    at a larger error, and needs one of the two kinds of calibration.
     """
     options = conversion.Options.checked("quantize", weights, skip, skip_padding)
 

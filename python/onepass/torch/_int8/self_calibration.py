@@ -1,21 +1,24 @@
-"""Calibrates a model that takes token ids on random ones, where more of them show a gain.
+"""Calibrates a model that takes token ids on random ones.
 
 Its products run in int8 meanwhile. That is quick for any float type, and ignores the threads.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from onepass import _suitability
+from onepass import _core, _suitability
 from onepass._linear import QuantizedLinear
 from onepass._report import printable
-from onepass._suitability import Floats
+from onepass._suitability import Floats, Observed
 from onepass.torch._checkpoints import is_pretrained
+from onepass.torch._int8 import experts
+from onepass.torch._int8.forms import Plan
 from onepass.torch._int8.matrix import page_out
 
 _TOKENS = 128
@@ -23,20 +26,24 @@ _JUDGING_ROWS = 32
 
 
 class Layer(NamedTuple):
-    parameter: Tensor
     weight: Tensor
-    """The same as `[N, K]`."""
+    """`[N, K]`"""
     sizes: Floats
     """Of its columns."""
     scale: Floats
     """Its `smooth_scale` without data."""
 
+    def samples(self) -> tuple[Floats, Floats]:
+        """Its columns' maxima, and a few of its rows."""
+        largest = torch.maximum(self.weight.amax(0), -self.weight.amin(0)).float().numpy()
+        some = self.weight[_suitability.judged_outputs(len(self.weight))]
+        return largest, some.to(torch.float32, copy=True).numpy()
 
-class _Readers(NamedTuple):
-    """The layers that read one tensor, each with its columns' maxima and a few of its rows."""
 
-    maxima: Floats
-    rows: Floats
+class Readers(NamedTuple):
+    """The layers that read one tensor, each with its `samples`."""
+
+    seen: Observed
     layers: dict[nn.Module, tuple[Floats, Floats]]
 
 
@@ -46,26 +53,48 @@ class _AllSeen(BaseException):
 
 class _Watch(TorchFunctionMode):
     def __init__(
-        self, layers: Mapping[nn.Module, Layer], *, pages_out: bool, dtype: torch.dtype | None
+        self,
+        layers: Mapping[nn.Module, Layer],
+        *,
+        pages_out: bool,
+        dtype: torch.dtype | None,
+        in_int4: bool,
     ) -> None:
         super().__init__()
         self._layers, self._pages_out, self._dtype = layers, pages_out, dtype
-        self._by_weight = {id(layer.parameter): module for module, layer in layers.items()}
-        self._unseen = set(self._by_weight.values())
+        self._by_weight = {id(m.weight): m for m in layers if "weight" in m._parameters}
+        self.experts = [*filter(experts.has_interface, layers)]
+        self._unseen = {*self._by_weight.values(), *self.experts}
+        self._activations = {module: experts.activation_of(module) for module in self.experts}
+        self._in_int4 = in_int4
         self._last: Tensor | None = None
-        self.groups: list[_Readers] = []
+        self.groups: list[Readers] = []
 
     def _see(self, module: nn.Module, x: Tensor) -> None:
         rows = x.reshape(-1, x.shape[-1]).float()
         if x is not self._last:
             # The first sequence calibrates, and the second judges.
             first, second = rows.chunk(2)
-            some = second[:: -(-len(second) // _JUDGING_ROWS)].clone()
-            self.groups.append(_Readers(first.abs().amax(0).numpy(), some.numpy(), {}))
-        self._last, weight = x, self._layers[module].weight
-        largest = torch.maximum(weight.amax(0), -weight.amin(0)).float().numpy()
-        some = weight[_suitability.judged_outputs(len(weight))].to(torch.float32, copy=True)
-        self.groups[-1].layers[module] = largest, some.numpy()
+            seen = Observed(rows.shape[1])
+            seen.maxima = first.abs().amax(0).numpy()
+            seen.rows = second[:: -(-len(second) // _JUDGING_ROWS)].clone().numpy()
+            if self._in_int4 and rows.isfinite().all():
+                seen.powers = _suitability.channel_powers(rows.numpy())
+            self.groups.append(Readers(seen, {}))
+        self._last = x
+        self._unseen.discard(module)
+        self.groups[-1].layers[module] = self._layers[module].samples()
+
+    def run_experts(self, module: Any, *args: Tensor, **named: Tensor) -> Tensor:
+        given = dict(zip(experts.ARGUMENTS, args, strict=False)) | named
+        x, *routing = (given[name] for name in experts.ARGUMENTS)
+        if module in self._unseen:
+            self._see(module, x)
+        floats = {name: module._parameters[name].detach() for name in experts.NAMES}
+        count, width, hidden = floats[experts.DOWN].shape
+        layout = experts.ExpertsLayout(count, width, hidden, self._activations[module], False)
+        weights = layout.quantize(floats, Plan(torch.from_numpy(self._layers[module].scale)))
+        return _core.experts(weights.native, x, *routing)  # type: ignore[no-any-return]
 
     def __torch_function__(
         self,
@@ -88,7 +117,6 @@ class _Watch(TorchFunctionMode):
             )
         layer = self._layers[module]
         if module in self._unseen and x.numel() > x.shape[-1]:
-            self._unseen.remove(module)
             self._see(module, x)
         product = self._unseen and QuantizedLinear(
             layer.weight, bias, smooth_scale=layer.scale, rotate=True
@@ -118,12 +146,14 @@ def _random_inputs(model: Any) -> dict[str, Tensor]:
     return {n: torch.randint(count, (2, length), generator=generator, device="cpu") for n in names}
 
 
-def _run(model: Any, watch: _Watch) -> list[_Readers]:
+def _run(model: Any, watch: _Watch) -> list[Readers]:
     modes, state = {m: m.training for m in model.modules()}, torch.get_rng_state()
 
     def undo() -> None:
         for module, training in modes.items():
             module.training = training
+        for module in watch.experts:
+            vars(module).pop("forward", None)
         if not torch.equal(state, torch.get_rng_state()):  # Some draw numbers that they ignore.
             torch.set_rng_state(state)
 
@@ -131,6 +161,8 @@ def _run(model: Any, watch: _Watch) -> list[_Readers]:
         inputs = _random_inputs(model)
         for module in modes:
             module.training = False
+        for module in watch.experts:
+            vars(module)["forward"] = partial(watch.run_experts, module)
         with (
             contextlib.suppress(_AllSeen),
             torch.no_grad(),
@@ -145,33 +177,39 @@ def _run(model: Any, watch: _Watch) -> list[_Readers]:
     return watch.groups
 
 
-def self_calibrated(
+def observe(
     model: nn.Module,
     layers: Mapping[nn.Module, Layer],
     notes: list[str],
     *,
     pages_out: bool,
     dtype: torch.dtype | None,
-) -> dict[nn.Module, Floats]:
-    """The `smooth_scale` of each layer that gains by it."""
-    scales: dict[nn.Module, Floats] = {}
+    in_int4: bool,
+) -> list[Readers]:
+    groups: list[Readers] = []
     for part in dict.fromkeys(_token_models(model, frozenset())):
         own = {module: layers[module] for module in part.modules() if module in layers}
         if not own or any(parameter.is_meta for parameter in part.parameters()):
             continue
         try:
-            groups = _run(part, _Watch(own, pages_out=pages_out, dtype=dtype))
+            groups += _run(part, _Watch(own, pages_out=pages_out, dtype=dtype, in_int4=in_int4))
         except MemoryError:
             raise
         except Exception as error:  # It may need other inputs, of any kind.
             cause = printable(f"{type(error).__name__}: {error}".splitlines()[0])
             notes.append(f"It is not calibrated, as random token ids alone raise {cause}")
-            continue
-        count = len(scales)
-        for maxima, rows, members in groups:
-            largest, samples = zip(*members.values(), strict=True)
-            sizes, plain = [own[m].sizes for m in members], [own[m].scale for m in members]
-            scale = _suitability.better_scale(sizes, maxima, largest, rows, samples, plain)
-            scales.update({} if scale is None else dict.fromkeys(members, scale))
-        notes.append(_suitability.self_calibration_note(len(scales) - count, len(own)))
+    return groups
+
+
+def better_scales(
+    groups: Sequence[Readers], layers: Mapping[nn.Module, Layer], notes: list[str]
+) -> dict[nn.Module, Floats]:
+    """The `smooth_scale` of each int8 layer that gains by it."""
+    scales: dict[nn.Module, Floats] = {}
+    for seen, members in groups:
+        largest, samples = zip(*members.values(), strict=True)
+        sizes, plain = [layers[m].sizes for m in members], [layers[m].scale for m in members]
+        scale = _suitability.better_scale(sizes, seen.maxima, largest, seen.rows, samples, plain)
+        scales.update({} if scale is None else dict.fromkeys(members, scale))
+    notes += [_suitability.self_calibration_note(len(scales), len(layers))] if groups else []
     return scales

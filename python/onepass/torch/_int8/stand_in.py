@@ -54,7 +54,7 @@ class StandIn(Tensor):
     is_read_only = True
     form: Form
     packed: Tensor
-    """The matrix, the bias in float32, or what owns a recurrent module's layers."""
+    """The matrix, the bias in float32, or what owns the layers of experts or of an RNN."""
     smooth_scale: Tensor
     """Only a matrix has it."""
     _matrix: Matrix | None = None
@@ -128,6 +128,11 @@ class StandIn(Tensor):
         shape = (layout.outputs, layout.inputs)[:: -1 if layout.is_transposed else 1]
         return is_alike and form.shape == shape and not form.is_flipped
 
+    def is_int4(self) -> bool:
+        if self.form.outputs:
+            return self.matrix().is_int4
+        return bool(len(self.form.shape) == 3 and vars(self.packed)["weights"].layout.is_int4)
+
     def is_bias(self) -> bool:
         return self.form.name in ("bias", "in_proj_bias")
 
@@ -159,16 +164,16 @@ class StandIn(Tensor):
         elif self.is_bias():
             values = self.own_bias().to(form.dtype, copy=True)
         else:
-            values = operators.recurrent_weight(values, form.name, form.shape, form.dtype)
+            values = operators.owned_weight(values, form.name, form.shape, form.dtype)
         return values.t() if form.is_flipped else values
 
     def element_size(self) -> int:
         """What an element takes in the int8 layer, for the tools that add up a model's size."""
-        return 1 if len(self.form.shape) == 2 else 4
+        return 1 if len(self.form.shape) >= 2 else 4
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        return self.numel() * self.element_size()
+        return self.numel() * self.element_size() // (2 if self.is_int4() else 1)
 
     @property
     def requires_grad(self) -> bool:

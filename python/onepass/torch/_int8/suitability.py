@@ -11,7 +11,8 @@ from onepass import _suitability
 from onepass._quantizers import smoothing_scale
 from onepass._report import Entry, Report
 from onepass._suitability import Floats, Survey
-from onepass.torch._int8 import calibration, self_calibration
+from onepass.torch._int8 import calibration, experts, int4, self_calibration
+from onepass.torch._int8.forms import Plan
 from onepass.torch._int8.matrix import page_out
 from onepass.torch._modules import probe
 
@@ -44,6 +45,8 @@ def _product(kind: str, floats: Mapping[str, Tensor]) -> Product | None:
     """`floats` are a module's parameters by name. On the meta device they tell nothing."""
     if kind == "int8_table" or any(tensor.is_meta for tensor in floats.values()):
         return None
+    if kind == "int8_experts":
+        return Product(floats[experts.UP].flatten(0, 1), None, is_recurrent=False)
     floats = {name.removeprefix("in_proj_"): tensor for name, tensor in floats.items()}
     for suffix in ("_ih_l0", "_ih", ""):
         if (weight := floats.get(f"weight{suffix}")) is not None:
@@ -97,6 +100,17 @@ def _with_data(
     return scales
 
 
+def _readers(
+    observer: calibration.Observer, layers: Mapping[nn.Module, self_calibration.Layer]
+) -> list[self_calibration.Readers]:
+    found, taken = [], set[nn.Module]()
+    for layer, seen in observer.seen.items():
+        if layer in layers and layer not in taken:
+            taken.update(group := [member for member in observer.groups[layer] if member in layers])
+            found.append(self_calibration.Readers(seen, {m: layers[m].samples() for m in group}))
+    return found
+
+
 def screen(
     model: nn.Module,
     chosen: Chosen,
@@ -105,8 +119,9 @@ def screen(
     *,
     pages_out: bool,
     dtype: torch.dtype | None,
-) -> tuple[Chosen, dict[nn.Module, Tensor]]:
-    """Returns the layers that int8 suits, and the `smooth_scale` of the linear ones among them.
+    in_int4: bool,
+) -> tuple[Chosen, dict[nn.Module, Plan], dict[nn.Module, str]]:
+    """Returns the layers that int8 suits, the plans of the linear ones, and remarks for the report.
 
     `dtype` is the model's, where its tables do not have that yet.
     """
@@ -121,15 +136,13 @@ def screen(
     names = {m: name for name, m, _ in chosen if m in products and m not in reasons}
     sizes = {m: surveys[m].sizes for m in names if not products[m].is_recurrent}
     scales = _without_data(chosen, sizes)
+    layers = {m: self_calibration.Layer(products[m].weight, sizes[m], scales[m]) for m in sizes}
+    groups: list[self_calibration.Readers] = []
     if samples is None:
-        layers = {
-            m: self_calibration.Layer(weight, products[m].weight, sizes[m], scales[m])
-            for m in sizes
-            if (weight := m._parameters.get("weight")) is not None
-        }
-        scales |= self_calibration.self_calibrated(
-            model, layers, report.notes, pages_out=pages_out, dtype=dtype
+        groups = self_calibration.observe(
+            model, layers, report.notes, pages_out=pages_out, dtype=dtype, in_int4=in_int4
         )
+        scales |= {} if in_int4 else self_calibration.better_scales(groups, layers, report.notes)
     elif samples is not False:
         if any(weight.is_meta for _, module, _ in chosen for weight in module.parameters()):
             raise ValueError(
@@ -141,6 +154,7 @@ def screen(
             error, reasons[module] = products[module].measure(seen.rows, scales.get(module))
             if not reasons[module]:
                 report.errors[names[module]] = error
+        groups = _readers(observer, layers) if in_int4 else []
         if unreached := [name for module, name in names.items() if module not in observer.seen]:
             report.notes.append(
                 f"Calibration did not reach {len(unreached)} layers, such as {unreached[0]}. "
@@ -152,4 +166,8 @@ def screen(
         if reasons.get(module)
     ]
     suited = [entry for entry in chosen if not reasons.get(entry[1])]
-    return suited, {module: torch.from_numpy(scale) for module, scale in scales.items()}
+    plans = {module: Plan(torch.from_numpy(scale)) for module, scale in scales.items()}
+    if not in_int4:
+        return suited, plans, {}
+    narrow, remarks = int4.plans(model, [m for _, m, _ in suited], layers, groups, report.notes)
+    return suited, plans | narrow, remarks

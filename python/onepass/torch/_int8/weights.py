@@ -13,11 +13,10 @@ from torch import Tensor
 
 from onepass._layers import GRU, LSTM
 from onepass.torch._checkpoints import SHARED
+from onepass.torch._int8.experts import ExpertsLayout, ExpertsWeights
+from onepass.torch._int8.forms import Owned, Plan, Stored, Types, weight_type
 from onepass.torch._int8.matrix import Matrix
 from onepass.torch._ops import rnn_stack
-
-Stored = dict[str, Tensor]
-Types = dict[str, tuple[torch.dtype, tuple[int, ...]]]
 
 
 def _tensors(layer: Any) -> Stored:
@@ -31,12 +30,13 @@ class LinearLayout(NamedTuple):
     has_bias: bool
     is_transposed: bool
     """The stock weight is `[inputs, outputs]`."""
+    is_int4: bool = False
     prefix: str = ""
     """Goes before each name, in the module and in the stored form."""
 
     def types(self) -> Types:
         types: Types = {
-            "weight": (torch.int8, (1, self.outputs, self.inputs)),
+            "weight": weight_type((self.outputs, self.inputs), is_int4=self.is_int4),
             "weight_scale": (torch.float32, (self.outputs,)),
             "smooth_scale": (torch.float32, (self.inputs,)),
         }
@@ -46,17 +46,17 @@ class LinearLayout(NamedTuple):
     def _unprefixed(self, tensors: Mapping[str, Tensor]) -> Stored:
         return {name.removeprefix(self.prefix): tensor for name, tensor in tensors.items()}
 
-    def quantize(self, floats: Mapping[str, Tensor], smooth_scale: Tensor) -> "LinearWeights":
+    def quantize(self, floats: Mapping[str, Tensor], plan: Plan) -> "LinearWeights":
         floats = self._unprefixed(floats)
         weight = floats["weight"].t() if self.is_transposed else floats["weight"]
-        pack = partial(Matrix.pack, weight, None, smooth_scale)
+        pack = partial(Matrix.pack, weight, None, plan.smooth_scale, is_int4=plan.is_int4)
         matrix = pack() if self.is_transposed else _once(floats["weight"], pack)
         return LinearWeights(self, matrix, floats.get("bias"))
 
     def restore(self, stored: Stored) -> "LinearWeights":
         stored = self._unprefixed(stored)
         arrays = stored["weight"][0], stored["weight_scale"], stored["smooth_scale"]
-        matrix = _once(stored["weight"], lambda: Matrix.pack(*arrays))
+        matrix = _once(stored["weight"], lambda: Matrix.restore(*arrays))
         return LinearWeights(self, matrix, stored.get("bias"))
 
 
@@ -70,7 +70,8 @@ def _once(weight: Tensor, pack: Callable[[], Matrix]) -> Matrix:
 
 class LinearWeights:
     def __init__(self, layout: LinearLayout, matrix: Matrix, bias: Tensor | None = None) -> None:
-        self.layout, self.matrix, self.smooth_scale = layout, matrix, matrix.smooth_scale
+        self.layout = layout._replace(is_int4=matrix.is_int4)
+        self.matrix, self.smooth_scale = matrix, matrix.smooth_scale
         with torch.inference_mode(False), torch.no_grad():
             self.bias = None if bias is None else bias.detach().to(torch.float32, copy=True)
         self.layer = matrix.layer(self.bias)
@@ -104,7 +105,7 @@ class RecurrentLayout(NamedTuple):
                 types[bias + suffix] = types[f"weight_ih_scale{suffix}"]
         return types
 
-    def quantize(self, floats: Mapping[str, Tensor], _smooth_scale: object) -> "RecurrentWeights":
+    def quantize(self, floats: Mapping[str, Tensor], _plan: object) -> "RecurrentWeights":
         flat = [floats[name] for name in self.shapes]
         return RecurrentWeights(self, *rnn_stack.pack(flat, self.stack))
 
@@ -118,17 +119,9 @@ class RecurrentLayout(NamedTuple):
         return RecurrentWeights(self, *layers)
 
 
-class RecurrentWeights:
+class RecurrentWeights(Owned):
     def __init__(self, layout: RecurrentLayout, *layers: Any) -> None:
         self.layout, self.layers = layout, layers
-
-    @property
-    def handle(self) -> Tensor:
-        """An empty tensor that owns them, for operators. Each layer packs several matrices."""
-        with torch.inference_mode(False):
-            handle = torch.empty(0, device="cpu")
-        vars(handle)["weights"] = self
-        return handle
 
     def stored(self) -> Stored:
         pairs = zip(self.layout._layers(), self.layers, strict=True)
@@ -145,5 +138,5 @@ class RecurrentWeights:
         return stored[kind][direction]
 
 
-Layout = LinearLayout | RecurrentLayout
-Weights = LinearWeights | RecurrentWeights
+Layout = LinearLayout | RecurrentLayout | ExpertsLayout
+Weights = LinearWeights | RecurrentWeights | ExpertsWeights
