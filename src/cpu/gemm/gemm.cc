@@ -64,7 +64,8 @@ struct Grid : TileOrder<kRows, kVectors> {
   /// several, asking for a line again and again takes the fill buffers that the weights need.
   struct Prefetcher {
     HWY_INLINE void operator()(const Tile& tile, std::int64_t k) {
-      if constexpr (kRows <= 2) return;
+      // Expanding int4 leaves the hardware too few loads in flight to run ahead by itself.
+      if constexpr (kRows <= 2 && !kIsInt4<Format>) return;
       if constexpr (HWY_MAX_BYTES > 32) {
         if (HWY_LIKELY(k != due)) return;
         due += tile.ahead_period;
