@@ -106,12 +106,12 @@ class _Contest:
 
     def check(self, name: str, runner: Runner, exact: Sequence[Any]) -> None:
         metric, samples = self.workload.metric, self.workload.samples
-        pairs = zip(exact, samples, strict=True)
-        self.result.sizes[name] = runner.size
-        found = [(y, runner.forward(x), x) for y, x in pairs]
-        if found[0][1] is None:
-            return
-        errors = [metric.errors(*each).ravel() for each in found]
+        self.result.sizes[name], errors = runner.size, []
+        for expected, inputs in zip(exact, samples, strict=True):
+            # One at a time, as an engine's next call may write over its result.
+            if (found := runner.forward(inputs)) is None:
+                return
+            errors.append(metric.errors(expected, found, inputs).ravel())
         error = self.result.errors[name] = float(np.concatenate(errors).mean())
         limit = metric.limit * (_INT4_ERRORS if self.workload.weights == "int4" else 1)
         if name in ALL_OURS and not error <= limit:
