@@ -18,6 +18,7 @@ _MEASURED_OUTPUTS = 256
 _JUDGED_OUTPUTS = 64
 _NARROWEST_TABLE = 16
 _LEAST_TABLE_SHARE = 0.02
+_LARGE_IN_ANY_MODEL = 16_000_000
 _MOST_ERROR = 0.1
 _MOST_OF_THE_SPREAD = 0.25
 _FEWEST_FOR_A_SPREAD = 8
@@ -56,7 +57,8 @@ def shared_scale(sizes: Sequence[Floats], maxima: tuple[Floats, Floats] | None =
 
 def is_large_table(shape: Sequence[int], weights: int) -> bool:
     """Among so many weights in all. Code often reads a small one whole, as it does positions."""
-    return shape[1] >= _NARROWEST_TABLE and shape[0] * shape[1] >= _LEAST_TABLE_SHARE * weights
+    least = min(_LEAST_TABLE_SHARE * weights, _LARGE_IN_ANY_MODEL)
+    return shape[1] >= _NARROWEST_TABLE and shape[0] * shape[1] >= least
 
 
 def judged_outputs(count: int) -> slice:

@@ -300,3 +300,19 @@ def test_a_model_that_needs_other_inputs_says_so():
         quantize(model)
     )
     assert is_int8(model.lm_head)
+
+
+def test_two_weights_are_compared_without_their_floats(monkeypatch):
+    stock = nn.Linear(16, 600)
+    same, again = quantized(stock), quantized(stock)
+    stock.weight[-1] += 1
+    other = quantized(stock)
+    monkeypatch.delattr(type(same.weight), "floats")
+    assert torch.equal(same.weight, again.weight)
+    assert not torch.equal(same.weight, other.weight)
+
+
+def test_a_table_of_many_megabytes_is_large_in_any_model():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(32000, 512), nn.Linear(512, 2_000_000))
+    assert len(quantize(model).quantized) == 2

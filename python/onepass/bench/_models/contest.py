@@ -56,10 +56,12 @@ def _call(runner: Runner, case: Case) -> Callable[[], Any] | None:
 
 
 def _reading(model: Any, case: Case, threads: int) -> Callable[[], Any]:
-    """The quickest loop over as many bytes as a case's steps read: int8 weights, and the cache."""
-    weights = [p for p in model.parameters() if getattr(p, "is_read_only", False)]
+    """The quickest loop over as many bytes as a case's steps read: the weights, and the cache."""
+    products = (m for m in model.modules() if not isinstance(m, torch.nn.Embedding))
+    weights = [p for module in products for p in module.parameters(recurse=False)]
+    chosen = getattr(model.config, "num_experts_per_tok", 1)
     layers = prefilled(model, case)[1].layers
-    size = sum(p.nbytes for p in weights)
+    size = sum(p.nbytes * chosen // len(p) if p.dim() == 3 else p.nbytes for p in weights)
     size += sum(getattr(each, "nbytes", 0) or 2 * each.keys.nbytes for each in layers)
     run = 16  # The loop takes so many bytes at a time for each that it is told of.
     loops = [_core.Roofline(size // (run * count), [run] * count, []) for count in (1, 4)]

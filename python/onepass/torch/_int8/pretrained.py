@@ -17,6 +17,7 @@ import safetensors
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -119,10 +120,23 @@ def _narrow_type(files: Sequence[str]) -> torch.dtype | None:
     return _NARROW.get(kinds.pop()) if len(kinds) == 1 else None
 
 
+class _Sources(list[Tensor]):
+    """The first of a loader's conversions, which notes the mapped tensors that the others read."""
+
+    def convert(self, tensors: dict[str, Any], **_kwargs: object) -> dict[str, Any]:
+        self.extend(pytree.tree_leaves(tensors))
+        return tensors
+
+
 class _Spill:
-    """Moves the experts that the loader has stacked into a temporary file, and maps that."""
+    """The last. It moves the experts that are stacked into a temporary file, and maps that."""
+
+    def __init__(self) -> None:
+        self.sources = _Sources()
 
     def convert(self, tensors: Mapping[str, Any], **_kwargs: object) -> dict[str, Any]:
+        while self.sources:
+            page_out(self.sources.pop())
         return {name: self._mapped(tensor) for name, tensor in tensors.items()}
 
     @staticmethod
@@ -184,7 +198,8 @@ class OnepassQuantizer(HfQuantizer):  # type: ignore[misc]
             return [each for each in conversions if not hasattr(each, "operations")]
         copies = copy.deepcopy(conversions)
         for each in (each for each in copies if hasattr(each, "operations")):
-            each.operations = [*each.operations, _Spill()]
+            spill = _Spill()
+            each.operations = [spill.sources, *each.operations, spill]
         return copies
 
     def _process_model_before_weight_loading(

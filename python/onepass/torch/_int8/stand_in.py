@@ -18,6 +18,7 @@ from onepass.torch._int8.weights import LinearLayout, LinearWeights, Weights
 aten = torch.ops.aten
 _NEED_MEMORY = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__}
 _INDICES = torch.int64, torch.int32
+_COMPARED_ROWS = 256
 
 
 def _guard_views(result: Any) -> Any:
@@ -335,8 +336,20 @@ def _rows(table: object, indices: object, *, wraps: bool = False) -> Tensor | No
     return table.rows(indices + (indices < 0) * table.form.outputs if wraps else indices)
 
 
-def _without_floats(func: Any, *args: Any) -> Tensor | list[StandIn] | None:
+def _are_equal(a: Any, b: Any) -> bool | None:
+    """Transformers compares a head with its table, which would take both whole as floats."""
+    if not (isinstance(a, StandIn) and isinstance(b, StandIn) and a.form == b.form):
+        return None
+    if not a.form.outputs or a.form.outputs != a.form.shape[a.form.outputs_axis]:
+        return None
+    parts = torch.arange(a.form.outputs, device="cpu").split(_COMPARED_ROWS)
+    return all(torch.equal(a.rows(part), b.rows(part)) for part in parts)
+
+
+def _without_floats(func: Any, *args: Any) -> Tensor | list[StandIn] | bool | None:
     """The result of the operators that need no float weights."""
+    if func is aten.equal.default:
+        return _are_equal(*args)
     if func in (aten.split.Tensor, aten.split_with_sizes.default, aten.split.sizes):
         return _projections(*args)
     if func is aten.chunk.default and args[1] == 3:
