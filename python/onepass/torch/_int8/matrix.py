@@ -1,7 +1,9 @@
 """A packed int8 or int4 matrix in PyTorch's tensors. A table and its tied head share one."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,8 +11,10 @@ from torch import Tensor
 from onepass import _core
 from onepass._linear import QuantizedLinear
 
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _PANEL = 16
-_BYTES_AT_ONCE = 4 << 20
+_BYTES_AT_ONCE = 2 << 20
 
 
 def page_out(tensor: Tensor) -> None:
@@ -29,6 +33,14 @@ def parts_of(matrix: Tensor, *, pages_out: bool) -> Iterator[slice]:
             page_out(matrix[part])
     if pages_out:
         page_out(matrix)
+
+
+def in_threads(function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """Not OpenMP's threads, which a server that forks after loading could not use again."""
+    if (threads := min(torch.get_num_threads(), len(items))) < 2:
+        return [*map(function, items)]
+    with ThreadPoolExecutor(threads) as pool:
+        return [*pool.map(function, items)]
 
 
 class Matrix:
@@ -50,9 +62,15 @@ class Matrix:
         with torch.inference_mode(False), torch.no_grad():
             packed = torch.from_numpy(_core.new_matrix(shape, "int4" if is_int4 else "int8"))
             smooth_scale = smooth_scale.clone()
-        for part in parts_of(weight, pages_out=True):
+
+        def write(part: slice) -> None:
             scales = None if scale is None else scale[part]
             _core.write_matrix(packed, shape, part.start, weight[part], scales, smooth_scale)
+            if weight.is_contiguous():
+                page_out(weight[part])
+
+        in_threads(write, [*parts_of(weight, pages_out=False)])
+        page_out(weight)
         return Matrix(packed, smooth_scale, len(weight))
 
     @staticmethod

@@ -13,13 +13,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from onepass import _core, _suitability
-from onepass._linear import QuantizedLinear
 from onepass._report import printable
 from onepass._suitability import Floats, Observed
 from onepass.torch._checkpoints import is_pretrained
 from onepass.torch._int8 import experts
 from onepass.torch._int8.forms import Plan
-from onepass.torch._int8.matrix import page_out
+from onepass.torch._int8.matrix import Matrix, page_out
 
 _TOKENS = 128
 _JUDGING_ROWS = 32
@@ -56,12 +55,11 @@ class _Watch(TorchFunctionMode):
         self,
         layers: Mapping[nn.Module, Layer],
         *,
-        pages_out: bool,
         dtype: torch.dtype | None,
         in_int4: bool,
     ) -> None:
         super().__init__()
-        self._layers, self._pages_out, self._dtype = layers, pages_out, dtype
+        self._layers, self._dtype = layers, dtype
         self._by_weight = {id(m.weight): m for m in layers if "weight" in m._parameters}
         self.experts = [*filter(experts.has_interface, layers)]
         self._unseen = {*self._by_weight.values(), *self.experts}
@@ -118,14 +116,10 @@ class _Watch(TorchFunctionMode):
         layer = self._layers[module]
         if module in self._unseen and x.numel() > x.shape[-1]:
             self._see(module, x)
-        product = self._unseen and QuantizedLinear(
-            layer.weight, bias, smooth_scale=layer.scale, rotate=True
-        )
-        if self._pages_out:
+        if not self._unseen:
             page_out(layer.weight)
-        if not product:
             raise _AllSeen
-        return product(x)
+        return Matrix.pack(layer.weight, None, torch.from_numpy(layer.scale)).layer(bias)(x)
 
 
 def _token_models(module: nn.Module, above: frozenset[nn.Module]) -> Iterator[Any]:
@@ -182,7 +176,6 @@ def observe(
     layers: Mapping[nn.Module, Layer],
     notes: list[str],
     *,
-    pages_out: bool,
     dtype: torch.dtype | None,
     in_int4: bool,
 ) -> list[Readers]:
@@ -192,7 +185,7 @@ def observe(
         if not own or any(parameter.is_meta for parameter in part.parameters()):
             continue
         try:
-            groups += _run(part, _Watch(own, pages_out=pages_out, dtype=dtype, in_int4=in_int4))
+            groups += _run(part, _Watch(own, dtype=dtype, in_int4=in_int4))
         except MemoryError:
             raise
         except Exception as error:  # It may need other inputs, of any kind.

@@ -13,7 +13,7 @@ from onepass._report import Entry, Report
 from onepass._suitability import Floats, Survey
 from onepass.torch._int8 import calibration, experts, int4, self_calibration
 from onepass.torch._int8.forms import Plan
-from onepass.torch._int8.matrix import page_out
+from onepass.torch._int8.matrix import in_threads, page_out
 from onepass.torch._modules import probe
 
 Chosen = list[tuple[str, Any, str]]
@@ -126,12 +126,17 @@ def screen(
     `dtype` is the model's, where its tables do not have that yet.
     """
     products = {m: found for _, m, kind in chosen if (found := _own_product(m, kind))}
-    surveys = {}
+
+    def survey(product: Product) -> Survey:
+        found = product.survey()
+        if pages_out:
+            page_out(product.weight)
+        return found
+
+    # A thread has a whole layer resident.
+    each = map if pages_out else in_threads
     with probe.probing():
-        for module, product in products.items():
-            surveys[module] = product.survey()
-            if pages_out:
-                page_out(product.weight)
+        surveys = dict(zip(products, each(survey, [*products.values()]), strict=True))
     reasons = {module: found.obstacle for module, found in surveys.items() if found.obstacle}
     names = {m: name for name, m, _ in chosen if m in products and m not in reasons}
     sizes = {m: surveys[m].sizes for m in names if not products[m].is_recurrent}
@@ -139,9 +144,7 @@ def screen(
     layers = {m: self_calibration.Layer(products[m].weight, sizes[m], scales[m]) for m in sizes}
     groups: list[self_calibration.Readers] = []
     if samples is None:
-        groups = self_calibration.observe(
-            model, layers, report.notes, pages_out=pages_out, dtype=dtype, in_int4=in_int4
-        )
+        groups = self_calibration.observe(model, layers, report.notes, dtype=dtype, in_int4=in_int4)
         scales |= {} if in_int4 else self_calibration.better_scales(groups, layers, report.notes)
     elif samples is not False:
         if any(weight.is_meta for _, module, _ in chosen for weight in module.parameters()):
