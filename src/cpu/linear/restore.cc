@@ -1,5 +1,6 @@
 #include "schema/restore.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/strided.h"
@@ -23,10 +24,11 @@ struct StoredRow {
   const float* scale;
 };
 
-/// `out` is a matrix. row_at(index, room) may use the room for a row's numbers.
-template <class RowAt>
+/// `out` is a matrix. row_at(index, room) may use the room for a row's numbers. repeats(index) says
+/// whether a row equals the one before it, as those of padding do.
+template <class Repeats, class RowAt>
 void restore(const Checker& check, const float* smooth, bool rotates, const Tensor& out,
-             const Context& context, const RowAt& row_at) {
+             const Context& context, const Repeats& repeats, const RowAt& row_at) {
   const std::int64_t rows = out.shape[0];
   const std::int64_t depth = out.shape[1];
   const std::int64_t room = round_up(depth, cpu::kLongestChunk);
@@ -43,6 +45,11 @@ void restore(const Checker& check, const float* smooth, bool rotates, const Tens
                   smooth == nullptr ? cpu::Operand{} : cpu::float_rows(smooth);
               const std::int64_t end = std::min(rows, (piece + 1) * kRestoredAtOnce);
               for (std::int64_t index = piece * kRestoredAtOnce; index < end; ++index) {
+                const Line to(out, index * out.stride(0) * size_of(out.dtype));
+                if (index % kRestoredAtOnce != 0 && repeats(index)) {
+                  to.write(depth, first);
+                  continue;
+                }
                 const StoredRow row = row_at(index, reinterpret_cast<std::byte*>(second + room));
                 const cpu::Operand numbers{const_cast<std::byte*>(row.numbers), 0, 0, DType::kInt8,
                                            false};
@@ -52,7 +59,7 @@ void restore(const Checker& check, const float* smooth, bool rotates, const Tens
                 // The rotation is its own inverse.
                 cpu::smooth_and_rotate({cpu::float_rows(first), {}, {}, rotates}, depth, second);
                 cpu::smooth_and_rotate({cpu::float_rows(second), {}, factors, false}, depth, first);
-                Line(out, index * out.stride(0) * size_of(out.dtype)).write(depth, first);
+                to.write(depth, first);
               }
             });
       });
@@ -74,21 +81,25 @@ void look_up(const PackedLinear& layer, const ConstTensor& indices, const Tensor
     kLookUp.bad_value("index out of range: the table has ", count, " rows, got ", index);
   }
   const cpu::Panels& panels = layer.panels();
-  restore(kLookUp, layer.smooth_scale(), layer.rotates(), out, context,
-          [&](std::int64_t place, std::byte* room) {
-            const std::int64_t row = indices ? integer_at(indices, place) : place;
-            const std::byte* from =
-                panels.data + row / cpu::kPanel * panels.stride + row % cpu::kPanel * 4;
-            for (std::int64_t first = 0; first < panels.depth / (panels.is_int4 ? 2 : 1);
-                 first += 4, from += 4 * cpu::kPanel) {
-              std::uint32_t quad = 0;
-              std::memcpy(&quad, from, sizeof(quad));
-              quad = panels.is_int4 ? from_panel_order(quad) : quad ^ 0x80808080U;
-              std::memcpy(room + first, &quad, sizeof(quad));
-            }
-            if (panels.is_int4) widen_int4(room, panels.depth);
-            return StoredRow{room, panels.scales + row};
-          });
+  restore(
+      kLookUp, layer.smooth_scale(), layer.rotates(), out, context,
+      [&](std::int64_t place) {
+        return indices && integer_at(indices, place) == integer_at(indices, place - 1);
+      },
+      [&](std::int64_t place, std::byte* room) {
+        const std::int64_t row = indices ? integer_at(indices, place) : place;
+        const std::byte* from =
+            panels.data + row / cpu::kPanel * panels.stride + row % cpu::kPanel * 4;
+        for (std::int64_t first = 0; first < panels.depth / (panels.is_int4 ? 2 : 1);
+             first += 4, from += 4 * cpu::kPanel) {
+          std::uint32_t quad = 0;
+          std::memcpy(&quad, from, sizeof(quad));
+          quad = panels.is_int4 ? from_panel_order(quad) : quad ^ 0x80808080U;
+          std::memcpy(room + first, &quad, sizeof(quad));
+        }
+        if (panels.is_int4) widen_int4(room, panels.depth);
+        return StoredRow{room, panels.scales + row};
+      });
 }
 
 TensorType infer_restore_rows(const StoredRows& in, DType dtype) {
@@ -116,12 +127,18 @@ void restore_rows(const StoredRows& in, const Tensor& out, const Context& contex
       {{"y", in.weight}, {"scale", in.weight_scale}, {"smooth_scale", in.smooth_scale}},
       {{"out", out, type, false}}, context);
   const std::int64_t depth = type.shape[-1];
-  restore(kRestoreRows, static_cast<const float*>(in.smooth_scale.data), true,
-          {out.data, out.dtype, {type.shape.elements() / depth, depth}}, context,
-          [&](std::int64_t row, std::byte* /*room*/) {
-            return StoredRow{bytes_of(in.weight) + row * depth,
-                             static_cast<const float*>(in.weight_scale.data) + row};
-          });
+  restore(
+      kRestoreRows, static_cast<const float*>(in.smooth_scale.data), true,
+      {out.data, out.dtype, {type.shape.elements() / depth, depth}}, context,
+      [&](std::int64_t row) {
+        const std::byte* const numbers = bytes_of(in.weight) + row * depth;
+        const std::byte* const scale = bytes_of(in.weight_scale) + row * 4;
+        return std::equal(scale - 4, scale, scale) && std::equal(numbers - depth, numbers, numbers);
+      },
+      [&](std::int64_t row, std::byte* /*room*/) {
+        return StoredRow{bytes_of(in.weight) + row * depth,
+                         static_cast<const float*>(in.weight_scale.data) + row};
+      });
 }
 
 }  // namespace onepass

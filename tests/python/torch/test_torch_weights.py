@@ -316,3 +316,8 @@ def test_a_table_of_many_megabytes_is_large_in_any_model():
     with torch.device("meta"):
         model = nn.Sequential(nn.Embedding(32000, 512), nn.Linear(512, 2_000_000))
     assert len(quantize(model).quantized) == 2
+
+
+def test_repeated_indices_get_the_same_rows():
+    table, indices = quantized(nn.Embedding(9, 32)), torch.tensor([3, 3, 4, *[0] * 40, 4])
+    assert torch.equal(table(indices), table(torch.arange(9))[indices])
