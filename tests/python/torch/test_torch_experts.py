@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 
 import onepass.torch
+from architectures import IS_OLDER
 from onepass.torch import quantize
 from tiny_models import DECODER
 from torch_helpers import kernel_calls
@@ -78,7 +79,11 @@ def test_each_family(family, weights, bound):
     assert error(found, in_float64(experts, *given)) < 0.02
     assert torch.equal(experts(*(each[7:8] for each in given)), found[7:8])
     assert error(model(TOKENS).logits, stock(TOKENS).logits) < bound
-    assert model.generate(TOKENS[:1], min_new_tokens=3, max_new_tokens=3).shape == (1, 23)
+    options = {"output_logits": True, "return_dict_in_generate": True}
+    steps = model.generate(TOKENS[:1], min_new_tokens=3, max_new_tokens=3, **options)
+    whole = model(steps.sequences[:, :-1]).logits[:, -3:]
+    assert error(torch.stack(steps.logits, 1), whole) < 0.02
+    assert IS_OLDER or type([*steps.values()][-1].layers[0]).__name__ == "Int8Layer"
 
 
 def test_a_token_reads_only_the_experts_that_it_chose():

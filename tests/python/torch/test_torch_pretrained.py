@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 import onepass.torch
+from architectures import IS_OLDER
 from onepass._cli import main
 from onepass.torch import quantize
 from tiny_models import DECODER, inputs_for, saved_bert, tiny
@@ -250,7 +251,7 @@ def test_the_file_is_a_quarter_and_its_weights_are_held_once(tmp_path):
     int8, floats = ((tmp_path / n / "model.safetensors").stat().st_size for n in ("int8", "float"))
     assert int8 < 0.26 * floats
     peak, in_child = map(int, run(MEASURE, tmp_path / "small", tmp_path / "int8").split())
-    assert peak < 1.2 * int8
+    assert IS_OLDER or peak < 1.2 * int8  # An older loader copies each tensor as it reads it.
     assert in_child < 0.5 * int8
 
 

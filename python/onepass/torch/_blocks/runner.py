@@ -31,7 +31,7 @@ _MOST_FAILURES = 6
 _EMPTY = {
     t: torch.empty(0, dtype=t, device="cpu") for t in (torch.float32, torch.float16, torch.bfloat16)
 }
-_PINNED = "its code depends on the exact size of its input"
+PINNED = "its code depends on the exact size of its input"
 _LOG = logging.getLogger("onepass.torch")
 
 
@@ -150,7 +150,7 @@ class Runner:
         # Weights may fix one length. Code that takes any, and pins it, would be traced for each.
         others = (pair for known in family.members for pair in known.pinned.items())
         if traced.pinned and (is_made_up or any(traced.pinned.get(a, n) != n for a, n in others)):
-            traced.give_up(_PINNED)
+            traced.give_up(PINNED)
         family.add(Compiled(traced, HELPERS))
         found = attempt()
         if not is_made_up:

@@ -7,7 +7,7 @@ from torch import nn
 
 from onepass import _steps
 from onepass.torch._blocks.binding import Bound
-from onepass.torch._blocks.runner import VARYING, Runner
+from onepass.torch._blocks.runner import PINNED, VARYING, Runner
 from onepass.torch._blocks.usual_calls import is_linear, rotary_widths, usual_calls
 from onepass.torch._modules.mixin import Fused, stock_type
 from onepass.torch._modules.probe import bare
@@ -32,6 +32,7 @@ class Found(NamedTuple):
     """Why its own code runs instead."""
     is_layer: bool
     """Whether it attends, and is no part of a larger layer. It may then skip padding."""
+    has_cache: bool = False
 
 
 def _linears(module: nn.Module) -> int:
@@ -140,6 +141,7 @@ def find_blocks(model: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> lis
                     _summary(bound),
                     "",
                     attends and module not in parts,
+                    bool(bound.compiled.updates),
                 )
             )
         elif _linears(module) >= _FEWEST_IN_A_LAYER:
@@ -147,10 +149,11 @@ def find_blocks(model: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> lis
             reason = f"it runs its own code, since {reason}"
             # Around one whole layer, it is a model rather than a layer.
             is_layer = all(_linears(m) <= _FEWEST_IN_A_LAYER + 1 for m in module.children())
-            may_run = False
             if bound is not None and bound.reason.startswith(FAILED):
                 reason = f"its first call will decide, since on made-up arguments {bound.reason}"
-                may_run = is_layer and module not in parts
+            # Made-up arguments of the wrong form may also fix a size.
+            is_open = bound is not None and bound.reason.startswith((FAILED, PINNED))
+            may_run = is_open and is_layer and module not in parts
             found.append(Found(name, module, varying[module], "", reason, may_run))
             parts.update(module.modules() if is_layer else ())
     return found

@@ -49,10 +49,13 @@ def make_blocks(model: nn.Module, report: Report, skip_padding: bool | None) -> 
     names = {name for name, module in model.named_modules() if isinstance(module, Int8 | Block)}
     report.fused = [entry for entry in report.fused if entry.name not in names]
     report.skipped = [entry for entry in report.skipped if entry.name not in names]
-    for name, module, _, summary, reason, _ in found:
+    for name, module, _, summary, reason, *_ in found:
         (report.fused if summary else report.skipped).append(
             Entry(name, type(module).__name__, summary or reason)
         )
+    # Attention that runs by itself, as beside experts, needs a scope for its int8 cache too.
+    if parts := {block.module for block in found if block.has_cache and not block.is_layer}:
+        scopes.make_scopes(model, parts, report, skip={block.module for block in found})
     scopes.allow_skipping(
         model, {block.module for block in found if block.is_layer}, skip_padding, report
     )

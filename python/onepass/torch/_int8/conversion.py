@@ -201,7 +201,7 @@ def _convert_all(
         if old() is not weight or weight is None:
             tied = _equal_among(earlier, weight) if kind == layers.Table.kind else None
         _convert(module, kind, plans.get(module), tied)
-        if kind in (layers.Linear.kind, layers.Table.kind):
+        if kind in (layers.Linear.kind, layers.Table.kind) and isinstance(module.weight, StandIn):
             replaced[id(weight)] = weakref.ref(weight), module.weight
 
 

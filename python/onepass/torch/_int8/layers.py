@@ -54,7 +54,7 @@ class Linear(Int8):
                 "onepass: an int8 layer cannot be exported to ONNX. Export the float model, "
                 "and run `onepass quantize` on the file."
             )
-        if is_exporting() or torch._C._is_tracing():
+        if is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             # The program may be saved, so it gets the weights in their portable form.
             names = "weight", "weight_scale", "smooth_scale", "bias"
             return layer_operators.int8_linear(x, *[_constant(self, n) for n in names], dtype)

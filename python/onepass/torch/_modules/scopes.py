@@ -84,7 +84,7 @@ def allow_skipping(
     """Gives layers their `skip_padding`, and makes a scope of each module around them."""
     # A scope also lets a model that generates have its cache in int8.
     if option is not False or any(hasattr(module, "generate") for module in model.modules()):
-        _make_scopes(model, layers, report)
+        make_scopes(model, layers, report, skip=layers)
     if layers and option is not False:
         report.notes.append(_NOTES[option])
     # Last, since a layer without scopes would write zeros for the model's own code to read.
@@ -92,11 +92,14 @@ def allow_skipping(
         vars(layer)[OPTION] = option
 
 
-def _make_scopes(model: nn.Module, layers: Collection[nn.Module], report: Report) -> None:
+def make_scopes(
+    model: nn.Module, layers: Collection[nn.Module], report: Report, skip: Collection[nn.Module]
+) -> None:
+    """Of the modules around these layers, but for those to skip."""
     for name, module in model.named_modules():
         stock = stock_type(module)
         is_called = getattr(stock, "forward", None) is not nn.Module.forward or _methods(stock)
-        if module in layers or not is_called or not any(m in layers for m in module.modules()):
+        if module in skip or not is_called or not any(m in layers for m in module.modules()):
             continue
         if reason := make_scope(module):
             detail = f"padding is not skipped through it, since {reason}"

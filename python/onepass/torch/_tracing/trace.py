@@ -179,6 +179,12 @@ class _Call(NamedTuple):
     any_width: bool
 
 
+class _FakeCpu(FakeTensorMode):
+    """Its parent would fake CUDA too. PyTorch 2.10 then crashes, once the thread has ended."""
+
+    avoid_device_init = False
+
+
 class _Unwatched(TorchFunctionMode):
     """Being watched slows Python down, and PyTorch's own code is most of a trace."""
 
@@ -246,7 +252,7 @@ def _attempt(call: _Call, *, has_symbolic_integers: bool = True) -> Trace:
     inputs.static.constants.update(math=math, torch=torch)
     found = Trace(inputs.static, inputs.kept, inputs.dynamic, watcher.guard)
     try:
-        with torch.no_grad(), FakeTensorMode(shape_env=env):
+        with torch.no_grad(), _FakeCpu(shape_env=env):
             found.module = proxy_tensor.make_fx(
                 lambda: _record(found, inputs, call), pre_dispatch=True
             )()
