@@ -24,6 +24,7 @@ _SIZES = {
     128: "max_position_embeddings n_positions",
 }
 _SPECIAL = {
+    **{name: {"pad_token_id": None} for name in ("phi", "stablelm")},  # Transformers 5.0 needs it.
     "modernbert": {"sliding_window": 4},
     "gemma2": {"attn_logit_softcapping": 2.0},
     "granite": {"residual_multiplier": 0.4, "attention_multiplier": 0.3},

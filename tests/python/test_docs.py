@@ -27,5 +27,6 @@ def test_page(page):
 
 
 def test_the_onnx_example_makes_one_node(capsys):
+    pytest.importorskip("onnxruntime", "1.24", "1.23 has no QuantizeLinear of opset 23")
     runpy.run_path(str(ROOT / "examples" / "onnx_quantization_graph.py"), run_name="__main__")
     assert "13 nodes became ['AddRmsNormDynamicQuant']" in capsys.readouterr().out

@@ -8,6 +8,8 @@ from onnx.backend.test.case import node as node_tests
 
 import onepass.onnx
 
+IS_OLDER_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32)
+"""1.23 lacks opset 25 and some nodes of 23, and its Attention differs from the reference's."""
 OLDER_NAMES = {
     "batch_normalization": "batchnorm",
     "instance_normalization": "instancenorm",

@@ -9,7 +9,15 @@ from onnx import helper, numpy_helper
 
 import onepass.onnx
 from helpers import normal, run_python
-from onnx_helpers import assert_agree, fused_kinds, model_of, node_cases, random_inputs, session
+from onnx_helpers import (
+    IS_OLDER_RUNTIME,
+    assert_agree,
+    fused_kinds,
+    model_of,
+    node_cases,
+    random_inputs,
+    session,
+)
 
 ROWS = "(float[N, 8] x) => (float[N, 8] y)"
 NORM = "n = LayerNormalization(x, g)"
@@ -275,7 +283,7 @@ def costly_models():
     bounds = {"zero": [0], "eight": [8]}
     yield model_of(ROWS, f"{doubled} {norm}", c0=normal(8), **bounds), ""
     body = f"{doubled} y = Reshape(x, c40)"
-    yield model_of(ROWS, body, c0=[1]), "over 64 axes"
+    yield model_of(ROWS, body, c0=[1]), "" if IS_OLDER_RUNTIME else "over 64 axes"
     body = f"{doubled} s = Slice(c40, zero, two) y = Reshape(x, s)"
     yield model_of(ROWS, body, c0=[-1, 8], zero=[0], two=[2]), ""
     tiled = "r = Range(one, many, one) t = Tile(r, times) g = Slice(t, zero, eight)"

@@ -11,7 +11,7 @@ import onepass.onnx
 from helpers import normal
 from onepass.onnx._model import definitions
 from onnx_graphs import ATTENTION, HEADS, JOIN, LAYER, PADDING, PLACES, WINDOW, batch, graph
-from onnx_helpers import relative_error, session
+from onnx_helpers import IS_OLDER_RUNTIME, relative_error, session
 
 
 def rotated(x):
@@ -241,6 +241,8 @@ def assert_equal_results(result, inputs, expected, tolerance, what):
 
 @pytest.mark.parametrize("name", PATTERNS)
 def test_a_changed_pattern_keeps_its_results(name):
+    if IS_OLDER_RUNTIME and name in ("attention of heads", "attention of rows", "optimized heads"):
+        pytest.skip("this ONNX Runtime is no reference for it")
     kind, model = PATTERNS[name]
     tolerance = 0.04 if kind.startswith("Quantized") else 1e-3 if "Quant" in kind else 1e-4
     assert kind in {node.op_type for node in rewritten(model, kind).graph.node if node.domain}
@@ -283,6 +285,8 @@ def test_a_changed_pattern_keeps_its_results(name):
     ids=["a window", "a scale from the length", "the axis of an older Softmax"],
 )
 def test_another_attention_keeps_its_nodes(body, opset, reason):
+    if IS_OLDER_RUNTIME and opset > 23:
+        pytest.skip("this ONNX Runtime lacks the opset")
     if opset < 13:
         body = body.replace("Unsqueeze(real, middle)", "Unsqueeze<axes=[1, 2]>(real)")
     model, inputs = graph(body, "attended", opset), batch(300)

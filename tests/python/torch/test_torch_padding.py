@@ -74,6 +74,11 @@ def close(found, expected, tolerance=0.04):
     assert (found - expected).norm() <= tolerance * expected.norm()
 
 
+def states(result):
+    """A layer of Transformers 4 returns them in a tuple."""
+    return result[0] if type(result) is tuple else result
+
+
 class Headed(nn.Module):
     """Two layers, and then any function of this module, their result and the mask."""
 
@@ -89,8 +94,8 @@ class Headed(nn.Module):
 
     def forward(self, x, mask, head, between=lambda x, keys: x):
         keys = mask.bool()[:, None, None]
-        x = between(self.layers[0](x, keys), keys)
-        return head(self, self.layers[1](x, keys), mask)
+        x = between(states(self.layers[0](x, keys)), keys)
+        return head(self, states(self.layers[1](x, keys)), mask)
 
 
 @functools.cache
@@ -421,9 +426,9 @@ def test_a_hook_that_stops_the_model_keeps_a_plain_tensor():
 
 def test_a_layer_on_its_own():
     keys = RIGHT.bool()[:, None, None]
-    expected = headed().layers[0](X, keys)
-    close(headed(quantize, None).layers[0](X, keys), expected)
-    close(headed(quantize, True).layers[0](X, keys), expected * RIGHT[..., None])
+    expected = states(headed().layers[0](X, keys))
+    close(states(headed(quantize, None).layers[0](X, keys)), expected)
+    close(states(headed(quantize, True).layers[0](X, keys)), expected * RIGHT[..., None])
 
 
 class Doubled(torch.autograd.Function):

@@ -347,7 +347,8 @@ def twins(subject):
 
 
 def test_every_kind_of_module_is_a_subject():
-    assert set(_stored._MIXINS) <= set(SUBJECTS)
+    # Experts take indices, and test_torch_experts.py has their uses.
+    assert set(_stored._MIXINS) - {"int8_experts"} <= set(SUBJECTS)
 
 
 @pytest.mark.parametrize("name", USES)

@@ -103,7 +103,7 @@ def _skip_padding(model: nn.Module, option: bool | None, report: Report) -> None
     layers = set()
     for block in find_blocks(model, lambda _: True):
         name, module, kind = block.name, block.module, type(block.module).__name__
-        if block.is_layer and not isinstance(module, Fused):
+        if block.is_layer and not block.reason and not isinstance(module, Fused):
             mark(block, SkipsPadding.kind)
             report.fused.append(Entry(name, kind, SkipsPadding.does))
         elif block.reason:

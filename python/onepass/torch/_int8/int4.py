@@ -17,7 +17,8 @@ def _heads(model: nn.Module) -> set[int]:
     """The ids of the weights that give logits or are tables. Nothing averages their errors out."""
     modules = [m for m in model.modules() if isinstance(m, nn.Embedding)]
     modules += [m.get_output_embeddings() for m in model.modules() if is_pretrained(m)]  # type: ignore[operator]
-    return {id(m._parameters["weight"]) for m in modules if m and "weight" in m._parameters}
+    weights = (m._parameters.get("weight") for m in modules if isinstance(m, nn.Module))
+    return {id(weight) for weight in weights if weight is not None}
 
 
 def _obstacle(module: nn.Module, heads: Collection[int], layer: Layer) -> str:
@@ -36,7 +37,7 @@ def plans(
     groups: Sequence[Readers],
     notes: Sequence[str],
 ) -> tuple[dict[nn.Module, Plan], dict[nn.Module, str]]:
-    """With a remark on each layer. Raises ValueError if none was calibrated."""
+    """With a remark on each layer. Raises ValueError if none was calibrated, now or before."""
     found: dict[nn.Module, Plan] = {}
     reasons = dict.fromkeys((m for m in suited if m in layers), "calibration did not reach it")
     heads, losses = _heads(model), {}
@@ -50,7 +51,7 @@ def plans(
             if not reasons[module]:
                 losses[module] = _int4.loss(members[module][1], seen, scale)
                 found[module] = found[module]._replace(is_int4=True, rows=seen.rows)
-    if not found:
+    if not found and not any(vars(m).get("_onepass_int4") for m in model.modules()):
         raise ValueError(
             "quantize: int4 needs calibration, and none of this model's layers got any. Give a "
             "float model that takes token ids, or sample inputs as `calibration`."

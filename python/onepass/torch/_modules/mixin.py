@@ -110,5 +110,6 @@ def stock_type(module: Any) -> type:
 
 def own_result(producer: torch.nn.Module, result: torch.Tensor) -> torch.Tensor | None:
     """A module's result if nothing else can hold it, so that it may be overwritten."""
-    is_fresh = type(producer) in _PRODUCERS
+    # An older PyTorch's linear layer returns a view, which could not be detached in place.
+    is_fresh = type(producer) in _PRODUCERS and result._base is None
     return result if is_fresh and not is_watched(producer) else None
