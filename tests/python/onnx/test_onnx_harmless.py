@@ -293,7 +293,7 @@ def costly_models():
     signature = "(float[N, 8] x, int64[100000000] s) => (float[N, 8] y)"
     yield model_of(signature, "y = Reshape(x, s)"), "over 64 axes"
     body = f"{chain('c{n} = Gather(c{k}, c{k})')} y = Neg(x)"
-    yield model_of(ROWS, body, c0=[[0]]), "over 64 axes"
+    yield model_of(ROWS, body, c0=[[0]]), "is 32" if np.__version__ < "2" else "over 64 axes"
     wide = chain("c{n} = ConstantOfShape(s{k}) n{n} = LayerNormalization(x, c{n})")
     sizes = {f"s{k}": [10_000_000 + k] for k in range(40)}
     yield model_of("(float[N, D] x) => (float[N, D] n40)", wide, **sizes), ""
@@ -332,5 +332,5 @@ def test_small_costly_files_are_refused_or_skipped_within_a_gibibyte(tmp_path):
                 with contextlib.redirect_stderr(io.StringIO()) as errors:
                     status = main([command, path, path + "2"])
                 assert status == bool(cause), (index, errors.getvalue())
-                assert cause in errors.getvalue()
+                assert cause in errors.getvalue(), errors.getvalue()
     """)

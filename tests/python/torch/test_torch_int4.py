@@ -112,6 +112,13 @@ def test_an_error_leaves_the_model_as_it_was(make, options, words):
     assert [type(each) for each in (*model.modules(), *model.parameters())] == before
 
 
+def test_a_second_call_changes_nothing():
+    model, _ = in_int4(tiny("llama"))
+    again, report = in_int4(model)
+    assert not report.quantized
+    assert torch.equal(result_of(again), result_of(model))
+
+
 def test_every_way_of_saving_gives_the_same_bits():
     model, report = in_int4(stock := tiny("llama"))
     state = safetensors.torch.load(safetensors.torch.save(model.state_dict()))
