@@ -170,11 +170,16 @@ bool are_same_tensors(nb::handle first, nb::handle second) {
 
 /// Lets the system take back the pages of a dense tensor that is mapped from a file. They would
 /// stay until the file's last tensor is gone. No value changes, so failure costs only memory.
-void page_out([[maybe_unused]] std::uintptr_t address, [[maybe_unused]] std::uintptr_t bytes) {
+/// Linux caches a file in pieces of up to 2 MiB, and may keep one that is only partly named. The
+/// piece at the end of a part is left to the next part.
+void page_out([[maybe_unused]] std::uintptr_t address, [[maybe_unused]] std::uintptr_t bytes,
+              [[maybe_unused]] bool is_part) {
 #ifdef MADV_PAGEOUT
-  const std::uintptr_t skipped = address % static_cast<std::uintptr_t>(getpagesize());
+  constexpr std::uintptr_t kPiece = 2 << 20;
+  const std::uintptr_t first = address / kPiece * kPiece;
+  const std::uintptr_t end = (address + bytes + (is_part ? 0 : kPiece - 1)) / kPiece * kPiece;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  madvise(reinterpret_cast<void*>(address - skipped), bytes + skipped, MADV_PAGEOUT);
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_PAGEOUT);
 #endif
 }
 

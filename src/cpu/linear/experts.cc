@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <span>
+#include <tuple>
 
 #include "base/scalar.h"
 #include "cpu/simd/line.h"
@@ -15,6 +16,7 @@ namespace {
 struct Choice {
   std::int64_t expert;
   std::int64_t token;
+  std::int64_t place;
   float weight;
 };
 
@@ -41,10 +43,11 @@ std::span<Choice> choices_of(const RoutedTokens& in, std::int64_t experts, std::
       const DType dtype = in.weights.dtype;
       const auto weight = static_cast<float>(
           load_float(weights + place * in.weights.stride(1) * size_of(dtype), dtype));
-      if (expert < experts) *end++ = {expert, token, weight};
+      if (expert < experts) *end++ = {expert, token, place, weight};
     }
   }
-  std::ranges::stable_sort(first, end, {}, &Choice::expert);
+  std::ranges::sort(first, end, {},
+                    [](const Choice& one) { return std::tie(one.expert, one.token, one.place); });
   return {first, end};
 }
 

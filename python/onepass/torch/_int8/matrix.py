@@ -17,11 +17,11 @@ _PANEL = 16
 _BYTES_AT_ONCE = 2 << 20
 
 
-def page_out(tensor: Tensor) -> None:
+def page_out(tensor: Tensor, *, is_part: bool = False) -> None:
     """Lets the system take back the memory of a tensor that is mapped from a file."""
     dense = tensor if tensor.is_contiguous() or tensor.dim() != 2 else tensor.t()
     if dense.is_cpu and dense.is_contiguous() and not dense.untyped_storage().resizable():
-        _core.page_out(dense.data_ptr(), dense.nbytes)
+        _core.page_out(dense.data_ptr(), dense.nbytes, is_part)
 
 
 def parts_of(matrix: Tensor, *, pages_out: bool) -> Iterator[slice]:
@@ -30,7 +30,7 @@ def parts_of(matrix: Tensor, *, pages_out: bool) -> Iterator[slice]:
     for first in range(0, len(matrix), step):
         yield (part := slice(first, first + step))
         if pages_out and matrix.is_contiguous():
-            page_out(matrix[part])
+            page_out(matrix[part], is_part=True)
     if pages_out:
         page_out(matrix)
 
@@ -67,7 +67,7 @@ class Matrix:
             scales = None if scale is None else scale[part]
             _core.write_matrix(packed, shape, part.start, weight[part], scales, smooth_scale)
             if weight.is_contiguous():
-                page_out(weight[part])
+                page_out(weight[part], is_part=True)
 
         in_threads(write, [*parts_of(weight, pages_out=False)])
         page_out(weight)
