@@ -39,6 +39,9 @@ struct AttentionOptions {
   bool causal = false;
   /// Unless it is 0, scores become softcap * tanh(scores / softcap), before bias and mask.
   double softcap = 0;
+  /// Allows both products in 16-bit integers, for the sequences and processors where that is
+  /// faster.
+  bool quantize = false;
 };
 
 /// y = softmax(q k' * scale + bias + mask) v, for each sequence and head. A query that sees no key,

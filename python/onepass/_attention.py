@@ -20,6 +20,7 @@ def attention(
     causal: bool = False,
     mask: Array | None = None,
     softcap: float = 0.0,
+    quantize: bool = False,
     out: Out | None = None,
 ) -> Array:
     """Computes `softmax(q @ k.T * scale + bias + mask) @ v` for each sequence and head.
@@ -32,10 +33,12 @@ def attention(
 
     `mask` is shaped as `bias` is. It holds bools, where true keeps a key, or floats, where -9984 or
     less hides a key from a query that sees some other. Unless `softcap` is 0, scores become
-    `softcap * tanh(scores / softcap)` before the bias and the mask.
+    `softcap * tanh(scores / softcap)` before the bias and the mask. `quantize` allows both products
+    in 16-bit integers, for the sequences and processors where that is faster.
     """
     arrays = q, k, v, lengths, bias, positions
-    return _core.attention(*arrays, num_heads, num_kv_heads, scale, causal, mask, softcap, out)
+    options = num_heads, num_kv_heads, scale, causal, mask, softcap, quantize
+    return _core.attention(*arrays, *options, out)
 
 
 def real_tokens(mask: Array, wanted: Array | None = None, *, out: Out | None = None) -> Array:

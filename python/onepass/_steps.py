@@ -110,6 +110,8 @@ class Attention(NamedTuple):
     softcap: float = 0.0
     mask: int | None = None
     bias: int | None = None
+    quantize: bool = False
+    """Only a native program heeds it."""
 
 
 class CacheWrite(NamedTuple):

@@ -73,6 +73,7 @@ const std::vector<Layer>& layers() {
       {"QuantizedLinear", {"result"}},
       {"QuantizedLinearGroup", {"result1", "result2", "result3", "result4"}},
       {"QuantizedMLP", {"result"}},
+      {"QuantizedConv", {"result"}},
       {"RestoreRows", {"result"}},
   };
   return *all;

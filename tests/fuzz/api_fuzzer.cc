@@ -5,6 +5,8 @@
 #include "program_call.h"
 #include "runtime/cpu_info.h"
 #include "runtime/instruction_set.h"
+#include "schema/convolution.h"
+#include "schema/linear.h"
 
 namespace onepass::fuzzing {
 namespace {
@@ -258,15 +260,38 @@ Call mlp(Arguments& a) {
   };
 }
 
+Call convolution(Arguments& a) {
+  const int axes = 1 + a.byte() % 2;
+  const auto small = [&](int count, std::int64_t least) {
+    Shape sizes;
+    for (; count > 0; --count) sizes.push_back(a.byte() < 230 ? least + a.byte() % 4 : a.size());
+    return a.rarely() ? a.shape(axes) : sizes;
+  };
+  const ConvolutionOptions options{small(axes, 1), small(axes, 1), small(axes, 1),
+                                   small(2 * axes, 0), activation(a)};
+  const Shape shape = a.shape(2 + axes);
+  std::int64_t inputs = shape.rank() > 1 ? shape[1] : 1;
+  for (const std::int64_t size : options.kernel) inputs = times(inputs, size);
+  const QuantizedLinearWeights weights = linear_weights(a, a.size(), inputs);
+  const ConstTensor x = a.floats(shape);
+  const Tensor out =
+      a.output(infer_convolution(check_linear_weights(kConvolution, weights), x, options), x);
+  return
+      [=](const Context& context) { convolve(QuantizedLinear(weights), x, out, options, context); };
+}
+
 ConstTensor mask(Arguments& a, const Shape& shape) {
   return a.flag() ? ConstTensor(a.tensor({DType::kBool, shape})) : a.floats(shape);
 }
 
 Call attend(Arguments& a) {
   const int shared = a.rarely() ? a.byte() - 3 : 1 + a.byte() % 3;
-  const AttentionOptions options{shared * (1 + a.byte() % 3), a.rarely() ? a.byte() : shared,
-                                 a.flag() ? std::optional(a.number(0.5)) : std::nullopt, a.flag(),
-                                 a.flag() ? a.number(5) : 0};
+  const AttentionOptions options{shared * (1 + a.byte() % 3),
+                                 a.rarely() ? a.byte() : shared,
+                                 a.flag() ? std::optional(a.number(0.5)) : std::nullopt,
+                                 a.flag(),
+                                 a.flag() ? a.number(5) : 0,
+                                 a.flag()};
   const bool packed = a.flag();
   const std::int64_t batch = a.size();
   const ConstTensor lengths = a.flag() ? a.tensor({DType::kInt32, {batch}}) : Tensor();
@@ -276,8 +301,9 @@ Call attend(Arguments& a) {
     queries = 0;
     for (std::int64_t i = 0; i < lengths.shape[0]; ++i) queries += integer_at(lengths, i) & 3;
   }
-  const std::int64_t keys = lengths ? queries : a.size();
-  const std::int64_t depth = a.size();
+  // These two reach the products in integers.
+  const std::int64_t keys = lengths ? queries : a.flag() ? a.size() : 96 + a.byte() / 2;
+  const std::int64_t depth = a.flag() ? a.size() : 8 * (1 + a.byte() % 3);
   const auto heads = [&](std::int64_t tokens, int count, std::int64_t size) {
     const std::int64_t columns = times(std::max(count, 1), size);
     return a.floats(packed     ? Shape{tokens, columns}
@@ -337,7 +363,7 @@ void fuzz(Arguments& a) {
   Call call;
   try {
     call = a.pick({norm, add_norm, fused_quant, quant, norm_quant, activation_quant, gate, groups,
-                   layout, recurrent, dynamic_rnn, linear, mlp, attend, tokens, rotate,
+                   layout, recurrent, dynamic_rnn, linear, mlp, convolution, attend, tokens, rotate,
                    program_call})(a);
   } catch (const Error&) {
     return;

@@ -152,7 +152,8 @@ class StepWriter {
     };
     return yields(all, program::Attention{q, source(), source(), a_.rarely() ? a_.byte() : heads,
                                           shared, a_.number(0.5), a_.flag(), a_.number(0),
-                                          maybe({sequences_, 1, 1, keys}), maybe({tokens_, keys})});
+                                          maybe({sequences_, 1, 1, keys}), maybe({tokens_, keys}),
+                                          a_.flag()});
   }
 
   Arguments& a_;

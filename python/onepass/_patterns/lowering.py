@@ -283,4 +283,6 @@ class Lowering:
                 for e in (found.k, found.v)
             )
             step = _steps.Attention(q, k, v, found.q.number, found.num_kv_heads, *options)
+            # The few queries that meet a float cache would not repay rounding its keys.
+            step = step._replace(quantize=isinstance(k, Columns))
         return self._emit(step, self._views.of(found.product).elements.size)[0]

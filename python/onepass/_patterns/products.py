@@ -94,6 +94,17 @@ def activated_products(terms: Sequence[Term], taken: set[Term]) -> list[Product]
     return products[::-1]
 
 
+def activated_layers(terms: Sequence[Term], layers: Sequence[Term]) -> dict[Term, Product]:
+    """For layers of another kind: each alone, or with the activation that alone reads it."""
+    found = {layer: Product({"": layer}, [layer], {layer}) for layer in layers}
+    for root in (term for term in terms if layers and term.op and term.dtype in FLOATS):
+        for name, x in activations(root, loosely=True):
+            product = Product({"": x}, [root], activation=name)
+            if x in found and x.dtype == root.dtype and _cover(product, set()):
+                found[x] = product
+    return found
+
+
 def plain_products(terms: Sequence[Term], taken: set[Term]) -> list[Product]:
     """The remaining layers: in groups where they read the same rows, or else with a residual."""
     readers: dict[Term, list[Term]] = {}

@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "bindings/onnxruntime/call.h"
+#include "schema/convolution.h"
+#include "schema/linear.h"
 #include "schema/restore.h"
 
 namespace onepass::ort {
@@ -109,6 +111,21 @@ void mlp_node(Call& call) {
   });
 }
 
+void convolution_node(Call& call) {
+  static const Names packed = with_layers({}, {&kOnly, 1});
+  const QuantizedLinearWeights weights = weights_of(call, kOnly);
+  const ConstTensor x = call.input("x");
+  const auto sizes = [&](std::string_view name) { return call.choice(name, shape_named); };
+  const ConvolutionOptions options{sizes("kernel"), sizes("strides"), sizes("dilations"),
+                                   sizes("pads"), call.activation()};
+  const Tensor out = call.output(
+      "result", infer_convolution(check_linear_weights(kConvolution, weights), x, options));
+  call.run([&](const Context& context) {
+    convolve(*call.packed(packed, [&] { return QuantizedLinear(weights); }), x, out, options,
+             context);
+  });
+}
+
 void restore_node(Call& call) {
   const StoredRows in{call.input("y"), call.input("scale"), call.input("smooth_scale")};
   const Tensor out = call.output("result", infer_restore_rows(in, call.dtype()));
@@ -142,6 +159,18 @@ std::vector<Schema> linear_schemas() {
        table::layer_named("QuantizedMLP").outputs,
        {result_type, rotate, activation, gate, constant},
        mlp_node},
+      {"QuantizedConv",
+       with_layers({"x"}, {&kOnly, 1}),
+       table::layer_named("QuantizedConv").outputs,
+       {{"kernel", ""},
+        {"strides", ""},
+        {"dilations", ""},
+        {"pads", ""},
+        rotate,
+        activation,
+        constant},
+       convolution_node,
+       true},
       {"RestoreRows",
        {"y", "scale", "smooth_scale"},
        table::layer_named("RestoreRows").outputs,

@@ -60,4 +60,14 @@ Names Node::read_names(Reader read, const char* attribute, const Names& known,
   return names;
 }
 
+Shape shape_named(std::string_view text) {
+  std::istringstream sizes{std::string(text)};
+  Shape shape;
+  for (std::int64_t size = 0; sizes >> size && size >= 0;) {
+    shape.push_back(size);
+    if (sizes.eof()) return shape;
+  }
+  fail(Error::Kind::kValue, "must be sizes with spaces between them, got '", text, "'");
+}
+
 }  // namespace onepass::ort

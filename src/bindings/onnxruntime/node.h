@@ -58,4 +58,7 @@ class Node {
   Names outputs_;
 };
 
+/// Reads an attribute such as "2 3 4".
+Shape shape_named(std::string_view text);
+
 }  // namespace onepass::ort

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <limits>
 #include <locale>
-#include <sstream>
 
 #include "base/names.h"
 
@@ -35,16 +34,6 @@ ConstTensor per_channel(const ConstTensor& given, const Shape& x) {
   }
   return {given.data, given.dtype,
           given.shape.slice(kept == 2 && given.shape[0] == 1 ? 1 : 0, kept)};
-}
-
-Shape shape_named(std::string_view text) {
-  std::istringstream sizes{std::string(text)};
-  Shape shape;
-  for (std::int64_t size = 0; sizes >> size && size >= 0;) {
-    shape.push_back(size);
-    if (sizes.eof()) return shape;
-  }
-  fail(Error::Kind::kValue, "must be sizes with spaces between them, got '", text, "'");
 }
 
 /// Whether the option turns outputs on and off.

@@ -4,6 +4,7 @@
 
 #include "bindings/python/layers.h"
 #include "cpu/linear/experts.h"
+#include "schema/convolution.h"
 
 namespace onepass::python {
 namespace {
@@ -85,6 +86,22 @@ nb::object call_mlp(handle self, handle y, handle scale, handle residual, handle
   return call.run([&](const Context& context) { mlp(in, result, options, context); });
 }
 
+nb::object call_convolution(handle self, handle x, handle kernel, handle strides, handle dilations,
+                            handle pads, handle activation) {
+  const QuantizedLinear& layer = linear_of(self);
+  Call call(kConvolution.op());
+  const ConstTensor input = call.input("x", x);
+  const ConvolutionOptions options{
+      call.shape("kernel", kernel), call.shape("strides", strides),
+      call.shape("dilations", dilations), call.shape("pads", pads),
+      call.optional_choice("activation", activation, activation_named).value_or(Activation::kNone)};
+  const TensorType type = infer_convolution(layer.int8_weight_types().weight.shape, input, options);
+  const Tensor result = call.output("result", type);
+  call.weigh(type.shape.with(1, 1), layer.packed_bytes() / kBytesPerElement);
+  return call.run(
+      [&](const Context& context) { convolve(layer, input, result, options, context); });
+}
+
 nb::object make_experts(handle mlps) {
   std::vector<QuantizedMlp> members;
   for (const handle mlp : mlps) members.push_back(nb::cast<const QuantizedMlp&>(mlp));
@@ -135,6 +152,7 @@ void bind_linear(nb::module_& module) {
   define(module, "quantized_linear", call_linear);
   define(module, "quantized_linear_group", call_group);
   define(module, "quantized_mlp", call_mlp);
+  define(module, "quantized_convolution", call_convolution);
   define(module, "dequantized_weight", dequantized_weight);
   define(module, "linear_weights", linear_weights);
   module.def("is_int4",

@@ -121,7 +121,7 @@ program::Step step_of(const Call& call, handle tuple) {
         step.columns("q"),         step.columns_or_operand("k"), step.columns_or_operand("v"),
         step.integer("num_heads"), step.integer("num_kv_heads"), step.number("scale"),
         step.flag("causal"),       step.number("softcap"),       step.operand("mask"),
-        step.operand("bias")};
+        step.operand("bias"),      step.flag("quantize")};
   }
   if (kind == "CacheWrite") {
     return program::CacheWrite{step.columns("k"), step.columns("v"), step.integer("cache"),

@@ -34,24 +34,37 @@ AttentionCall::AttentionCall(const AttentionInputs& in, const Tensor& y,
       shape_(shape),
       blocking_(in, shape, longest, tasks),
       mask_(in, shape),
-      blocks_(in, y, shape, options, mask_) {
-  if (!in.mask) return;
+      rounded_(in, shape, options, mask_),
+      blocks_(in, y, shape, options, mask_, rounded_) {
   Arena counter;
-  mask_.allocate(counter);
-  mask_bytes_ = counter.used();
+  allocate(counter);
+  allocated_ = counter.used();
+}
+
+void AttentionCall::allocate(Arena& arena) {
+  if (in_.mask) mask_.allocate(arena);
+  if (rounded_.is_on()) rounded_.allocate(arena);
 }
 
 std::int64_t AttentionCall::prepare(std::byte* shared, Share share) {
   const std::int64_t pieces = blocking_.adopt(shared);
+  Arena arena(shared + blocking_.index_bytes());
+  allocate(arena);
+  if (in_.mask && pieces > 0) {
+    index_mask(pieces, share);
+  } else if (blocking_.index_bytes() > 0) {
+    share(1, [&](int /*task*/, std::int64_t /*piece*/) { blocking_.index(); });
+  }
+  if (rounded_.is_on()) {
+    share(pieces, [&](int /*task*/, std::int64_t piece) { rounded_.round(blocking_[piece]); });
+  }
+  return pieces;
+}
+
+void AttentionCall::index_mask(std::int64_t pieces, Share share) const {
   const auto once = [&](const auto& body) {
     share(1, [&](int /*task*/, std::int64_t /*piece*/) { body(); });
   };
-  if (!in_.mask || pieces == 0) {
-    if (blocking_.index_bytes() > 0) once([&] { blocking_.index(); });
-    return pieces;
-  }
-  Arena arena(shared + blocking_.index_bytes());
-  mask_.allocate(arena);
   const auto start = [&] {
     blocking_.index();
     mask_.clear();
@@ -73,7 +86,6 @@ std::int64_t AttentionCall::prepare(std::byte* shared, Share share) {
     share(pieces, scan);
     once(finish);
   }
-  return pieces;
 }
 
 void attention(const AttentionInputs& in, const Tensor& y, const AttentionOptions& options,

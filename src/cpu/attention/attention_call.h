@@ -26,10 +26,10 @@ class AttentionCall {
   AttentionCall& operator=(const AttentionCall&) = delete;
 
   /// Neither depends on the values of a tensor.
-  std::int64_t shared_bytes() const { return blocking_.index_bytes() + mask_bytes_; }
+  std::int64_t shared_bytes() const { return blocking_.index_bytes() + allocated_; }
   std::int64_t task_bytes() const { return blocks_.scratch_bytes(); }
 
-  /// Reads the lengths, the positions and the mask, but not q, k or v, and returns the number of
+  /// Indexes the sequences and the mask, rounds the keys if it may, and returns the number of
   /// pieces. Only the phases that it hands to `share` touch the scratch, so each member of a team
   /// may call it on an object of its own.
   std::int64_t prepare(std::byte* shared, Share share);
@@ -38,12 +38,16 @@ class AttentionCall {
   void run(std::int64_t piece, std::byte* own) const { blocks_.run(blocking_[piece], own); }
 
  private:
+  void allocate(Arena& arena);
+  void index_mask(std::int64_t pieces, Share share) const;
+
   const AttentionInputs& in_;
   const AttentionShape& shape_;
   Blocking blocking_;
   MaskIndex mask_;
+  RoundedKeys rounded_;
   QueryBlocks blocks_;
-  std::int64_t mask_bytes_ = 0;
+  std::int64_t allocated_ = 0;
 };
 
 }  // namespace onepass

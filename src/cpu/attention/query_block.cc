@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "cpu/attention/int16_kernels.h"
 #include "cpu/attention/softmax_kernels.h"
 #include "cpu/attention/transpose_kernels.h"
 #include "cpu/simd/convert.h"
@@ -21,35 +22,17 @@ constexpr std::int64_t kFewKeys = 32;
 constexpr std::int64_t kSlideShare = 3;
 constexpr std::int64_t kCapacity = Blocking::kMostLanes;
 static_assert(kCapacity % cpu::kLongestChunk == 0, "whole strips");
+static_assert(kKeyBlock <= cpu::kMostInt16Keys);
 
 }  // namespace
 
-QueryBlocks::Heads::Heads(const ConstTensor& given, std::int64_t size)
-    : tensor(given), depth(size) {
-  const int rank = given.shape.rank();
-  const std::int64_t bytes = size_of(given.dtype);
-  sequence_stride = rank == 2 ? 0 : given.stride(0) * bytes;
-  token_stride = given.stride(rank == 2 ? 0 : 1) * bytes;
-  head_stride = (rank == 4 ? given.stride(2) : given.stride(-1) * depth) * bytes;
-  is_direct = given.dtype == DType::kFloat32 && given.stride(-1) == 1 && depth % 4 == 0 &&
-              reinterpret_cast<std::uintptr_t>(given.data) % alignof(float) == 0;
-}
-
-std::byte* QueryBlocks::Heads::address(const QueryBlock& block, std::int64_t token,
-                                       std::int64_t head) const {
-  return bytes_of(tensor) + block.sequence * sequence_stride +
-         (block.start + token) * token_stride + head * head_stride;
-}
-
-Line QueryBlocks::Heads::at(const QueryBlock& block, std::int64_t token, std::int64_t head) const {
-  return {tensor, address(block, token, head) - bytes_of(tensor)};
-}
-
 QueryBlocks::QueryBlocks(const AttentionInputs& in, const Tensor& y, const AttentionShape& shape,
-                         const AttentionOptions& options, const MaskIndex& mask)
+                         const AttentionOptions& options, const MaskIndex& mask,
+                         const RoundedKeys& rounded)
     : in_(in),
       shape_(shape),
       mask_(mask),
+      rounded_(rounded),
       bias_(in.bias),
       q_(in.q, shape.depth),
       k_(in.k, shape.depth),
@@ -81,7 +64,10 @@ QueryBlocks::Space QueryBlocks::allocate_space(Arena& arena) const {
           .places = arena.take<std::int64_t>(kKeyBlock),
           .term_rows = arena.take<float>(in_.bias || in_.mask ? tile : 0),
           .bias = arena.take<float>(in_.bias ? tile : 0),
-          .mask = arena.take<float>(in_.mask ? tile : 0)};
+          .mask = arena.take<float>(in_.mask ? tile : 0),
+          .query_pairs = arena.take<float>(rounded_.is_on() ? kCapacity * depth_ / 2 : 0),
+          .query_scales = arena.take<float>(kCapacity),
+          .weight_scales = arena.take<float>(widths_.strip)};
 }
 
 std::int64_t QueryBlocks::scratch_bytes() const {
@@ -103,7 +89,8 @@ void QueryBlocks::run(QueryBlock block, std::byte* scratch) const {
   Arena arena(scratch);
   const Space space = allocate_space(arena);
   read_queries(block, space);
-  const Pass sighted{block, space, false, in_.mask ? mask_.kept(block).tokens : nullptr};
+  const Pass sighted{block, space, false, in_.mask ? mask_.kept(block).tokens : nullptr,
+                     rounded_.holds(block)};
   const bool has_blind = find_spans(sighted);
   pass_keys(sighted);
   write_results(sighted);
@@ -209,15 +196,15 @@ void QueryBlocks::pass_keys(Pass pass) const {
   const std::int64_t lanes = pass.block.count * pass.block.heads;
   std::fill_n(space.maxima, round_up(lanes, widths_.vector), std::numeric_limits<float>::lowest());
   std::fill_n(space.totals, round_up(lanes, widths_.vector), 0.0F);
+  for (std::int64_t lane = 0; pass.in_int16 && lane < lanes; lane += widths_.strip) {
+    cpu::round_queries({space.queries + lane * depth_, widths_.strip, depth_,
+                        std::min(widths_.strip, lanes - lane)},
+                       space.query_pairs + lane * depth_ / 2, space.query_scales + lane);
+  }
   const Span seen = find_reaches(pass);
   for (std::int64_t key = seen.first; key < seen.end;) {
     const Span block{key, std::min(seen.end, (key / kKeyBlock + 1) * kKeyBlock)};
-    const Rows k = read_keys(pass, k_, block, true, space.keys);
-    // The product crosses the values' rows many times, and many that lie far apart share cache
-    // sets.
-    const bool stays_cached =
-        block.end - block.first <= kFewKeys || v_.token_stride == 4 * value_depth_;
-    const Rows v = read_keys(pass, v_, block, stays_cached, space.values);
+    const auto [k, v] = stage_keys(pass, block);
     Reach* reach = space.reaches;
     for (std::int64_t lane = 0; lane < lanes; lane += pass.width, ++reach) {
       const std::int64_t first = std::max(block.first, reach->any.first);
@@ -239,8 +226,20 @@ void QueryBlocks::pass_keys(Pass pass) const {
   }
 }
 
-QueryBlocks::Rows QueryBlocks::read_keys(const Pass& pass, const Heads& heads, Span keys,
-                                         bool in_place, float* staged) const {
+std::array<KeyRows, 2> QueryBlocks::stage_keys(const Pass& pass, Span keys) const {
+  if (pass.in_int16) {
+    return {rounded_.keys(pass.block).from(keys.first),
+            rounded_.values(pass.block).from(keys.first)};
+  }
+  // The product crosses the values' rows many times, and many that lie far apart share cache sets.
+  const bool stays_cached =
+      keys.end - keys.first <= kFewKeys || v_.token_stride == 4 * value_depth_;
+  return {read_keys(pass, k_, keys, true, pass.space.keys),
+          read_keys(pass, v_, keys, stays_cached, pass.space.values)};
+}
+
+KeyRows QueryBlocks::read_keys(const Pass& pass, const Heads& heads, Span keys, bool in_place,
+                               float* staged) const {
   const QueryBlock& block = pass.block;
   const std::int64_t head = block.head / (shape_.heads / shape_.kv_heads);
   const auto token = [&](std::int64_t key) { return pass.kept != nullptr ? pass.kept[key] : key; };
@@ -291,9 +290,16 @@ void QueryBlocks::attend(const Pass& pass, const Strip& strip, Reach& reach) con
     cpu::transpose(space.term_rows, kKeyBlock, terms, space.mask, stride);
   }
   const cpu::Columns scores{space.scores, stride, strip.keys, strip.lanes};
-  cpu::multiply_floats({strip.keys, strip.lanes, shape_.depth, strip.k.data, strip.k.stride, 1,
-                        space.queries + column_of(strip.lane, depth_), stride, space.scores,
-                        stride});
+  if (pass.in_int16) {
+    cpu::multiply_pairs({strip.keys, strip.lanes, depth_ / 2, strip.k.data, strip.k.stride, 1,
+                         space.query_pairs + column_of(strip.lane, depth_ / 2), stride,
+                         space.scores, stride, nullptr, space.query_scales + strip.lane,
+                         strip.k.scales});
+  } else {
+    cpu::multiply_floats({strip.keys, strip.lanes, shape_.depth, strip.k.data, strip.k.stride, 1,
+                          space.queries + column_of(strip.lane, depth_), stride, space.scores,
+                          stride});
+  }
   if (softcap_ > 0) cpu::cap_scores(scores, softcap_);
   if (in_.bias) {
     read_terms(pass, bias_, strip);
@@ -309,11 +315,27 @@ void QueryBlocks::attend(const Pass& pass, const Strip& strip, Reach& reach) con
     }
     cpu::hide_scores(scores, space.firsts, space.ends);
   }
-  cpu::softmax_step(scores, {space.maxima + strip.lane, space.totals + strip.lane, space.keep});
-  cpu::multiply_floats({shape_.value_depth, strip.lanes, strip.keys, strip.v.data, 1,
-                        strip.v.stride, space.scores, stride,
-                        space.sums + column_of(strip.lane, value_depth_), stride,
-                        reach.has_sums ? space.keep : nullptr});
+  const cpu::Softmax softmax{space.maxima + strip.lane, space.totals + strip.lane, space.keep};
+  cpu::SmallProduct sums{shape_.value_depth,
+                         strip.lanes,
+                         strip.keys,
+                         strip.v.data,
+                         1,
+                         strip.v.stride,
+                         space.scores,
+                         stride,
+                         space.sums + column_of(strip.lane, value_depth_),
+                         stride,
+                         reach.has_sums ? space.keep : nullptr,
+                         space.weight_scales};
+  if (pass.in_int16) {
+    cpu::softmax_step_in_int16(scores, softmax, strip.v.scales, space.weight_scales);
+    sums.depth = ceil_div(strip.keys, 2);
+    cpu::multiply_pairs(sums);
+  } else {
+    cpu::softmax_step(scores, softmax);
+    cpu::multiply_floats(sums);
+  }
   reach.has_sums = true;
 }
 

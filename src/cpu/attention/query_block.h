@@ -3,13 +3,14 @@
 // Attention for one block of queries, over all their keys. The queries are transposed once, and lie
 // across the vectors' lanes; the keys and values pass by in blocks, and are never transposed.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
 #include "cpu/attention/blocking.h"
 #include "cpu/attention/mask_index.h"
-#include "cpu/gemm/float_product.h"
-#include "cpu/simd/line.h"
+#include "cpu/attention/rounded_keys.h"
+#include "cpu/gemm/small_product.h"
 #include "runtime/buffer.h"
 #include "schema/attention.h"
 
@@ -19,26 +20,12 @@ namespace onepass {
 class QueryBlocks {
  public:
   QueryBlocks(const AttentionInputs& in, const Tensor& y, const AttentionShape& shape,
-              const AttentionOptions& options, const MaskIndex& mask);
+              const AttentionOptions& options, const MaskIndex& mask, const RoundedKeys& rounded);
 
   std::int64_t scratch_bytes() const;
   void run(QueryBlock block, std::byte* scratch) const;
 
  private:
-  /// One of q, k, v and y. Strides are in bytes.
-  struct Heads {
-    Heads(const ConstTensor& given, std::int64_t size);
-    std::byte* address(const QueryBlock& block, std::int64_t token, std::int64_t head) const;
-    Line at(const QueryBlock& block, std::int64_t token, std::int64_t head) const;
-
-    const ConstTensor tensor;
-    std::int64_t depth;
-    std::int64_t sequence_stride;
-    std::int64_t token_stride;
-    std::int64_t head_stride;
-    bool is_direct;  ///< Kernels can use its heads where they lie.
-  };
-
   /// The keys that some lanes see, numbered as they pass by.
   struct Span {
     std::int64_t first;
@@ -78,6 +65,9 @@ class QueryBlocks {
     float* term_rows;      ///< [lane in the strip][key]
     float* bias;           ///< like the scores
     float* mask;
+    float* query_pairs;  ///< like the queries, in half of their rows
+    float* query_scales;
+    float* weight_scales;
   };
 
   /// One pass of the keys before a block's queries.
@@ -88,15 +78,8 @@ class QueryBlocks {
     /// terms are only added, and no key is dropped.
     bool is_blind;
     const std::int64_t* kept;  ///< the keys' tokens, unless all pass by
-    std::int64_t width = 0;    ///< of a strip: a whole one, or half
-  };
-
-  /// Keys or values.
-  struct Rows {
-    const float* data;
-    std::int64_t stride;
-
-    Rows from(std::int64_t row) const { return {data + row * stride, stride}; }
+    bool in_int16 = false;
+    std::int64_t width = 0;  ///< of a strip: a whole one, or half
   };
 
   /// Some lanes, and some keys.
@@ -105,8 +88,8 @@ class QueryBlocks {
     std::int64_t lanes;
     std::int64_t key;
     std::int64_t keys;
-    Rows k;
-    Rows v;
+    KeyRows k;
+    KeyRows v;
   };
 
   /// Where a lane is in scratch that has so many rows for each strip.
@@ -123,8 +106,10 @@ class QueryBlocks {
   Span find_reaches(Pass& pass) const;
   void pass_keys(Pass pass) const;
   /// Where they lie, if that is wanted and can be, or else copied to `staged`.
-  Rows read_keys(const Pass& pass, const Heads& heads, Span keys, bool in_place,
-                 float* staged) const;
+  KeyRows read_keys(const Pass& pass, const Heads& heads, Span keys, bool in_place,
+                    float* staged) const;
+  /// Those of a block, as the pass multiplies them.
+  std::array<KeyRows, 2> stage_keys(const Pass& pass, Span keys) const;
   /// Into `term_rows`.
   void read_terms(const Pass& pass, const Terms& terms, const Strip& strip) const;
   void attend(const Pass& pass, const Strip& strip, Reach& reach) const;
@@ -133,6 +118,7 @@ class QueryBlocks {
   const AttentionInputs& in_;
   const AttentionShape& shape_;
   const MaskIndex& mask_;
+  const RoundedKeys& rounded_;
   Terms bias_;
   Heads q_, k_, v_, y_;
   float scale_;

@@ -8,8 +8,10 @@
 #include <cfloat>
 #include <limits>
 
+#include "cpu/attention/int16_kernels.h"
 #include "cpu/attention/mask_kernels.h"
 #include "cpu/attention/softmax_kernels.h"
+#include "cpu/gemm/pairs-inl.h"
 #include "cpu/simd/activations-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -21,7 +23,10 @@ constexpr float kHidden = -std::numeric_limits<float>::infinity();
 ONEPASS_LIFT(larger, hn::Max)
 
 /// For x up to 0. It is exactly 1 there, and exactly 0 from -87.7 down.
-HWY_INLINE Floats exponential(Floats x) { return exp2_plus<5>(at_least(-88.0F, x), kLog2E, 0.0F); }
+template <int kDegree = 5>
+HWY_INLINE Floats exponential(Floats x) {
+  return exp2_plus<kDegree>(at_least(-88.0F, x), kLog2E, 0.0F);
+}
 
 /// One vector of each of four keys.
 HWY_INLINE Floats load_keys(const float* at, std::int64_t stride) {
@@ -36,8 +41,22 @@ HWY_INLINE void store_keys(Floats keys, float* at, std::int64_t stride) {
   hn::StoreU(part<3>(keys), F32(), at + 3 * stride);
 }
 
-void softmax_step(const Columns& shared, const Softmax& softmax) {
-  const Columns scores = shared;
+/// Rounds one vector of columns, whose largest weights are given, and returns their scales.
+HWY_INLINE Vector round_weights(float* first, const float* end, std::int64_t stride, Ints largest) {
+  const Vector multiplier = hn::Div(hn::Set(F32(), kLargestWeight), from_bits(largest));
+  float* to = first;
+#pragma GCC unroll 2
+  for (const float* at = first; at != end; at += 2 * stride, to += stride) {
+    hn::StoreU(
+        pair_of(F32(), hn::LoadU(F32(), at), multiplier, hn::LoadU(F32(), at + stride), multiplier),
+        F32(), to);
+  }
+  return hn::Mul(from_bits(largest), hn::Set(F32(), 1 / kLargestWeight));
+}
+
+template <bool kRounds>
+HWY_INLINE void take_keys(const Columns scores, const Softmax softmax, const float* value_scales,
+                          float* scales) {
   const std::int64_t stride = scores.stride;
   for (std::int64_t column = 0; column < scores.count; column += lanes()) {
     float* const first = scores.data + column;
@@ -52,10 +71,24 @@ void softmax_step(const Columns& shared, const Softmax& softmax) {
     const Vector top =
         hn::Max(hn::Max(part<0>(tops), part<1>(tops)), hn::Max(part<2>(tops), part<3>(tops)));
     Floats sums = splat(0);
+    Ints largest = bits_of(hn::Set(F32(), kLeastRounded));
+    const float* scale = value_scales;
     for (float* at = first; at != end; at += 4 * stride) {
-      const Floats weights = exponential(sub(load_keys(at, stride), top));
-      store_keys(weights, at, stride);
+      Floats weights = exponential<kRounds ? 3 : 5>(sub(load_keys(at, stride), top));
       sums = add(sums, weights);
+      if constexpr (kRounds) {
+        weights = mul(weights, floats(part<0>(scale[0]), part<0>(scale[1]), part<0>(scale[2]),
+                                      part<0>(scale[3])));
+        // As integers, so that a value's NaN is kept.
+        largest = hn::Max(largest,
+                          hn::Max(hn::Max(bits_of(part<0>(weights)), bits_of(part<1>(weights))),
+                                  hn::Max(bits_of(part<2>(weights)), bits_of(part<3>(weights)))));
+        scale += 4;
+      }
+      store_keys(weights, at, stride);
+    }
+    if constexpr (kRounds) {
+      hn::StoreU(round_weights(first, end, stride, largest), F32(), scales + column);
     }
     const Vector sum =
         hn::Add(hn::Add(part<0>(sums), part<1>(sums)), hn::Add(part<2>(sums), part<3>(sums)));
@@ -65,6 +98,15 @@ void softmax_step(const Columns& shared, const Softmax& softmax) {
     hn::StoreU(top, F32(), softmax.maxima + column);
     hn::StoreU(keep, F32(), softmax.keep + column);
   }
+}
+
+void softmax_step(const Columns& scores, const Softmax& softmax) {
+  take_keys<false>(scores, softmax, nullptr, nullptr);
+}
+
+void softmax_step_in_int16(const Columns& scores, const Softmax& softmax, const float* value_scales,
+                           float* scales) {
+  take_keys<true>(scores, softmax, value_scales, scales);
 }
 
 /// Replaces each vector by change(vector, its column's term, row, offset).
@@ -150,6 +192,11 @@ namespace onepass::cpu {
 
 void softmax_step(const Columns& scores, const Softmax& softmax) {
   ONEPASS_DISPATCH(softmax_step)(scores, softmax);
+}
+
+void softmax_step_in_int16(const Columns& scores, const Softmax& softmax, const float* value_scales,
+                           float* scales) {
+  ONEPASS_DISPATCH(softmax_step_in_int16)(scores, softmax, value_scales, scales);
 }
 
 void add_scores(const Columns& scores, const float* bias) {

@@ -26,6 +26,11 @@ struct Softmax {
 /// for their rows to be rounded up to a multiple of 4.
 void softmax_step(const Columns& scores, const Softmax& softmax);
 
+/// The same, but it then multiplies each key's weights by its value's scale, and rounds them. Those
+/// of two keys share a row, as multiply_pairs reads them, and each column gets a scale.
+void softmax_step_in_int16(const Columns& scores, const Softmax& softmax, const float* value_scales,
+                           float* scales);
+
 /// scores += bias, which has the same stride.
 void add_scores(const Columns& scores, const float* bias);
 

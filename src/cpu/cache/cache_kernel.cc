@@ -4,11 +4,11 @@
 #define HWY_TARGET_INCLUDE "cpu/cache/cache_kernel.cc"
 #include <hwy/foreach_target.h>
 
-#include <cstring>
 #include <limits>
 #include <utility>
 
 #include "cpu/cache/cache_kernels.h"
+#include "cpu/gemm/pairs-inl.h"
 #include "cpu/gemm/tile-inl.h"
 #include "cpu/simd/activations-inl.h"
 #include "cpu/simd/row_scale.h"
@@ -34,17 +34,8 @@ struct Panels {
 };
 
 HWY_INLINE Ints add_pair(Ints sums, const std::int16_t* left, const std::byte* right) {
-  std::int32_t pair = 0;
-  std::memcpy(&pair, left, sizeof(pair));
-  const auto wide =
-      hn::PromoteTo(I16(), hn::LoadU(hn::Rebind<std::int8_t, I16>(), as<std::int8_t>(right)));
-  const Ints products = hn::WidenMulPairwiseAdd(I32(), hn::BitCast(I16(), ints(pair)), wide);
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  asm("vpaddd %1, %0, %0" : "+v"(sums.raw) : "v"(products.raw));  // as in dot-inl.h
-  return sums;
-#else
-  return hn::Add(sums, products);
-#endif
+  const auto narrow = hn::LoadU(hn::Rebind<std::int8_t, I16>(), as<std::int8_t>(right));
+  return dot_pairs<false>(sums, left, hn::PromoteTo(I16(), narrow));
 }
 
 template <class Order, int kVectors, class PanelAt, class Finish, int... kIndex, class... Sums>
@@ -71,10 +62,10 @@ HWY_INLINE void sum_tile(const Panels panels, std::int64_t column, const PanelAt
 
 /// Hands each sum to finish(sum, row, column), for up to kRows rows and all columns.
 template <int kRows = kCacheRows, class PanelAt, class Finish>
-HWY_INLINE void multiply_pairs(std::int64_t rows, const Panels& panels, const PanelAt& panel_at,
-                               const Finish& finish) {
+HWY_INLINE void multiply_panels(std::int64_t rows, const Panels& panels, const PanelAt& panel_at,
+                                const Finish& finish) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_pairs<kRows - 1>(rows, panels, panel_at, finish);
+    if (rows < kRows) return multiply_panels<kRows - 1>(rows, panels, panel_at, finish);
   }
   std::int64_t column = 0;
   const auto tiles =
@@ -99,7 +90,7 @@ void score_keys(const Int16Rows& queries, const float* scales, const Chunk& chun
     float* const own = scores + index * kBlockTokens;
     __builtin_prefetch(block + chunk.layout.values());
     __builtin_prefetch(block + chunk.layout.values() + kCacheLine);
-    multiply_pairs(
+    multiply_panels(
         queries.count, panels, [&](std::int64_t /*index*/) ONEPASS_LAMBDA { return panel; },
         [&](Vector sum, int row, std::int64_t key) ONEPASS_LAMBDA {
           const Vector scaled = hn::Mul(sum, hn::LoadU(F32(), as<float>(block) + key));
@@ -111,7 +102,7 @@ void score_keys(const Int16Rows& queries, const float* scales, const Chunk& chun
 
 void sum_values(const Int16Rows& weights, const Chunk& chunk, float* sums, std::int64_t stride) {
   const std::int64_t offset = chunk.layout.values() + HeadLayout::kScaleBytes;
-  multiply_pairs(
+  multiply_panels(
       weights.count,
       {chunk.first, chunk.end, kBlockTokens / 2, 2 * chunk.layout.width, weights.stride},
       [&](std::int64_t index) ONEPASS_LAMBDA {

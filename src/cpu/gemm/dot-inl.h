@@ -11,6 +11,8 @@
 #define ONEPASS_CPU_DOT_INL_H_
 #endif
 
+#include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <cstring>
 
@@ -129,26 +131,32 @@ HWY_INLINE void finish_quantized_as(QuantizedRow& row, std::int64_t depth) {
   auto* spills = as<Spill>(row.quantized() + padded_depth(depth));
   std::int32_t count = 0;
   Ints total = ints(0);
-  for (std::int64_t index = 0; kWeightOffset != 0 && index < depth; index += chunk()) {
-    const auto all = hn::Load(I8(), quantized + index);
-    const auto pairs = hn::SatWidenMulPairwiseAdd(I16(), hn::Set(U8(), 1), all);
-    total = hn::Add(total, hn::WidenMulPairwiseAdd(I32(), pairs, hn::Set(I16(), 1)));
+  // Spills are listed for so many values at a time, as a branch for each chunk would often go
+  // wrong.
+  constexpr std::int64_t kListed = 256;
+  for (std::int64_t first = 0; kWeightOffset != 0 && first < depth; first += kListed) {
+    HWY_ALIGN std::int32_t quads[kListed / 4];  // NOLINT(modernize-avoid-c-arrays)
+    std::uint64_t spilled = 0;
+    for (std::int64_t index = 0; index < std::min(kListed, depth - first); index += chunk()) {
+      const auto all = hn::Load(I8(), quantized + first + index);
+      const auto pairs = hn::SatWidenMulPairwiseAdd(I16(), hn::Set(U8(), 1), all);
+      total = hn::Add(total, hn::WidenMulPairwiseAdd(I32(), pairs, hn::Set(I16(), 1)));
 #if HWY_ARCH_X86
-    if constexpr (Format::kSpills) {
-      const auto second =
-          hn::IfThenElseZero(hn::Gt(hn::Abs(pairs), hn::Set(I16(), 128)), hn::Set(I16(), -256));
-      const Ints taken = hn::And(hn::BitCast(I32(), all), hn::BitCast(I32(), second));
-      hn::Store(hn::Xor(all, hn::BitCast(I8(), taken)), I8(), quantized + index);
-      HWY_ALIGN std::int32_t quads[kMaxChunk / 4];  // NOLINT(modernize-avoid-c-arrays)
-      hn::Store(taken, I32(), quads);
-      for (auto set = hn::BitsFromMask(I32(), hn::Ne(taken, ints(0))); set != 0; set &= set - 1) {
-        const int lane = __builtin_ctzll(set);
-        spills[count++] = {static_cast<std::int32_t>(index / 4 + lane), quads[lane]};
+      if constexpr (Format::kSpills) {
+        const auto second =
+            hn::IfThenElseZero(hn::Gt(hn::Abs(pairs), hn::Set(I16(), 128)), hn::Set(I16(), -256));
+        const Ints taken = hn::And(hn::BitCast(I32(), all), hn::BitCast(I32(), second));
+        hn::Store(hn::Xor(all, hn::BitCast(I8(), taken)), I8(), quantized + first + index);
+        hn::Store(taken, I32(), quads + index / 4);
+        spilled |= hn::BitsFromMask(I32(), hn::Ne(taken, ints(0))) << (index / 4);
       }
-    }
 #endif
+    }
+    for (; spilled != 0; spilled &= spilled - 1) {
+      const int quad = std::countr_zero(spilled);
+      spills[count++] = {static_cast<std::int32_t>(first / 4 + quad), quads[quad]};
+    }
   }
-  static_cast<void>(spills);
   // The product's sums may wrap around on the way, and so may this.
   row.offset =
       static_cast<std::int32_t>(std::int64_t{-kWeightOffset} * hn::ReduceSum(I32(), total));

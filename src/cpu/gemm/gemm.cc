@@ -42,6 +42,8 @@ struct Tile {
   const float* scales;
   float* out;
   std::int64_t out_stride;
+  const float* added;
+  std::int64_t added_stride;
   /// Between them, the tiles of one strip prefetch the next strip: so many bytes for each k.
   const std::byte* ahead;
   std::int64_t ahead_stride;
@@ -107,6 +109,9 @@ HWY_INLINE void sum_int8(const Tile& tile, std::integer_sequence<int, kIndex...>
     return tile.left + row * tile.left_stride + sizeof(QuantizedRow);
   };
   ((sums = ints(header(G::row(kIndex))->offset)), ...);
+  if (tile.added != nullptr) {
+    (__builtin_prefetch(tile.added + G::row(kIndex) * tile.added_stride + G::column(kIndex)), ...);
+  }
   typename G::Prefetcher prefetch{tile.ahead_first};
   constexpr int kQuads = Format::kQuads;
   const auto add = [&](Ints sum, int index, std::int64_t k, int quad) ONEPASS_LAMBDA {
@@ -140,9 +145,12 @@ HWY_INLINE void sum_int8(const Tile& tile, std::integer_sequence<int, kIndex...>
   }
   const auto finish = [&](Ints sum, int row, std::int64_t column) ONEPASS_LAMBDA {
     const Vector scaled = hn::Mul(float_of<Format>(sum), hn::LoadU(F32(), tile.scales + column));
-    hn::StoreU(hn::MulAdd(scaled, hn::Set(F32(), header(row)->scale),
-                          hn::LoadU(F32(), tile.start + column)),
-               F32(), tile.out + row * tile.out_stride + column);
+    Vector result = hn::MulAdd(scaled, hn::Set(F32(), header(row)->scale),
+                               hn::LoadU(F32(), tile.start + column));
+    if (tile.added != nullptr) {
+      result = hn::Add(result, hn::LoadU(F32(), tile.added + row * tile.added_stride + column));
+    }
+    hn::StoreU(result, F32(), tile.out + row * tile.out_stride + column);
   };
   (finish(sums, G::row(kIndex), G::column(kIndex)), ...);
 }
@@ -167,6 +175,10 @@ HWY_INLINE void sum_rows(const Tile& tile, std::int64_t rows) {
   sum_tile<Format, kRows, kVectors>(tile, std::make_integer_sequence<int, kRows * kVectors>());
 }
 
+HWY_INLINE const float* moved(const float* optional, std::int64_t distance) {
+  return optional != nullptr ? optional + distance : nullptr;
+}
+
 /// Computes the whole strips of kVectors that fit from `column` on, and returns where they end.
 template <class Format, int kRows, int kVectors>
 HWY_INLINE std::int64_t multiply_strips(const Rows& rows, const Panels& panels,
@@ -185,6 +197,7 @@ HWY_INLINE std::int64_t multiply_strips(const Rows& rows, const Panels& panels,
   tile.left_stride = rows.stride;
   tile.panel_stride = panels.stride;
   tile.out_stride = product.stride;
+  tile.added_stride = product.added_stride;
   tile.ahead_stride = ceil_div(kLine, tiles);
   tile.ahead_period = kCacheLine / tile.ahead_stride;
   // A strip of one tile uses each weight once, and the hardware fetches them as fast as it can.
@@ -199,6 +212,7 @@ HWY_INLINE std::int64_t multiply_strips(const Rows& rows, const Panels& panels,
                                           : tile.weights + ceil_div(width, kPanel) * panels.stride;
       tile.left = rows.data + k * 4;
       tile.out = product.data + (column - product.first);
+      tile.added = moved(product.added, column - product.first);
       tile.start_stride = k == 0 ? 0 : product.stride;
       for (std::int64_t index = 0; index < tiles; ++index) {
         const std::int64_t count = height + (index < taller ? 1 : 0);
@@ -206,6 +220,7 @@ HWY_INLINE std::int64_t multiply_strips(const Rows& rows, const Panels& panels,
         sum_rows<Format, kRows, kVectors>(tile, count);
         tile.left += count * rows.stride;
         tile.out += count * product.stride;
+        tile.added = moved(tile.added, count * product.added_stride);
         tile.ahead += tile.count * tile.ahead_stride;
       }
     }
@@ -266,7 +281,8 @@ void multiply_int4(const Rows& rows, const Panels& panels, const Product& produc
     multiply_int8(rows,
                   {rows.room, 2 * panels.stride, panels.depth, panels.run, panels.bias + column,
                    panels.scales + column, DType::kInt8, false, from + bytes},
-                  {0, count, product.data + (column - product.first), product.stride});
+                  {0, count, product.data + (column - product.first), product.stride,
+                   moved(product.added, column - product.first), product.added_stride});
   }
 }
 
@@ -312,6 +328,11 @@ namespace onepass::cpu {
 
 void multiply(const Rows& rows, const Panels& panels, const Product& product) {
   ONEPASS_DISPATCH(multiply)(rows, panels, product);
+}
+
+bool adds_in_tiles() {
+  const Int8Unit unit = active_instruction_set().int8;
+  return unit != Int8Unit::kAmx && unit != Int8Unit::kI8mm;
 }
 
 void prepare_quantized(QuantizedRow& row, std::int64_t depth) {

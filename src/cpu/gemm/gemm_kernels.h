@@ -57,7 +57,13 @@ struct Product {
   std::int64_t last;
   float* data;          ///< column `first` of the first row
   std::int64_t stride;  ///< in floats
+  /// Optional, and only where adds_in_tiles(): what is added last. It may be `data` itself.
+  const float* added = nullptr;
+  std::int64_t added_stride = 0;
 };
+
+/// Whether the int8 product finishes each result only once. AMX's and i8mm's tiles may overlap.
+bool adds_in_tiles();
 
 /// product = rows * panels + bias
 void multiply(const Rows& rows, const Panels& panels, const Product& product);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/gemm/float_product.h"
+#include "cpu/gemm/small_product.h"
 #include "cpu/simd/line.h"
 #include "runtime/launch.h"
 #include "runtime/parallel.h"

@@ -198,9 +198,10 @@ void LinearCall::write_strip(const Block& block, const Space& space, const Outpu
   std::optional<cpu::GateOperands> whole;
   output.grid.for_each_run({block.first, column, {block.rows, width}}, [&](Tile& tile) {
     output.grid.open(tile, tile, space.copies);
-    const bool plain = output.residual == kAbsent && tile.extent.rows == block.rows;
-    if (!plain || !multiply_in_place(quantized_rows(block, space, output.projection),
-                                     output.projection, column, width, tile[output.result])) {
+    const bool is_whole = tile.extent.rows == block.rows;
+    if (!is_whole ||
+        !multiply_in_place(quantized_rows(block, space, output.projection), output.projection,
+                           column, width, tile[output.residual], tile[output.result])) {
       if (!whole) whole = products(block, space, output.projection, column, width);
       cpu::GateOperands operands = *whole;
       operands.gate = operands.gate.row(tile.row - block.first);

@@ -91,14 +91,18 @@ cpu::GateOperands multiply_strip(const cpu::Rows& rows, const Projection& projec
 }
 
 bool multiply_in_place(const cpu::Rows& rows, const Projection& projection, std::int64_t column,
-                       std::int64_t width, const cpu::Operand& to) {
-  const bool aligned = (reinterpret_cast<std::intptr_t>(to.data) | to.stride) % 4 == 0;
-  if (projection.activation != Activation::kNone || width % kPanel != 0 ||
-      to.dtype != DType::kFloat32 || !aligned) {
+                       std::int64_t width, const cpu::Operand& residual, const cpu::Operand& to) {
+  const auto is_plain = [](const cpu::Operand& operand) {
+    return operand.dtype == DType::kFloat32 &&
+           (reinterpret_cast<std::intptr_t>(operand.data) | operand.stride) % 4 == 0;
+  };
+  if (projection.activation != Activation::kNone || width % kPanel != 0 || !is_plain(to) ||
+      (residual.present() && !(is_plain(residual) && cpu::adds_in_tiles()))) {
     return false;
   }
   cpu::multiply(rows, projection.activated.layer->panels(),
-                {column, column + width, reinterpret_cast<float*>(to.data), to.stride / 4});
+                {column, column + width, reinterpret_cast<float*>(to.data), to.stride / 4,
+                 reinterpret_cast<const float*>(residual.data), residual.stride / 4});
   return true;
 }
 

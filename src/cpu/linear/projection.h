@@ -71,8 +71,9 @@ cpu::GateOperands multiply_strip(const cpu::Rows& rows, const Projection& projec
                                  std::int64_t column, std::int64_t width, float* activated,
                                  float* up);
 
-/// Multiplies straight into `to` and returns true, if the product is all that there is to do.
+/// Multiplies straight into `to` and returns true, if there is no more to do than to add the
+/// residual, which may be absent.
 bool multiply_in_place(const cpu::Rows& rows, const Projection& projection, std::int64_t column,
-                       std::int64_t width, const cpu::Operand& to);
+                       std::int64_t width, const cpu::Operand& residual, const cpu::Operand& to);
 
 }  // namespace onepass

@@ -88,7 +88,8 @@ class AttentionOp final : public SequenceOp {
   }
 
   static AttentionOptions options_of(const Attention& step) {
-    return {step.num_heads, step.num_kv_heads, step.scale, step.causal, step.softcap};
+    return {step.num_heads, step.num_kv_heads, step.scale,
+            step.causal,    step.softcap,      step.quantize};
   }
 
  private:

@@ -53,10 +53,11 @@ class ProductOp final : public TileOp {
     for (auto column = tile.columns.first; column < tile.columns.end(); column += kStripColumns) {
       const std::int64_t width = std::min(kStripColumns, tile.columns.end() - column);
       const cpu::Operand y = tile.out[0].column(column);
-      if (!adds && multiply_in_place(rows, projection_, column, width, y)) continue;
+      const cpu::Operand residual = adds ? tile.in[1].column(column) : cpu::Operand{};
+      if (multiply_in_place(rows, projection_, column, width, residual, y)) continue;
       cpu::GateOperands operands = multiply_strip(rows, projection_, column, width, buffer,
                                                   buffer + rows.count * kProductStride);
-      if (adds) operands.residual = tile.in[1].column(column);
+      operands.residual = residual;
       operands.y = y;
       cpu::epilogue(operands, {rows.count, width});
     }

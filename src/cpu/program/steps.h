@@ -128,6 +128,7 @@ struct Attention {
   double softcap = 0;
   std::optional<int> mask{};
   std::optional<int> bias{};
+  bool quantize = false;
 };
 
 /// Appends k and v to a cache, and has no result. The mask is attention's. It only tells where the

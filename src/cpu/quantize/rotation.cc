@@ -62,19 +62,25 @@ HWY_INLINE Floats mix_parts(Floats x) {
   return floats(hn::Add(a, c), hn::Add(b, d), hn::Sub(a, c), hn::Sub(b, d));
 }
 
+/// The same among four vectors in memory.
+HWY_INLINE Floats mix_four(float* at, std::int64_t stride) {
+  const Floats mixed =
+      mix_parts(floats(hn::LoadU(F32(), at), hn::LoadU(F32(), at + stride),
+                       hn::LoadU(F32(), at + 2 * stride), hn::LoadU(F32(), at + 3 * stride)));
+  hn::StoreU(part<0>(mixed), F32(), at);
+  hn::StoreU(part<1>(mixed), F32(), at + stride);
+  hn::StoreU(part<2>(mixed), F32(), at + 2 * stride);
+  hn::StoreU(part<3>(mixed), F32(), at + 3 * stride);
+  return mixed;
+}
+
 /// The butterflies of a block at strides from chunk() on.
 HWY_INLINE void mix_steps(float* block, std::int64_t size) {
   std::int64_t stride = chunk();
   if (4 * stride <= size) {
     for (float* group = block; group != block + size; group += 4 * stride) {
       for (float* at = group; at != group + stride; at += lanes()) {
-        const Floats mixed =
-            mix_parts(floats(hn::LoadU(F32(), at), hn::LoadU(F32(), at + stride),
-                             hn::LoadU(F32(), at + 2 * stride), hn::LoadU(F32(), at + 3 * stride)));
-        hn::StoreU(part<0>(mixed), F32(), at);
-        hn::StoreU(part<1>(mixed), F32(), at + stride);
-        hn::StoreU(part<2>(mixed), F32(), at + 2 * stride);
-        hn::StoreU(part<3>(mixed), F32(), at + 3 * stride);
+        mix_four(at, stride);
       }
     }
     stride *= 4;
@@ -140,6 +146,19 @@ HWY_NOINLINE float rotate_row(const RotationOperands& shared, std::int64_t colum
     store_table(add(a, b), to + first);
     store_table(sub(a, b), to + first + chunk());
     absmaxes = raise_absmax(raise_absmax(absmaxes, add(a, b)), sub(a, b));
+  }
+  // One of four chunks is measured as its last butterflies are stored.
+  for (; operands.rotate && 4 * chunk() == kBlock && columns - first >= kBlock; first += kBlock) {
+    const std::int64_t step = chunk();
+#pragma GCC unroll 4
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const Whole at{first + quarter * step};
+      store_table(mix_parts(mix_lanes(mul(smoothed(at), gain_of(kBlock)))), to + at.index);
+    }
+#pragma GCC unroll 4
+    for (int vector = 0; vector < 4; ++vector) {
+      absmaxes = raise_absmax(absmaxes, mix_four(to + first + vector * lanes(), step));
+    }
   }
   const std::int64_t measured = first;
   while (operands.rotate && columns - first >= chunk()) {

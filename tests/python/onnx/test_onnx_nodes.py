@@ -60,6 +60,16 @@ CASES = {
         {"num_heads": 2, "softcap": 0.5},
         lambda: [onepass.attention(X, OTHER, X, num_heads=2, mask=MASK, softcap=0.5)],
     ),
+    "QuantizedConv": (
+        {"x": X, "weight": W},
+        "result",
+        {"kernel": "2", "strides": "2", "dilations": "1", "pads": "0 0"},
+        lambda: [
+            onepass.QuantizedLinear(W)(
+                X.reshape(3, 4, 4, 2).swapaxes(1, 2).reshape(3, 4, 8)
+            ).swapaxes(1, 2)
+        ],
+    ),
     "RealTokens": ({"mask": MASK}, "y", {}, lambda: [MASK[:, 0, 0]]),
     "Rotary": (
         {"x": X, "cos": COS, "sin": -COS},

@@ -19,6 +19,7 @@ KERNELS = (
     "quantized_linear",
     "quantized_linear_group",
     "quantized_mlp",
+    "quantized_convolution",
     "dequantized_weight",
     "attention",
     "norm_backward",

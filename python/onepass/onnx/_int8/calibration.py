@@ -1,6 +1,6 @@
 """Runs the float model on sample inputs, to see the rows that each layer reads."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from rich.console import Console
 from rich.progress import track
 
-from onepass._suitability import KEPT_ROWS, Observed
+from onepass._suitability import KEPT_ROWS, Floats, Observed
 from onepass.onnx._model import storage
 from onepass.onnx._model.constants import Constants
 from onepass.onnx._model.editor import Editor
@@ -103,8 +103,12 @@ def observe(
     widths: Mapping[tuple[ir.Graph, ir.Value], int],
     samples: Iterable[Any],
     judging: Mapping[ir.Value, Observed] | None = None,
+    whole: Sequence[tuple[ir.Value, Callable[[Floats], None]]] = (),
 ) -> dict[ir.Value, Observed]:
-    """For those of the values that can be watched. `judging` takes all samples but the first."""
+    """For those of the values that can be watched. `judging` takes all samples but the first.
+
+    `whole` has values of the main graph, each with a function that gets all of it.
+    """
     probes = _Probes(View(constants.view.stored.copy()))
     copies = dict(zip(constants.view.graphs, probes.view.graphs, strict=True))
     outputs = {
@@ -112,6 +116,10 @@ def observe(
         for (graph, value), width in widths.items()
         if (name := probes.add(copies[graph], value.name or "", width))
     }
+    main = probes.view.graph
+    casts = [probes.node(main, "Cast", value.name, to=_FLOAT) for value, _ in whole]
+    for cast in casts:
+        probes.expose(main, cast)
     watched = set(outputs.values())
     seen = {value: Observed(width) for (_, value), width in widths.items() if value in watched}
     options = quiet_options(1 if judging else 0)
@@ -129,7 +137,11 @@ def observe(
             try:
                 feed = _feed(sample, inputs)
                 with refusals():
-                    results = session.run([*outputs], feed)
+                    results = session.run([*outputs, *casts], feed)
+                for (value, take), x in zip(whole, results[len(outputs) :], strict=False):
+                    if not np.isfinite(x).all():
+                        raise ValueError(f"{value.name} is not finite")
+                    take(x)
                 for value, rows in zip(outputs.values(), results, strict=False):
                     if not np.isfinite(rows).all():
                         raise ValueError(f"{value.name} is not finite")

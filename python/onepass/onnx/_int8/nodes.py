@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onepass._patterns import Fusion, Product, Term
@@ -11,8 +12,9 @@ from onepass._patterns.terms import is_vector
 from onepass.onnx._fuse.pattern_nodes import begin, typed_node
 from onepass.onnx._int8.weights import LinearWeights
 from onepass.onnx._model.editor import Editor, data_type
-from onepass.onnx._model.view import is_standard
+from onepass.onnx._model.view import DOMAIN, is_standard
 
+_VIEWS = "Cast", "Flatten", "Identity", "Reshape"
 Rows = Mapping[str, ir.Value]
 """A product's inputs `y` and, if that is int8, `scale`."""
 
@@ -88,3 +90,14 @@ def write_norm(
         bounds = {name: given.value for name, given in node.attributes.items()}
         editor.replace(node.outputs[0], editor.standard("Shape", results[quantized], **bounds))
     return kind, {"y": results[quantized], "scale": results[scale]}
+
+
+def quantize_attentions(graph: onnx.GraphProto) -> None:
+    """Allows integer products in each attention whose result an int8 layer reads."""
+    ours = [node for node in graph.node if node.domain == DOMAIN]
+    read = {name for node in ours if node.op_type.startswith("Quantized") for name in node.input}
+    read |= {n.input[0] for n in graph.node if n.op_type in _VIEWS and n.output[0] in read}
+    for node in ours:
+        is_set = any(attribute.name == "quantize" for attribute in node.attribute)
+        if node.op_type == "Attention" and node.output[0] in read and not is_set:
+            node.attribute.append(onnx.helper.make_attribute("quantize", 1))

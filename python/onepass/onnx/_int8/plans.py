@@ -7,12 +7,13 @@ from typing import Any, Literal, NamedTuple
 import onnx_ir as ir
 
 from onepass._patterns import Term
-from onepass._suitability import Floats, Survey, survey
+from onepass._suitability import Floats, Observed, Survey, survey
 from onepass.onnx._fuse import cell_nodes, single_nodes, stored_nodes
 from onepass.onnx._fuse.fuse import Pass
 from onepass.onnx._fuse.weights import input_product
-from onepass.onnx._int8 import suitability, tables
+from onepass.onnx._int8 import convolutions, suitability, tables
 from onepass.onnx._int8.calibration import observe
+from onepass.onnx._int8.convolutions import Convolution
 from onepass.onnx._int8.linears import LayerReader, Linear
 from onepass.onnx._int8.selection import Selection
 from onepass.onnx._int8.self_calibration import self_calibrated
@@ -88,11 +89,15 @@ def _recurrent_products(plans: Iterable[Plan], constants: Constants) -> Iterator
 
 def screened(
     work: Pass, selection: Selection, calibration: Iterable[Any] | Literal[False] | None
-) -> tuple[list[Plan], LinearWeights]:
-    """Plans each graph, and plans it again without the layers that int8 would ruin."""
+) -> tuple[list[Plan], LinearWeights, dict[Convolution, Floats]]:
+    """Plans each graph, and plans it again without the layers that int8 would ruin.
+
+    Each convolution comes with its `smooth_scale`.
+    """
     constants, unsuited = work.constants, selection.unsuited
     plans = [_plan(work, graph, selection) for graph in work.graphs]
     look_ups = tables.admitted(work, selection)
+    candidates = [*convolutions.admitted(work, selection)]
     selection.finish()  # A wrong pattern shows before the slow steps.
     linear, recurrent = _linear_products(plans, constants), [*_recurrent_products(plans, constants)]
     delicate = suitability.delicate_values(constants)
@@ -111,6 +116,17 @@ def screened(
     for product in recurrent:
         if reason := survey(*product.arrays(), is_recurrent=True).obstacle:
             unsuited[product.node] = reason
+    columns = {}
+    for each in candidates:
+        obstacle, columns[each] = survey(*each.product.arrays())
+        if reason := delicate.get(each.product.node.outputs[0], obstacle):
+            unsuited[each.product.node] = reason
+    windows = {c: Observed(c.product.width) for c in columns if c.product.node not in unsuited}
+
+    def smoothed() -> dict[Convolution, Floats]:
+        kept = (each for each in windows if each.product.node not in unsuited)
+        return {c: convolutions.smoothing(c.product, columns[c], windows[c]) for c in kept}
+
     seen = {}
     suited = {t: product for t, product in linear.items() if product.node not in unsuited}
     if calibration is None:
@@ -118,11 +134,20 @@ def screened(
         seen = self_calibrated(work, look_ups, suited, plain)
     elif calibration is not False:
         products = [*suited.values(), *(p for p in recurrent if p.node not in unsuited)]
-        seen = observe(constants, {(p.graph, p.rows): p.width for p in products}, calibration)
+        outer = [each for each in windows if each.product.graph is constants.view.graph]
+        whole = [(c.product.rows, partial(c.geometry.observe, seen=windows[c])) for c in outer]
+        widths = {(p.graph, p.rows): p.width for p in products}
+        seen = observe(constants, widths, calibration, whole=whole)
         weights = LinearWeights(work.editor, constants, [*suited], sizes, seen)
         scales = {product: weights.smoothing(product.rows) for product in suited.values()}
-        unsuited |= suitability.measure(products, seen, scales, work.report)
+        scales |= {each.product: scale for each, scale in smoothed().items()}
+        rows = {p: seen[p.rows] for p in products if p.rows in seen}
+        rows |= {each.product: observed for each, observed in windows.items()}
+        products += [each.product for each in windows]
+        unsuited |= suitability.measure(products, rows, scales, work.report)
     if unsuited:
         plans = [_plan(work, graph, selection) for graph in work.graphs]
         linear = _linear_products(plans, constants)
-    return plans, LinearWeights(work.editor, constants, [*linear], sizes, seen)
+        for each in candidates:
+            selection.admits([each.product.node])
+    return plans, LinearWeights(work.editor, constants, [*linear], sizes, seen), smoothed()

@@ -1,4 +1,4 @@
-"""Puts a whole model's linear layers, recurrent layers and large tables in int8."""
+"""Puts a whole model's linear and recurrent layers, convolutions and large tables in int8."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from onepass._report import Entry, Report
 from onepass.onnx._fuse import rivals, single_nodes, stored_nodes
 from onepass.onnx._fuse.fuse import Pass, after_attention
 from onepass.onnx._fuse.weights import RecurrentWeights
-from onepass.onnx._int8 import nodes, tables
+from onepass.onnx._int8 import convolutions, nodes, tables
 from onepass.onnx._int8.census import count_weights
 from onepass.onnx._int8.plans import Plan, screened
 from onepass.onnx._int8.selection import PRODUCTS, Selection
@@ -40,9 +40,8 @@ def _write_recurrent(
 
 
 def _write_linear(
-    work: Pass, terms: list[Term], claimed: dict[str, str], weights: LinearWeights
+    work: Pass, terms: list[Term], claimed: dict[str, str], weights: LinearWeights, taken: set[Term]
 ) -> None:
-    taken: set[Term] = set()
     products = activated_products(terms, taken)
     fusions = work.find(terms, claimed, taken)
     taken.update(term for fusion in fusions for term in fusion.covered)
@@ -91,7 +90,7 @@ def quantize_in_place(
     _inline_functions(stored)
     work = after_attention(stored, skip_padding, quantizes=True)
     selection = Selection(work.constants, skip)
-    plans, weights = screened(work, selection, calibration)
+    plans, weights, scales = screened(work, selection, calibration)
     look_ups = tables.admitted(work, selection)
     work.report.left_in_float = selection.finish()
     # ONNX Runtime's fusions of attention need float products.
@@ -102,12 +101,15 @@ def quantize_in_place(
     int8 = RecurrentInt8Weights(work.editor, work.constants)
     floats = RecurrentWeights(work.editor, work.constants, None)
     for plan in plans:
-        _write_linear(work, plan.terms, claimed, weights)
+        _write_linear(
+            work, plan.terms, claimed, weights, convolutions.write(work, plan.terms, scales)
+        )
         _write_recurrent(work, plan, int8, floats)
     layers = [term for plan in plans for term in plan.terms if term.op == "linear"]
     for node in look_ups:
         tables.write(work, node, layers, weights)
     report = work.finish()
+    nodes.quantize_attentions(stored.proto.graph)
     report.bytes_before, report.bytes_after = bytes_before, stored.weight_bytes()
     count_weights(stored, report)
     return report

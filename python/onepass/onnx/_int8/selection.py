@@ -17,7 +17,7 @@ SKIPPED = "a skip pattern matches it"
 PRODUCTS = ("MatMul", "Gemm", "LSTM", "GRU")
 _NO_KERNEL = "onepass has no int8 form of this operator"
 _OTHER_LAYERS = dict.fromkeys(
-    ("Conv", "ConvTranspose", "RNN", "Einsum", "Attention", "FusedMatMul", "FusedGemm"), _NO_KERNEL
+    ("ConvTranspose", "RNN", "Einsum", "Attention", "FusedMatMul", "FusedGemm"), _NO_KERNEL
 ) | {
     "Gather": "it is a small table, or is not read by rows",
     "MatMul": "its weights are its first operand",

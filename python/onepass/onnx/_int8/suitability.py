@@ -76,12 +76,12 @@ def delicate_values(constants: Constants) -> dict[ir.Value, str]:
 
 def measure(
     products: Sequence[Product],
-    seen: Mapping[ir.Value, Observed],
+    seen: Mapping[Product, Observed],
     scales: Mapping[Product, Floats],
     report: Report,
 ) -> dict[ir.Node, str]:
     """Reports the errors on the sample inputs. Returns the layers that they rule out, and why."""
-    reached = [p for p in products if p.rows in seen and len(seen[p.rows].rows)]
+    reached = [p for p in products if p in seen and len(seen[p].rows)]
     if len(reached) < len(products):
         report.notes.append(f"Calibration saw no rows of {len(products) - len(reached)} layers.")
     errors: dict[ir.Node, float] = {}
@@ -90,7 +90,7 @@ def measure(
         weight, bias = product.arrays()
         some = _suitability.measured_outputs(len(weight))
         arrays = weight[some].astype(np.float32), None if bias is None else bias[some]
-        error, reason = _suitability.measure(*arrays, seen[product.rows].rows, scales.get(product))
+        error, reason = _suitability.measure(*arrays, seen[product].rows, scales.get(product))
         errors[product.node] = max(error, errors.get(product.node, 0))
         if reason:
             unsuited[product.node] = reason

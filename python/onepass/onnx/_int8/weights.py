@@ -17,7 +17,7 @@ from onepass.onnx._model.editor import Editor
 from onepass.onnx._model.view import name_of
 
 
-def _finite(name: str, weight: Any) -> Any:
+def finite(name: str, weight: Any) -> Any:
     if not np.isfinite(weight).all():
         raise ValueError(f"quantize: the weights of {name} are not all finite")
     return weight
@@ -31,7 +31,7 @@ class RecurrentInt8Weights(RecurrentWeights):
         """Each row is quantized alone, as in a linear layer."""
         for key, weight in list(arrays.items()):
             if key.startswith("weight_"):
-                rows = _finite(name, weight).reshape(-1, weight.shape[-1])
+                rows = finite(name, weight).reshape(-1, weight.shape[-1])
                 form = QuantizedLinear(rows).int8_weights()
                 arrays[key] = form["weight"].reshape(weight.shape)
                 arrays[f"{key}_scale"] = form["weight_scale"].reshape(weight.shape[:-1])
@@ -68,7 +68,7 @@ class LinearWeights:
 
     def _matrix(self, term: Term) -> Any:
         layer = term.attrs["layer"]
-        return _finite(name_of(layer.nodes[0]), layer.matrix(self.constants))
+        return finite(name_of(layer.nodes[0]), layer.matrix(self.constants))
 
     def smoothing(self, rows: ir.Value) -> Any:
         """Layers that share their rows or their weights share it, so that each is stored once."""
@@ -104,7 +104,7 @@ class LinearWeights:
             else self.smoothing(head.args[0].source)
         )
         form = QuantizedLinear(
-            _finite(name, values), smooth_scale=smooth, rotate=True
+            finite(name, values), smooth_scale=smooth, rotate=True
         ).int8_weights()
         return tuple(
             self.editor.constant(n, form[n]) for n in ("weight", "weight_scale", "smooth_scale")

@@ -24,6 +24,7 @@ _STANDARD = {
     " softmax_precision left_window_size=-1 right_window_size=-1",
     "Cast CastLike": "to saturate round_mode",
     "ConstantOfShape": "value",
+    "Conv": "auto_pad dilations group kernel_shape pads strides",
     "Dropout": "ratio seed",
     "GatherND": "batch_dims",
     "Gelu": "approximate",

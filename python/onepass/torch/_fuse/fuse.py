@@ -57,7 +57,8 @@ def _probed(module: nn.Module, candidates: list[Recipe]) -> Recipe:
                 stock = probe.shell(probed, random, recipe.stubs)
                 fused = probe.bare(stock)
                 _swap(fused, recipe)
-                probe.compare(stock, fused, recipe.calls, random, int8=is_int8)
+                if recipe.has_kernel:
+                    probe.compare(stock, fused, recipe.calls, random, int8=is_int8)
             prove(recipe, stock.float())
         except UnfitError as reason:
             reasons.append(reason)

@@ -16,7 +16,7 @@ from onepass.torch._tracing import proofs
 from onepass.torch._tracing.trace import Forward
 
 Shape = tuple[int, ...]
-_IMAGES = ("conv_group_norm", "resnet_block")
+_IMAGES = ("conv_group_norm", "conv_activation", "resnet_block")
 """The kinds whose rows have channels and positions."""
 
 
@@ -30,6 +30,8 @@ class Recipe(NamedTuple):
     """Small stand-ins for children."""
     stand_in: nn.Module | None = None
     """What to probe in place of the module, which may be large."""
+    has_kernel: bool = True
+    """Whether one runs with the stubs, so that random numbers can test it before the proof."""
 
 
 def _shrunk(module: Any, small: nn.Module) -> Any:
@@ -178,6 +180,28 @@ def _resnet(module: Any) -> Recipe:
     return _block(module, "resnet_block", calls, everything, "nonlinearity", **norms)
 
 
+def activated_convolution(module: nn.Module) -> tuple[str, str] | None:
+    """The names of its two children, if one is an int8 convolution and the other has no weights."""
+    if isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+        return None  # Their slices are new objects of their own class.
+    children = {name: child for name, child in module._modules.items() if child is not None}
+    ours = [name for name, c in children.items() if getattr(c, "kind", None) == "int8_convolution"]
+    bare = [name for name, child in children.items() if not [*child.parameters()]]
+    return (ours[0], bare[0]) if (len(children), len(ours), len(bare)) == (2, 1, 1) else None
+
+
+def _conv_activation(module: Any, name: str, activation: str) -> Recipe:
+    """Its stub has the real sizes, on which the module's code may well depend."""
+    conv = module._modules[name]
+    sizes = conv.in_channels, conv.out_channels, conv.kernel_size, conv.stride, conv.padding
+    make = nn.Conv1d if isinstance(conv, nn.Conv1d) else nn.Conv2d
+    stub = partial(make, *sizes, conv.dilation, bias=conv.bias is not None)
+    axes = zip(conv.kernel_size, conv.dilation, conv.stride, (3, 5), strict=False)
+    shape = 2, conv.in_channels, *(k * d + extra * s for k, d, s, extra in axes)
+    recipe = _block(module, "conv_activation", [[shape]], {name: stub}, activation)
+    return recipe._replace(has_kernel=False)
+
+
 def _known_block(module: Any) -> Recipe | None:
     def holds(*names: str) -> bool:
         return all(module._modules.get(name) is not None for name in names)
@@ -206,6 +230,8 @@ def _known_block(module: Any) -> Recipe | None:
         }
         kind = "conv_group_norm"
         return _block(module, kind, [[(2, 2, 11)]], first, "activation", layer_norm=nn.GroupNorm)
+    if names := activated_convolution(module):
+        return _conv_activation(module, *names)
     is_resnet = holds("norm1", "conv1", "norm2", "conv2", "nonlinearity")
     return _resnet(module) if is_resnet and isinstance(module.norm1, nn.GroupNorm) else None
 

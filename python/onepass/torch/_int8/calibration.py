@@ -12,6 +12,7 @@ from rich.progress import track
 from torch import Tensor, nn
 
 from onepass._suitability import KEPT_ROWS, Observed
+from onepass.torch._int8 import convolutions
 
 
 class Observer:
@@ -25,6 +26,14 @@ class Observer:
 
     def __call__(self, layer: nn.Module, args: Any, kwargs: Any, _result: object) -> None:
         inputs = [next(iter((*args, *kwargs.values())))]
+        if isinstance(layer, convolutions.KINDS):
+            x, shape = inputs[0].float().numpy(force=True), layer.weight.shape
+            if x.size:
+                seen = self.seen.setdefault(layer, Observed(shape[1:].numel()))
+                convolutions.geometry_of(layer).observe(
+                    x if x.ndim == len(shape) else x[None], seen
+                )
+            return
         if isinstance(layer, nn.MultiheadAttention):
             inputs = [*args[:3], *(kwargs[n] for n in ("query", "key", "value") if n in kwargs)]
         for x in {id(each): each for each in inputs}.values():

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from onepass.torch._int8 import experts
+from onepass import _convolutions
+from onepass.torch._int8 import convolutions, experts
 from onepass.torch._int8.module import FLOATS
 from onepass.torch._modules import probe
 from onepass.torch._modules.mixin import Fused, UnfitError, stock_type
@@ -104,9 +105,7 @@ def _check_attention(module: nn.MultiheadAttention) -> None:
 
 def _check_has_no_matrix(module: nn.Module) -> None:
     """Routers and others multiply by parameters of their own, which the report should show."""
-    if not type(module).__module__.startswith(("torch.", "onepass.")) and not isinstance(
-        module, nn.modules.conv._ConvNd
-    ):
+    if not type(module).__module__.startswith(("torch.", "onepass.")):
         for name, value in module.named_parameters(recurse=False):
             if type(value) is nn.Parameter and value.dim() > 1 and min(value.shape) > 1:
                 raise UnfitError(f"its {name} is a parameter of its own, and no linear layer")
@@ -141,6 +140,23 @@ def _check_experts(module: Any) -> None:
     experts.activation_of(module)
 
 
+def _check_convolution(module: Any) -> None:
+    stock: Any = stock_type(module)
+    base = nn.Conv1d if isinstance(module, nn.Conv1d) else nn.Conv2d
+    if (stock.forward, stock._conv_forward) != (base.forward, base._conv_forward):
+        raise UnfitError("it is a subclass with its own forward")
+    _check_weights(module, False)
+    if module.padding_mode != "zeros":
+        raise UnfitError(f"its padding_mode is {module.padding_mode!r}")
+    shape = module.weight.shape
+    if len(shape) != len(module.kernel_size) + 2:
+        raise UnfitError("its weight does not have the shape that it declares")
+    if shape[1:].numel() > _MOST_INPUTS:
+        raise UnfitError(f"it has more than {_MOST_INPUTS:,} inputs")
+    if reason := _convolutions.obstacle(shape, convolutions.geometry_of(module), module.groups):
+        raise UnfitError(reason)
+
+
 def kind_of(module: Any) -> str | None:
     """The int8 mixin for a module, if any. Raises UnfitError if it must stay in float."""
     weight: Any = module._parameters.get("weight") if isinstance(module._parameters, dict) else None
@@ -152,6 +168,11 @@ def kind_of(module: Any) -> str | None:
     if isinstance(module, nn.Embedding):
         _check_table(module)
         return "int8_table"
+    if isinstance(module, convolutions.KINDS):
+        _check_convolution(module)
+        return "int8_convolution"
+    if isinstance(module, nn.modules.conv._ConvNd):
+        raise UnfitError("there is no kernel for a transposed convolution, or one over volumes")
     if experts.has_interface(module):
         _check_experts(module)
         return "int8_experts"

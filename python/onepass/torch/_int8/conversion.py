@@ -16,6 +16,7 @@ from onepass._report import Entry, Report
 from onepass._suitability import is_large_table
 from onepass.torch._checkpoints import is_pretrained, package_names
 from onepass.torch._fuse import fuse
+from onepass.torch._fuse.recipes import activated_convolution
 from onepass.torch._int8 import blocks, candidates, checkpoints, experts, layers, suitability
 from onepass.torch._int8.forms import Plan
 from onepass.torch._int8.matrix import Matrix, page_out
@@ -28,6 +29,7 @@ from onepass.torch._modules.swap import set_class
 from onepass.torch._ops import packing
 from onepass.torch._stored import fused_class
 
+_TIED_KINDS = layers.Linear.kind, layers.Table.kind, layers.Convolution.kind
 MakeSavable = Callable[[nn.Module], None]
 """Gets each module that is about to hold an int8 layer."""
 
@@ -201,7 +203,7 @@ def _convert_all(
         if old() is not weight or weight is None:
             tied = _equal_among(earlier, weight) if kind == layers.Table.kind else None
         _convert(module, kind, plans.get(module), tied)
-        if kind in (layers.Linear.kind, layers.Table.kind) and isinstance(module.weight, StandIn):
+        if kind in _TIED_KINDS and isinstance(module.weight, StandIn):
             replaced[id(weight)] = weakref.ref(weight), module.weight
 
 
@@ -238,8 +240,12 @@ def finish_loading(model: nn.Module, options: Options, make_savable: MakeSavable
         if isinstance(module, Int8) and vars(module)["_onepass"] is None:
             raise ValueError(f"onepass: the checkpoint does not fit the model's {name}")
         if isinstance(weight, StandIn) and not isinstance(module, Int8):
-            is_table = isinstance(module, nn.Embedding)
-            _convert(module, (layers.Table if is_table else layers.Linear).kind, tied=weight)
+            mixin = layers.Convolution if weight.dim() > 2 else layers.Linear
+            _convert(
+                module,
+                (layers.Table if isinstance(module, nn.Embedding) else mixin).kind,
+                tied=weight,
+            )
     with checkpoints.guarded(
         model, {m for m in model.modules() if isinstance(m, Int8)}, make_savable
     ):
@@ -286,4 +292,7 @@ def convert(
     ]
     if wider:
         _widen(model.modules(), wider)
+    for name, module in model.named_modules():
+        if activated_convolution(module) and not isinstance(module, Fused):
+            fused.fused += [e._replace(name=name) for e in fuse.fuse(module).fused if not e.name]
     return _finish(model, fused, report, options.skip_padding)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from onepass import _core
-from onepass.torch._int8 import experts, operators
+from onepass.torch._int8 import convolutions, experts, operators
 from onepass.torch._int8.module import FLOATS, Int8
 from onepass.torch._int8.stand_in import learners
 from onepass.torch._int8.weights import LinearLayout, RecurrentLayout
@@ -77,6 +77,52 @@ class Conv1D(Linear):
         return LinearLayout(
             self.nf, self._parameters["weight"].shape[0], has_bias, True, self._onepass_int4
         )
+
+
+class Convolution(Int8):
+    """An `nn.Conv1d` or `nn.Conv2d`. Its stock code still works, on dequantized weights."""
+
+    kind = "int8_convolution"
+    does = "QuantizedLinear, over its windows"
+
+    def _int8_layout(self: Any) -> LinearLayout:
+        shape, has_bias = self._parameters["weight"].size(), self._parameters["bias"] is not None
+        return LinearLayout(shape[0], shape[1:].numel(), has_bias, False, kernel=tuple(shape[2:]))
+
+    def forward(self: Any, input: Any) -> Any:
+        return self._convolve(input, None)
+
+    def _takes(self: Any, x: Any) -> bool:
+        """The stock code gets the rest, and raises its own errors."""
+        if not isinstance(x, Tensor) or self._runs_stock(x) or x.dim() != self.weight.dim():
+            return False
+        is_traced = is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        is_usual = self.groups == 1 and self.padding_mode == "zeros"
+        is_alike = x.dtype == self.weight.dtype and x.is_cpu and not x.is_nested
+        return is_usual and is_alike and not (is_traced or torch.is_autocast_enabled("cpu"))
+
+    def _activates(self: Any, x: Any) -> bool:
+        """Whether `_convolve` can take an activation."""
+        return not is_compiling() and self._takes(x) and _core.are_plain(x)
+
+    def _convolve(self: Any, x: Any, activation: str | None) -> Any:
+        if torch.is_grad_enabled() and not is_compiling() and (weights := learners(self)):
+            return operators.without_gradient(partial(self._convolve, x, activation), [x, *weights])
+        x = computed(x)
+        if isinstance(x, Tensor) and x.dim() == len(self.kernel_size) + 1:
+            return self._convolve(x[None], activation)[0]
+        if not self._takes(x):
+            return stock_forward(self)(x)
+        geometry = convolutions.geometry_of(self)
+        is_last = x.dim() == 4 and x.stride(1) == 1 and x.shape[1] > 1 and not x.is_contiguous()
+        if is_compiling() or not _core.are_plain(x):
+            y = operators.convolution(x, *self._onepass_data, len(self.weight), *geometry)
+        elif is_last and geometry.kernel == (1, 1) and not any(geometry.pads):
+            rows = x[..., :: geometry.strides[0], :: geometry.strides[1]].movedim(1, -1)
+            y = self._onepass.layer(rows, activation=activation).movedim(-1, 1)
+        else:
+            y = _core.quantized_convolution(self._onepass.layer._packed, x, *geometry, activation)
+        return y.contiguous(memory_format=torch.channels_last) if is_last else y
 
 
 class Table(Int8):

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import register_flop_formula
 
 from onepass import _core
+from onepass._convolutions import Geometry
 from onepass.torch._int8.matrix import Matrix
 from onepass.torch._ops import rnn_stack
 from onepass.torch._padding import Lazy, with_guard
@@ -48,6 +49,20 @@ def look_up(
     indices: Tensor, packed: Tensor, smooth_scale: Tensor, rows: int, dtype: torch.dtype
 ) -> Tensor:
     return Matrix(packed, smooth_scale, rows).look_up(indices, dtype)
+
+
+def _fake_convolution(x: Tensor, *given: Any) -> Tensor:
+    sizes = Geometry(*map(tuple, given[4:])).result_sizes(x.shape[2:])
+    return x.new_empty(x.shape[0], given[3], *sizes)
+
+
+@_register(_fake_convolution)
+def convolution(
+    x: Tensor, packed: Tensor, smooth_scale: Tensor, bias: Tensor | None, outputs: int,
+    kernel: Sequence[int], strides: Sequence[int], dilations: Sequence[int], pads: Sequence[int],
+) -> Tensor:  # fmt: skip
+    layer = Matrix(packed, smooth_scale, outputs).layer(bias)._packed
+    return _core.quantized_convolution(layer, x.detach(), kernel, strides, dilations, pads, None)  # type: ignore[no-any-return]
 
 
 def _owned_by(handle: Tensor) -> Any:
@@ -120,14 +135,27 @@ def _linear_flops(x: torch.Size, *given: Any, **_: Any) -> int:
     return int(2 * x.numel() * given[-2])
 
 
+@register_flop_formula(torch.ops._onepass_int8.convolution)
+def _convolution_flops(
+    _x: object, _packed: object, inputs: torch.Size, *_: Any, **named: Any
+) -> int:
+    return int(2 * inputs.numel() * named["out_shape"].numel())
+
+
+def _batched_convolution(_info: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    x = x.movedim(axes[0], 0)
+    return convolution(x.flatten(0, 1), *rest).unflatten(0, x.shape[:2]), 0
+
+
 def _batched(operator: Any, _info: Any, axes: Any, x: Tensor, *rest: Any) -> tuple[Tensor, int]:
     return operator(x.movedim(axes[0], 0), *rest), 0
 
 
-for _operator in (linear, recurrent, experts):
+for _operator in (linear, convolution, recurrent, experts):
     torch.library.register_autograd(_operator, _refuse_all, setup_context=_remember, lib=_LIBRARY)
 for _operator in (linear, look_up):
     torch.library.register_vmap(_operator, partial(_batched, _operator), lib=_LIBRARY)
+torch.library.register_vmap(convolution, _batched_convolution, lib=_LIBRARY)
 
 
 class _Refusing(torch.autograd.Function):

@@ -126,8 +126,7 @@ class StandIn(Tensor):
         """Whether it is a whole weight that a layer with this layout can share."""
         form = self.form
         is_alike = (form.outputs, form.outputs_axis) == (layout.outputs, layout.is_transposed)
-        shape = (layout.outputs, layout.inputs)[:: -1 if layout.is_transposed else 1]
-        return is_alike and form.shape == shape and not form.is_flipped
+        return is_alike and form.shape == layout.stock_shape() and not form.is_flipped
 
     def is_int4(self) -> bool:
         if self.form.outputs:
@@ -162,6 +161,7 @@ class StandIn(Tensor):
             count = form.shape[form.outputs_axis]
             values = self.rows(torch.arange(form.first, form.first + count, device=values.device))
             values = values.t().contiguous() if form.outputs_axis else values
+            values = values.view(form.shape).clone() if len(form.shape) > 2 else values
         elif self.is_bias():
             values = self.own_bias().to(form.dtype, copy=True)
         else:
@@ -301,7 +301,7 @@ def _view(weight: StandIn, *, flips: bool) -> StandIn:
 
 
 def _has_outputs_along(weight: object, axis: int) -> bool:
-    form = weight.form if isinstance(weight, StandIn) else None
+    form = weight.form if isinstance(weight, StandIn) and weight.dim() == 2 else None
     return bool(form and form.outputs and form.outputs_axis ^ form.is_flipped == axis)
 
 

@@ -11,7 +11,7 @@ from onepass import _suitability
 from onepass._quantizers import smoothing_scale
 from onepass._report import Entry, Report
 from onepass._suitability import Floats, Survey
-from onepass.torch._int8 import calibration, experts, int4, self_calibration
+from onepass.torch._int8 import calibration, convolutions, experts, int4, self_calibration
 from onepass.torch._int8.forms import Plan
 from onepass.torch._int8.matrix import in_threads, page_out
 from onepass.torch._modules import probe
@@ -50,7 +50,7 @@ def _product(kind: str, floats: Mapping[str, Tensor]) -> Product | None:
     floats = {name.removeprefix("in_proj_"): tensor for name, tensor in floats.items()}
     for suffix in ("_ih_l0", "_ih", ""):
         if (weight := floats.get(f"weight{suffix}")) is not None:
-            matrix = weight.t() if kind == "int8_conv1d" else weight
+            matrix = weight.t() if kind == "int8_conv1d" else weight.flatten(1)
             return Product(matrix, floats.get(f"bias{suffix}"), is_recurrent=bool(suffix))
     return None
 
@@ -141,7 +141,8 @@ def screen(
     names = {m: name for name, m, _ in chosen if m in products and m not in reasons}
     sizes = {m: surveys[m].sizes for m in names if not products[m].is_recurrent}
     scales = _without_data(chosen, sizes)
-    layers = {m: self_calibration.Layer(products[m].weight, sizes[m], scales[m]) for m in sizes}
+    linear = [module for module in sizes if not isinstance(module, convolutions.KINDS)]
+    layers = {m: self_calibration.Layer(products[m].weight, sizes[m], scales[m]) for m in linear}
     groups: list[self_calibration.Readers] = []
     if samples is None:
         groups = self_calibration.observe(model, layers, report.notes, dtype=dtype, in_int4=in_int4)

@@ -4,6 +4,7 @@ The names and shapes of that form are a stored format: add, never change. Every 
 three axes, so a float model refuses it even with `strict=False`, and never takes it for floats.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,6 +34,13 @@ class LinearLayout(NamedTuple):
     is_int4: bool = False
     prefix: str = ""
     """Goes before each name, in the module and in the stored form."""
+    kernel: tuple[int, ...] = ()
+    """A convolution's, whose stock weight is `[outputs, channels, *kernel]`."""
+
+    def stock_shape(self) -> tuple[int, ...]:
+        if self.is_transposed:
+            return self.inputs, self.outputs
+        return self.outputs, self.inputs // math.prod(self.kernel), *self.kernel
 
     def types(self) -> Types:
         types: Types = {
@@ -48,7 +56,7 @@ class LinearLayout(NamedTuple):
 
     def quantize(self, floats: Mapping[str, Tensor], plan: Plan) -> "LinearWeights":
         floats = self._unprefixed(floats)
-        weight = floats["weight"].t() if self.is_transposed else floats["weight"]
+        weight = floats["weight"].t() if self.is_transposed else floats["weight"].flatten(1)
         pack = partial(Matrix.pack, weight, None, plan.smooth_scale, is_int4=plan.is_int4)
         matrix = pack() if self.is_transposed else _once(floats["weight"], pack)
         return LinearWeights(self, matrix, floats.get("bias"))

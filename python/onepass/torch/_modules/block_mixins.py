@@ -167,6 +167,20 @@ class ConvGroupNorm(Block):
         )
 
 
+class ConvActivation(Block):
+    kind = "conv_activation"
+    does = "an int8 convolution with its activation"
+
+    def _fused(self: Any, children: Any, x: Tensor) -> Any:
+        present = (child for child in children.values() if child is not None)
+        conv, *others = sorted(present, key=lambda child: not child._parameters)
+        if len(others) != 1 or not hasattr(conv, "kernel_size"):
+            return stock_forward(self)(x)
+        if hasattr(conv, "_activates") and conv._activates(x) and not is_watched(conv):
+            return conv._convolve(x, self._onepass[0])
+        return others[0](conv(x))
+
+
 class ResnetBlock(Block):
     kind = "resnet_block"
     does = "group_norm with its activation and time embedding"

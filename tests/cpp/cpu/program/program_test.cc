@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cpu/gemm/small_product.h"
 #include "support/program_reference.h"
 #include "support/tester.h"
 
@@ -99,9 +100,15 @@ TEST(Program, TransformerLayers) {
 }
 
 TEST(Program, ASequenceHasTheSameBitsAloneBatchedAndPacked) {
-  for (const bool is_decoder : {false, true}) {
+  for (const int variant : {0, 1, 2, 3}) {
     Random random(2);
-    const ProgramCall batched = transformer_layer(random, {64, 4, 2, 96, is_decoder}, 7, 100);
+    ProgramCall batched = transformer_layer(random, {64, 4, 2, 96, variant % 2 == 1}, 7, 100);
+    const Array in_float = batched.run()[0];
+    for (program::Step& step : batched.steps) {
+      if (auto* const attention = std::get_if<program::Attention>(&step))
+        attention->quantize = variant > 1;
+    }
+    EXPECT_EQ(batched.run()[0] == in_float, variant < 2 || !cpu::pairs_are_quicker());
     const Values x = batched.rows[0].values();
     const Values lengths{100, 3, 0, 100, 77, 100, 1};
     ProgramCall packed = batched;
