@@ -56,8 +56,8 @@ def obstacle(weight: Sequence[int], geometry: Geometry, groups: int) -> str:
         return "it has groups, each of which is too small to gain"
     if len(kernel) > 2 or (len(kernel) == 2 and not (is_patch or kernel == [1, 1])):
         return "over images, only patch embeddings and 1x1 convolutions go into int8"
-    if len(kernel) == 1 and channels < _FEWEST_CHANNELS:
-        return "it filters a raw signal, whose quiet bands int8 would lose"
+    if channels < _FEWEST_CHANNELS:
+        return "it filters raw sound or pixels, whose faint detail int8 would lose"
     if inputs * outputs < _LEAST_REUSE * (inputs + outputs):
         return "it is too narrow to be faster in int8"
     return ""

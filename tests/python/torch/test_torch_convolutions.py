@@ -20,7 +20,7 @@ CASES = {
     "strided": (lambda: nn.Conv1d(128, 160, 3, 2, 1), (2, 128, 57)),
     "same": (lambda: nn.Conv1d(64, 200, 4, padding="same", dilation=3, bias=False), (1, 64, 30)),
     "unbatched": (lambda: nn.Conv1d(200, 200, 1, padding="valid"), (200, 9)),
-    "patches": (lambda: nn.Conv2d(3, 200, (8, 9), (8, 9), (1, 0)), (2, 3, 30, 40)),
+    "patches": (lambda: nn.Conv2d(16, 200, (4, 5), (4, 5), (1, 0)), (2, 16, 15, 20)),
     "1x1": (lambda: nn.Conv2d(200, 200, 1, 2), (2, 200, 5, 7)),
 }
 
@@ -58,7 +58,8 @@ def test_it_agrees_with_float_in_each_layout(name, dtype):
     ("make", "reason"),
     [
         (lambda: nn.Conv1d(256, 256, 3, groups=2), "groups"),
-        (lambda: nn.Conv1d(1, 258, 256, 128), "raw signal"),
+        (lambda: nn.Conv1d(1, 258, 256, 128), "raw sound"),
+        (lambda: nn.Conv2d(3, 768, 16, 16), "or pixels"),
         (lambda: nn.Conv1d(64, 64, 3), "too narrow"),
         (lambda: nn.Conv1d(128, 256, 3, padding=1, padding_mode="reflect"), "padding_mode"),
         (lambda: nn.Conv2d(128, 256, 3), "only patch embeddings"),
@@ -148,6 +149,13 @@ def test_a_speech_model_is_saved_and_loaded(tmp_path):
     read = load(tmp_path / "float", quantization_config=model.config.quantization_config)
     for loaded in (load(tmp_path / "int8"), read):
         assert torch.equal(loaded(x)[0], model(x)[0])
+
+
+def test_a_state_that_has_it_in_float_beside_int8_layers_loads_whole():
+    stock = nn.ModuleList([nn.Conv1d(128, 160, 3), nn.Linear(64, 64)])
+    model, _ = quantized(stock)
+    model.load_state_dict(quantized(stock, skip=["0"])[0].state_dict())
+    assert torch.equal(model[0].weight, stock[0].weight)
 
 
 def test_the_state_of_version_1_loads():

@@ -248,6 +248,21 @@ def test_real_tokens_have_the_same_bits_under_each_option(side):
         torch.testing.assert_close(found, results[-1], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("side", ["right", "left", "middle"])
+def test_attention_in_integers_has_the_same_bits_alone_and_under_each_option(side):
+    stock = build("BertModel", TEXT | {"num_attention_heads": 3})
+    mask = MASKS[side].repeat_interleave(30, 1)
+    tokens = torch.randint(3, 99, mask.shape)
+    places = (mask.cumsum(1) - 1).clamp(0, 50)
+    for option in OPTIONS:
+        model = converted(stock, skip_padding=option)
+        y = model(tokens, mask, position_ids=places)[0]
+        for row, real in enumerate(mask.bool()):
+            ids, ones, own = (each[row, real][None] for each in (tokens, mask, places))
+            alone = model(ids, ones, position_ids=own)[0]
+            assert torch.equal(y[row, real], alone[0])
+
+
 def test_a_head_has_the_bits_that_it_has_on_a_plain_tensor():
     def head(m, x, mask):
         return [pool(m, step(m, x, mask), mask) for step in WITHIN_TOKENS for pool in MASKED_POOLS]

@@ -22,6 +22,7 @@ MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "google/flan-t5-small",
     "openai/whisper-tiny",
+    "facebook/wav2vec2-base-960h",
 )
 
 
@@ -32,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "models",
         nargs="*",
         metavar="model",
-        help="Hugging Face names or folders; NAME:FILE for an ONNX file (default: eight models)",
+        help="Hugging Face names or folders; NAME:FILE for an ONNX file (default: nine models)",
     )
     add("--peer", action="append", help="default: all that are installed")
     add("--weights", choices=["int8", "int4"], default="int8", help="int4 is not for ONNX files")

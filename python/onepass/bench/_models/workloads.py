@@ -129,7 +129,13 @@ def _pretrained(name: str) -> Workload:
     declared = (config.architectures or [""])[0]
     is_scorer = declared.endswith("ForSequenceClassification")
     has_head = is_scorer or declared.endswith(
-        ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForImageClassification")
+        (
+            "ForCausalLM",
+            "ForCTC",
+            "LMHeadModel",
+            "ForConditionalGeneration",
+            "ForImageClassification",
+        )
     )
     kind = getattr(transformers, declared) if has_head else transformers.AutoModel
     model = kind.from_pretrained(name, dtype=torch.float32).eval()
@@ -139,11 +145,14 @@ def _pretrained(name: str) -> Workload:
         inputs = [dict(processor(image, return_tensors="np")) for image in data.images(12)]
         metric = DIVERGENCE if has_head else EMBEDDING
         return Workload(name, model, metric, [Case("full", inputs[0])], inputs[:8], inputs[8:])
-    if reads == "input_features" and has_head:
+    if reads in ("input_features", "input_values") and has_head:
         extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
         rate = extractor.sampling_rate
         sounds = [data.speech(text, rate) for text in data.passages(data.sentences(), 30)[:8]]
         inputs = [dict(extractor(s, sampling_rate=rate, return_tensors="np")) for s in sounds]
+        if not model.can_generate():
+            cases = [Case("transcribe", inputs[0])]
+            return Workload(name, model, DIVERGENCE, cases, inputs[:6], inputs[6:])
         if getattr(model.generation_config, "is_multilingual", False):
             # Otherwise it runs its encoder once more, to detect the language.
             model.generation_config.update(
