@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PIP := $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 OPTIONS := -DONEPASS_DEPS_DIR=$(CURDIR)/build/deps $(CMAKE_OPTIONS)
-CXX_FILES := $(shell find include src ascend bench tests examples -name '*.h' -o -name '*.cc' -o -name '*.c')
+CXX_FILES := $(shell find include src ascend bench tests examples -name '*.h' -o -name '*.cc' -o -name '*.cpp' -o -name '*.c')
 ORT_HEADERS = $(shell sed -n 's/^onnxruntime_headers_INCLUDE_DIR:INTERNAL=//p' build/release/CMakeCache.txt)
 UNBUILT := examples/cpp/example.cc tests/fuzz/api_fuzzer.cc
 PACKAGE_FILES := CMakeLists.txt $(shell find cmake include src python -type f -not -name '*.pyc')

@@ -24,11 +24,18 @@ class Call {
     if (device.cores < 1 || device.cores > 65535) {
       check.bad_value("cores must be from 1 to 65535, got ", device.cores);
     }
-    if (device.ub_bytes > Device{}.ub_bytes) {
-      check.bad_value("ub_bytes must be at most ", Device{}.ub_bytes, ", got ", device.ub_bytes);
+    if (device.ub_bytes > device.chip->ub_bytes) {
+      check.bad_value("ub_bytes must be at most ", device.chip->ub_bytes, ", got ",
+                      device.ub_bytes);
     }
     check.memory(inputs, outputs, {.plan_only = device.plan_only});
-    for (const Argument& input : inputs) add(input);
+    for (const Argument& input : inputs) {
+      if (input.tensor && !device.chip->reads(input.tensor.dtype)) {
+        check.bad_type(input.name, " must be float16 on the ", device.chip->name, ", got ",
+                       input.tensor.dtype);
+      }
+      add(input);
+    }
     for (const Result& output : outputs) {
       add({output.name, output.tensor});
       if (!output.tensor || output.tensor.data == nullptr) continue;
@@ -53,7 +60,9 @@ class Call {
   template <class Tiling>
   void launch(const Tiling& tiling, Strategy strategy, int cores, std::size_t workspace_bytes) {
     if (device_.plan_only != nullptr) {
-      *device_.plan_only = {strategy, cores, workspace_bytes, "atlas_a2"};
+      *device_.plan_only = {strategy, cores, workspace_bytes, device_.chip->name};
+      const auto bytes = std::as_bytes(std::span(&tiling, 1));
+      if (device_.tiling != nullptr) device_.tiling->assign(bytes.begin(), bytes.end());
       return;
     }
     if (device_.workspace.size() < workspace_bytes) {
@@ -62,7 +71,9 @@ class Call {
     }
     if (cores == 0) return;
     addresses_.at(count_) = reinterpret_cast<std::uint8_t*>(device_.workspace.data());
+#ifndef ONEPASS_ONLY_PLANS  // In a graph, GE starts the kernels.
     kernel::launch(tiling, addresses_, static_cast<std::uint32_t>(cores), device_.stream);
+#endif
   }
 
  private:

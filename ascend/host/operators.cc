@@ -71,9 +71,13 @@ void add_rms_norm_dynamic_quant(const AddRmsNormDynamicQuantInputs& in,
                                 const AddRmsNormDynamicQuantOptions& options,
                                 const Device& device) {
   const auto types = infer_add_rms_norm_dynamic_quant(in, options);
-  if (options.dst_type != QuantType::kInt8 && options.dst_type != QuantType::kInt4) {
-    kQuant.bad_value("dst_type must be int8 or int4, as Atlas A2 has no 8-bit floats, got ",
-                     name_of(options.dst_type));
+  const Chip& chip = *device.chip;
+  if (!chip.writes(options.dst_type)) {
+    kQuant.bad_value("dst_type must be int8", chip.is_kirin ? "" : " or int4", " on the ",
+                     chip.name, ", got ", name_of(options.dst_type));
+  }
+  if (chip.is_kirin && (in.beta || options.output_mask)) {
+    kQuant.bad_value(in.beta ? "beta" : "output_mask", " must be left out on the ", chip.name);
   }
   if (options.rotate) kQuant.bad_value("rotate must be off, as the kernel has no rotation");
   Call call(kQuant, device, 2,
@@ -115,8 +119,8 @@ void add_rms_norm_dynamic_quant(const AddRmsNormDynamicQuantInputs& in,
                                   .smooth1 = storage_of(in.smooth_scale1),
                                   .smooth2 = storage_of(in.smooth_scale2),
                                   .beta = storage_of(in.beta),
-                                  .y1 = storage_of(types.y1),
-                                  .y2 = storage_of(types.y2),
+                                  .y1 = types.y1 ? storage_of(options.dst_type) : kernel::kAbsent,
+                                  .y2 = types.y2 ? storage_of(options.dst_type) : kernel::kAbsent,
                                   .y3 = storage_of(types.y3),
                                   .y4 = storage_of(types.y4)},
               cores, spills ? sizeof(float) * cores * grid.padded_width : 0);

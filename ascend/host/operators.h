@@ -1,13 +1,15 @@
 #pragma once
 
-// The operators on an Atlas A2. Each takes the arguments of its namesake in namespace onepass, with
-// dense tensors in device memory, and returns once its kernel is on the stream. What the kernels do
-// not support is refused with an Error, before anything starts.
+// The operators on an Ascend chip. Each takes the arguments of its namesake in namespace onepass,
+// with dense tensors in device memory, and returns once its kernel is on the stream. What the
+// kernels do not support is refused with an Error, before anything starts.
 
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
+#include "host/chips.h"
 #include "onepass/activation.h"
 #include "onepass/context.h"
 #include "onepass/group_norm.h"
@@ -19,15 +21,17 @@ namespace onepass::ascend {
 
 /// The resources of one call.
 struct Device {
-  void* stream = nullptr;               ///< an aclrtStream
-  int cores = 40;                       ///< how many vector cores to use at most
-  std::int64_t ub_bytes = 184 * 1024L;  ///< of each core's unified buffer
-  std::int64_t l1_bytes = 512 * 1024L;  ///< of each Cube core
+  const Chip* chip = &kAscend910B;
+  void* stream = nullptr;                  ///< an aclrtStream
+  int cores = chip->cores;                 ///< how many vector cores to use at most
+  std::int64_t ub_bytes = chip->ub_bytes;  ///< of each core's unified buffer
+  std::int64_t l1_bytes = chip->l1_bytes;  ///< of each Cube core
   /// Device memory of at least Plan::scratch_bytes.
   std::span<std::byte> workspace{};
   /// If set, the call stores its plan here and does not run. Tensors then need no data.
   /// Plan::tasks is the number of cores, which is 0 for an empty batch.
   Plan* plan_only = nullptr;
+  std::vector<std::byte>* tiling = nullptr;  ///< If set too, it gets what the kernel would be told.
 };
 
 void add_rms_norm_dynamic_quant(const AddRmsNormDynamicQuantInputs& in,

@@ -97,6 +97,10 @@ kernel::RnnPlaces places_for(const RnnTiling& tiling, std::int64_t size) {
 void dynamic_rnn_v2(const DynamicRnnV2Inputs& in, const DynamicRnnV2Results<Tensor>& out,
                     const DynamicRnnV2Options& options, const Device& device) {
   const DynamicRnnV2Results<TensorType> types = infer_dynamic_rnn_v2(in, options);
+  if (device.chip->l1_bytes == 0) {
+    kRnn.bad_value("the ", device.chip->name,
+                   " lacks the vector cores that must run beside a Cube core");
+  }
   const DType operand = operand_of(in, options);
   if (const DType type = in.seq_length.dtype;
       in.seq_length && type != DType::kInt32 && type != DType::kInt64) {
@@ -121,7 +125,7 @@ void dynamic_rnn_v2(const DynamicRnnV2Inputs& in, const DynamicRnnV2Results<Tens
   if (device.cores < kernel::kVectorCores) {
     kRnn.bad_value("cores must be at least 2, which make one AI core, got ", device.cores);
   }
-  size_in("l1_bytes", device.l1_bytes, Device{}.l1_bytes);
+  size_in("l1_bytes", device.l1_bytes, device.chip->l1_bytes);
 
   RnnTiling tiling{};
   tiling.batch = in.x.shape[1];
@@ -134,7 +138,7 @@ void dynamic_rnn_v2(const DynamicRnnV2Inputs& in, const DynamicRnnV2Results<Tens
       static_cast<std::int32_t>(std::min<std::int64_t>(tiling.padded_units, kSliceUnits));
   tiling.sums_stride =
       static_cast<std::int32_t>(round_up(std::int64_t{kGates} * tiling.units, kFractalRows));
-  tiling.operand = storage_of({operand, {}});
+  tiling.operand = storage_of(TensorType{operand, {}});
   tiling.parts = operand == DType::kFloat16 ? 2 : operand == DType::kBFloat16 ? 3 : 1;
   tiling.candidate = options.gate_order == "ijfo" ? 1 : 2;
   tiling.forget_gate = 3 - tiling.candidate;

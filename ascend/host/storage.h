@@ -4,12 +4,11 @@
 #include <limits>
 
 #include "kernels/tiling.h"
-#include "onepass/tensor.h"
+#include "onepass/quant.h"
 
 namespace onepass::ascend {
 
-/// The kernels' name for a tensor's type. The only uint8 tensors that reach them hold int4
-/// quantized values.
+/// The kernels' name for a tensor's type.
 inline kernel::Storage storage_of(const TensorType& type) {
   switch (type.dtype) {
     case DType::kFloat32:
@@ -20,14 +19,27 @@ inline kernel::Storage storage_of(const TensorType& type) {
       return kernel::kBFloat16;
     case DType::kInt8:
       return kernel::kInt8;
-    case DType::kUInt8:
-      return kernel::kInt4;
     case DType::kInt32:
       return kernel::kInt32;
     case DType::kInt64:
       return kernel::kInt64;
     default:
       return kernel::kAbsent;
+  }
+}
+
+inline kernel::Storage storage_of(QuantType type) {
+  switch (type) {
+    case QuantType::kInt8:
+      return kernel::kInt8;
+    case QuantType::kInt4:
+      return kernel::kInt4;
+    case QuantType::kFloat8E4M3FN:
+      return kernel::kFloat8E4M3FN;
+    case QuantType::kFloat8E5M2:
+      return kernel::kFloat8E5M2;
+    default:
+      return kernel::kHiFloat8;
   }
 }
 

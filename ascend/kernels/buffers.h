@@ -5,6 +5,18 @@
 #include "kernel_operator.h"
 #include "kernels/tiling.h"
 
+// A cast that the chip lacks does not compile, even where it never runs. The host model has all.
+#if defined(__NPU_ARCH__) && (__NPU_ARCH__ == 3003 || __NPU_ARCH__ == 3113)
+#define ONEPASS_ON_KIRIN 1
+#else
+#define ONEPASS_ON_KIRIN 0
+#endif
+#if defined(ONEPASS_ON_MODEL) || (defined(__NPU_ARCH__) && __NPU_ARCH__ == 3510)
+#define ONEPASS_HAS_FLOAT8 1
+#else
+#define ONEPASS_HAS_FLOAT8 0
+#endif
+
 namespace onepass::ascend::kernel {
 
 using Bytes = AscendC::LocalTensor<uint8_t>;

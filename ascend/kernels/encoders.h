@@ -1,7 +1,7 @@
 #pragma once
 
-// Rounds float32 to int8 or int4. A2 has no such cast, and one through half alone would round
-// twice. So of three casts the first rounds, to int32, and the other two are exact.
+// Rounds float32 to the quantized types. A2 has no cast to int8 or int4, and one through half alone
+// would round twice. So of three casts the first rounds, to int32, and the other two are exact.
 
 #include "kernel_operator.h"
 #include "kernels/buffers.h"
@@ -18,6 +18,16 @@ __aicore__ inline void prepare_to_encode() {
 __aicore__ inline void encode(const Bytes& to, const Floats& values, const Floats& spare,
                               int32_t type, int32_t count) {
   constexpr AscendC::RoundMode kToEven = AscendC::RoundMode::CAST_RINT;
+#if ONEPASS_HAS_FLOAT8
+  if (type == kFloat8E4M3FN)
+    return AscendC::Cast(to.ReinterpretCast<fp8_e4m3fn_t>(), values, kToEven, count);
+  if (type == kFloat8E5M2)
+    return AscendC::Cast(to.ReinterpretCast<fp8_e5m2_t>(), values, kToEven, count);
+  if (type == kHiFloat8) {
+    return AscendC::Cast(to.ReinterpretCast<hifloat8_t>(), values, AscendC::RoundMode::CAST_ROUND,
+                         count);
+  }
+#endif
   const auto integers = spare.ReinterpretCast<int32_t>();
   const auto halves = values.ReinterpretCast<half>();
   AscendC::Cast(integers, values, kToEven, count);

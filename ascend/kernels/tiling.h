@@ -8,7 +8,19 @@
 namespace onepass::ascend::kernel {
 
 /// How a tensor's elements are stored.
-enum Storage : uint8_t { kAbsent, kFloat32, kFloat16, kBFloat16, kInt8, kInt4, kInt32, kInt64 };
+enum Storage : uint8_t {
+  kAbsent,
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt8,
+  kInt4,
+  kInt32,
+  kInt64,
+  kFloat8E4M3FN,
+  kFloat8E5M2,
+  kHiFloat8
+};
 
 /// The tilings, numbered as CANN's tiling keys are.
 enum Key : uint8_t {

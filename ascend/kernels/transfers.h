@@ -19,7 +19,7 @@ struct Matrix {
 __aicore__ inline int64_t bytes_in(int32_t type, int64_t elements) {
   if (type == kAbsent) return 0;
   if (type == kInt4) return elements / 2;
-  if (type == kInt8) return elements;
+  if (type == kInt8 || type >= kFloat8E4M3FN) return elements;
   return elements * (type == kFloat16 || type == kBFloat16 ? 2 : 4);
 }
 
@@ -43,8 +43,10 @@ __aicore__ inline AscendC::DataCopyExtParams copy_of(const Matrix& matrix, const
 __aicore__ inline void widen(const Floats& to, const Bytes& from, int32_t type, int32_t count) {
   if (type == kFloat16) {
     AscendC::Cast(to, from.ReinterpretCast<half>(), AscendC::RoundMode::CAST_NONE, count);
+#if !ONEPASS_ON_KIRIN
   } else if (type == kBFloat16) {
     AscendC::Cast(to, from.ReinterpretCast<bfloat16_t>(), AscendC::RoundMode::CAST_NONE, count);
+#endif
   } else if (type == kInt32) {
     AscendC::Cast(to, from.ReinterpretCast<int32_t>(), AscendC::RoundMode::CAST_RINT, count);
   } else {
@@ -55,8 +57,10 @@ __aicore__ inline void widen(const Floats& to, const Bytes& from, int32_t type, 
 __aicore__ inline void narrow(const Bytes& to, const Floats& from, int32_t type, int32_t count) {
   if (type == kFloat16) {
     AscendC::Cast(to.ReinterpretCast<half>(), from, AscendC::RoundMode::CAST_RINT, count);
+#if !ONEPASS_ON_KIRIN
   } else if (type == kBFloat16) {
     AscendC::Cast(to.ReinterpretCast<bfloat16_t>(), from, AscendC::RoundMode::CAST_RINT, count);
+#endif
   } else {
     AscendC::Muls(to.ReinterpretCast<float>(), from, 1.0F, count);
   }

@@ -2,8 +2,9 @@
 # the sanitized and cross builds leave them out.
 
 set(ascend "${PROJECT_SOURCE_DIR}/ascend")
-file(GLOB sources CONFIGURE_DEPENDS model/*.cc "${ascend}/host/*.cc" "${ascend}/kernels/*.cc")
-add_library(onepass_ascend_model STATIC EXCLUDE_FROM_ALL ${sources} calls.cc)
+file(GLOB sources CONFIGURE_DEPENDS model/*.cc "${ascend}/host/*.cc" "${ascend}/kernels/*.cc"
+  "${ascend}/ge/op_kernel/*.cpp")
+add_library(onepass_ascend_model STATIC EXCLUDE_FROM_ALL ${sources} calls.cc graph_launch.cc)
 target_include_directories(onepass_ascend_model PUBLIC model "${ascend}")
 target_compile_options(onepass_ascend_model PRIVATE -ffp-contract=off)
 target_link_libraries(onepass_ascend_model PUBLIC onepass_test_support Threads::Threads)

@@ -93,7 +93,7 @@ Values run(const Body& body, int cores = 1) {
                       body(kernel);
                     });
                   }};
-  model::Core::ub_bytes = ascend::Device().ub_bytes;
+  model::Core::become(ascend::kAscend910B);
   return Staged(call, {}).run()[0].values();
 }
 

@@ -9,6 +9,7 @@ namespace onepass::testing {
 
 /// Runs on a model with just the UB that the call was planned for.
 inline std::vector<Array> run_on_model(Staged& staged) {
+  model::Core::chip = staged.device.chip;
   model::Core::ub_bytes = staged.device.ub_bytes;
   model::Core::l1_bytes = staged.device.l1_bytes;
   return staged.run();

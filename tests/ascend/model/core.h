@@ -10,13 +10,25 @@
 #include <span>
 #include <vector>
 
+#include "host/chips.h"
 #include "pipes.h"
 
 namespace onepass::model {
 
 inline constexpr std::int64_t kBlockBytes = 32;
 
-enum class Element : std::uint8_t { kOther, kFloat, kHalf, kBFloat16, kInt32, kInt8, kInt4 };
+enum class Element : std::uint8_t {
+  kOther,
+  kFloat,
+  kHalf,
+  kBFloat16,
+  kInt32,
+  kInt8,
+  kInt4,
+  kE4M3,
+  kE5M2,
+  kHiFloat8
+};
 enum class Position : std::uint8_t { kIn, kOut, kCompute, kL1, kL0A, kL0B, kL0C };
 
 /// A place in one of a core's buffers, and the type that it is seen as.
@@ -55,9 +67,15 @@ class Core {
 
   /// The core whose kernel is running.
   static Core& current();
-  /// The sizes of UB and of L1 for later launches.
-  static inline std::int64_t ub_bytes = 184 * 1024L;
-  static inline std::int64_t l1_bytes = 512 * 1024L;
+  /// The chip of later launches, and the sizes of its UB and L1.
+  static inline const ascend::Chip* chip = &ascend::kAscend910B;
+  static inline std::int64_t ub_bytes = chip->ub_bytes;
+  static inline std::int64_t l1_bytes = chip->l1_bytes;
+  static void become(const ascend::Chip& profile) {
+    chip = &profile;
+    ub_bytes = profile.ub_bytes;
+    l1_bytes = profile.l1_bytes;
+  }
 
   const Identity& identity() const { return identity_; }
   Pipes& pipes() { return pipes_; }

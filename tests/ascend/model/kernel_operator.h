@@ -1,13 +1,14 @@
 #pragma once
 
 // Stands in for CANN's header of this name. It declares just the calls that the kernels make, and
-// hands each to the model, which throws a Fault for what an Atlas A2 would not do as written.
+// hands each to the model, which throws a Fault for what the chip would not do as written.
 
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
 
+#include "base/scalar.h"
 #include "core.h"
 #include "cube_unit.h"
 #include "global_memory.h"
@@ -23,6 +24,12 @@
 #define __gm__
 #define ASCEND_IS_AIC (onepass::model::Core::current().identity().cube)
 #define GM_ADDR uint8_t*
+#define ONEPASS_ON_MODEL
+#define KERNEL_TASK_TYPE_DEFAULT(type)
+#define REGISTER_TILING_DEFAULT(type) using RegisteredTiling = type
+#define GET_TILING_DATA(name, address) \
+  const auto name = onepass::load_unaligned<RegisteredTiling>(reinterpret_cast<std::byte*>(address))
+#define TILING_KEY_IS(key) (onepass::model::tiling_key == (key))
 // NOLINTEND(bugprone-reserved-identifier, bugprone-macro-parentheses)
 
 /// In place of entry<<<cores, 0, stream>>>.
@@ -45,6 +52,16 @@ struct bfloat16_t {
   std::uint16_t bits;
 };
 
+struct fp8_e4m3fn_t {
+  std::uint8_t bits;
+};
+struct fp8_e5m2_t {
+  std::uint8_t bits;
+};
+struct hifloat8_t {
+  std::uint8_t bits;
+};
+
 enum pipe_t : std::uint8_t { PIPE_V = 1, PIPE_MTE2, PIPE_MTE3, PIPE_MTE1, PIPE_M, PIPE_FIX };
 
 namespace AscendC {
@@ -64,6 +81,9 @@ inline constexpr Element kElementOf = std::is_same_v<T, float>              ? El
                                       : std::is_same_v<T, bfloat16_t>       ? Element::kBFloat16
                                       : std::is_same_v<T, std::int32_t>     ? Element::kInt32
                                       : std::is_same_v<T, std::int8_t>      ? Element::kInt8
+                                      : std::is_same_v<T, fp8_e4m3fn_t>     ? Element::kE4M3
+                                      : std::is_same_v<T, fp8_e5m2_t>       ? Element::kE5M2
+                                      : std::is_same_v<T, hifloat8_t>       ? Element::kHiFloat8
                                       : std::is_same_v<T, AscendC::int4b_t> ? Element::kInt4
                                                                             : Element::kOther;
 
@@ -94,6 +114,9 @@ enum class HardEvent : std::uint8_t {
 
 inline std::int64_t GetBlockIdx() { return model::Core::current().identity().index; }
 inline std::int64_t GetBlockNum() { return model::Core::current().identity().count; }
+
+/// The model allocates none of what CANN reserves.
+inline std::uint8_t* GetUserWorkspace(std::uint8_t* workspace) { return workspace; }
 
 namespace Std {
 inline float sqrt(float value) { return std::sqrt(value); }

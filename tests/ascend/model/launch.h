@@ -9,6 +9,9 @@
 
 namespace onepass::model {
 
+/// Which of a graph's kernels a launch runs.
+inline int tiling_key = 0;
+
 /// Runs a kernel on each of `count` vector cores.
 void launch(std::int64_t count, const std::function<void()>& kernel);
 /// Runs it on `count` AI cores together. Each is one Cube core and two vector cores.

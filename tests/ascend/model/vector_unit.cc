@@ -9,6 +9,7 @@
 
 #include "base/arithmetic.h"
 #include "base/scalar.h"
+#include "cpu/quantize/float8_values.h"
 
 namespace onepass::model {
 namespace {
@@ -87,9 +88,36 @@ std::int32_t to_integer(float value, int bits) {
              : static_cast<std::int32_t>(std::clamp<double>(std::rint(value), -limit, limit - 1));
 }
 
-/// Atlas A2's casts between the modelled types, but for those from 8 and 4 bits.
+bool is_float8(Element element) {
+  return element == kE4M3 || element == kE5M2 || element == kHiFloat8;
+}
+
+/// The nearest finite value. A tie goes to the even code, or in HiFloat8 away from zero.
+std::uint8_t to_float8(Element element, float value) {
+  const cpu::Float8Values& values = element == kE4M3   ? cpu::kE4M3FNValues
+                                    : element == kE5M2 ? cpu::kE5M2Values
+                                                       : cpu::kHiFloat8Values;
+  const bool is_tapered = element == kHiFloat8;
+  if (std::isnan(value)) return is_tapered ? 0x80 : 0x7F;
+  const double size = std::abs(value);
+  std::size_t best = 0;
+  for (std::size_t code = 1; code < 128; ++code) {
+    const double gain = std::abs(values[best] - size) - std::abs(values[code] - size);
+    const bool wins_tie = is_tapered ? values[code] > values[best] : code % 2 == 0;
+    if (gain > 0 || (gain == 0 && wins_tie)) best = code;
+  }
+  const bool has_sign = std::signbit(value) && !(is_tapered && best == 0);
+  return static_cast<std::uint8_t>(best | (has_sign ? 0x80U : 0U));
+}
+
+/// The chip's casts between the modelled types, but for those from 8 and 4 bits.
 bool has_cast(Element to, Element from, Rounding rounding) {
   const bool rounds = rounding == Rounding::CAST_RINT;
+  const bool away = rounding == Rounding::CAST_ROUND;
+  if (is_float8(to)) {
+    return Core::chip->has_float8 && from == kFloat && (to == kHiFloat8 ? away : rounds);
+  }
+  if (away || (Core::chip->is_kirin && (to == kBFloat16 || from == kBFloat16))) return false;
   if (from == kFloat) return to == kHalf || (rounds && (to == kBFloat16 || to == kInt32));
   if (from == kInt32) return to == kHalf || to == kFloat;
   if (from == kHalf && (to == kInt8 || to == kInt4)) return true;
@@ -105,6 +133,8 @@ void encode(Element element, std::byte* to, std::int64_t index, float value) {
     store(to, index, to_integer(value, 32));
   } else if (element == kInt8) {
     store(to, index, static_cast<std::int8_t>(to_integer(value, 8)));
+  } else if (is_float8(element)) {
+    store(to, index, to_float8(element, value));
   } else {
     const auto nibble = static_cast<std::byte>(to_integer(value, 4) & 0xF);
     to[index / 2] = index % 2 == 0 ? nibble : to[index / 2] | nibble << 4;
@@ -115,7 +145,7 @@ void encode(Element element, std::byte* to, std::int64_t index, float value) {
 
 std::int64_t bytes_in(Element element, std::int64_t count) {
   if (element == kInt4) return count / 2;
-  if (element == kInt8) return count;
+  if (element == kInt8 || is_float8(element)) return count;
   return count * (element == kHalf || element == kBFloat16 ? 2 : 4);
 }
 

@@ -10,7 +10,7 @@ namespace onepass::model {
 
 enum class Operation : std::uint8_t { kAdd, kSub, kMul, kDiv, kMax, kAbs, kExp };
 
-enum class Rounding : std::uint8_t { CAST_NONE, CAST_RINT };
+enum class Rounding : std::uint8_t { CAST_NONE, CAST_RINT, CAST_ROUND };
 
 std::int64_t bytes_in(Element element, std::int64_t count);
 float decode(Element element, const std::byte* from, std::int64_t index);
