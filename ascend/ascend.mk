@@ -4,7 +4,7 @@ ASCEND_BUILD ?= build/release
 TORCH_DIR = $(shell $(VENV)/bin/python -c 'import importlib.util as u; print(*u.find_spec("torch").submodule_search_locations)')
 TORCH_NPU := torch-npu==2.14.0 torch==2.14.0
 
-.PHONY: test-ascend test-ascend-torch test-ascend-acl test-ascend-headers lint-ascend
+.PHONY: test-ascend test-ascend-torch test-ascend-acl test-ascend-headers test-ascend-ge lint-ascend
 
 test-ascend: $(ASCEND_BUILD)/.tests ## the Ascend kernels, on a host model of the device
 	$(VENV)/bin/cmake --build $(ASCEND_BUILD) --target onepass_ascend_tests onepass_ascend_compare_on_model
@@ -26,6 +26,17 @@ test-ascend-acl: build/acl/headers ## compile the code for a device against torc
 
 test-ascend-headers: ## type-check the kernels against Huawei's headers, in ASC_DEVKIT and ASC_TOOLS
 	$(PYTHON) tests/ascend/real_headers.py $(CLANG) $(ASC_DEVKIT) $(ASC_TOOLS)
+
+test-ascend-ge: $(VENV)/.group-build $(VENV)/.group-lint ## on the graph engine in GE_INCLUDE_DIRS and GE_LIBRARIES
+	$(if $(and $(GE_INCLUDE_DIRS),$(GE_LIBRARIES)),,$(error Set GE_INCLUDE_DIRS and GE_LIBRARIES))
+	$(VENV)/bin/cmake -S . -B build/ge -G Ninja $(OPTIONS) -DONEPASS_BUILD_TESTS=ON -DCMAKE_UNITY_BUILD=ON \
+	  -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	  '-DONEPASS_GE_INCLUDE_DIRS=$(GE_INCLUDE_DIRS)' '-DONEPASS_GE_LIBRARIES=$(GE_LIBRARIES)'
+	$(VENV)/bin/cmake --build build/ge --target onepass_ge_tests onepass_graph_example_on_model
+	build/ge/tests/ascend/ge/onepass_ge_tests --gtest_brief=1
+	build/ge/tests/ascend/ge/onepass_graph_example_on_model
+	ls ascend/ge/op_graph/*.cc ascend/ge/op_host/*.cc tests/ascend/ge/*.cc examples/ascend/*.cc | \
+	  xargs -n 1 -P $(JOBS) $(VENV)/bin/clang-tidy --quiet -p build/ge
 
 lint-ascend: build/release/.torch $(VENV)/.group-lint
 	$(call tidy,/ascend/)

@@ -14,7 +14,7 @@ namespace onepass::ascend {
 
 struct Chip {
   std::string_view name;  ///< as CANN's compute units are named
-  int cores;              ///< the vector cores of its smallest model
+  int cores;              ///< the vector cores of a usual model
   /// What a kernel may use of each unified buffer. CANN keeps the rest.
   std::int64_t ub_bytes;
   /// Of each Cube core. It is 0 where a Cube has no pair of vector cores to run beside it.

@@ -9,13 +9,6 @@
 #include "kernels/quant_rows.h"
 #include "kernels/quant_slices.h"
 
-// A Kirin's vector unit is no core of its own.
-#if ONEPASS_ON_KIRIN
-#define ONEPASS_ON_VECTOR_CORES()
-#else
-#define ONEPASS_ON_VECTOR_CORES() KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY)
-#endif
-
 namespace onepass::ascend::kernel {
 
 /// With a key that is known, a graph's kernel holds only the code that it can reach.

@@ -22,6 +22,10 @@ set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
 add_executable(onepass_ascend_compare_on_model EXCLUDE_FROM_ALL compare.cc)
 target_link_libraries(onepass_ascend_compare_on_model PRIVATE onepass_ascend_model)
 
+if(ONEPASS_GE_LIBRARIES)
+  add_subdirectory(ge)
+endif()
+
 if(ONEPASS_TORCH_DIR)
   include("${ascend}/torch/Extension.cmake")
   onepass_add_torch_extension(onepass_ascend_torch_on_model torch/device.cc)

@@ -10,6 +10,15 @@ namespace onepass::testing {
 
 inline constexpr const char* kQuantizer = "OnepassAddRmsNormDynamicQuant";
 
+/// Its gamma has 64 elements.
+inline ascend::graph::Node quantizer(const ascend::graph::Sizes& rows,
+                                     const std::vector<ascend::graph::Value>& attributes = {},
+                                     int type = ascend::graph::kFloat16) {
+  return {ascend::graph::signature_of(kQuantizer),
+          {{{type, rows}}, {{type, rows}}, {{type, {64}}}},
+          attributes};
+}
+
 struct NodeCase {
   ascend::graph::Node node;
   Case expected;
@@ -91,6 +100,7 @@ inline std::map<std::string, std::vector<ascend::graph::Vertex>> look_alikes() {
   add("x2 broadcasts")[1].outputs[0].sizes = {8};
   add("a vector for each expert")[3].outputs[0].sizes = {2, 8};
   add("groups")[7].inputs.emplace_back(End{4, 0});
+  add("groups and no smoothing")[7].inputs = {End{5, 0}, {}, End{4, 0}};
   add("scales for each channel")[7].attributes["quant_mode"] = "perchannel";
   add("an offset")[7].attributes["is_symmetrical"] = false;
   add("a cast to another type")[6].attributes["dst_type"] = std::int64_t{kBFloat16};

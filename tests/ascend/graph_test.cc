@@ -19,10 +19,6 @@ std::vector<Sizes> sizes_of(const Node& node) {
   return sizes;
 }
 
-Node quantizer(const Sizes& rows, const std::vector<Value>& attributes = {}, int type = kFloat16) {
-  return {signature_of(kQuantizer), {{{type, rows}}, {{type, rows}}, {{type, {64}}}}, attributes};
-}
-
 TEST(AscendChips, AreKnownByTheirModels) {
   EXPECT_EQ(ascend::chip_named("Ascend910B3"), &ascend::kAscend910B);
   EXPECT_EQ(ascend::chip_named("Ascend950PR_9589"), &ascend::kAscend950);

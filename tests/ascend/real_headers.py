@@ -5,6 +5,9 @@ Usage: real_headers.py CLANG ASC_DEVKIT ASC_TOOLS, with checkouts of those two r
 The headers have a mode for CPU debugging. All that it lacks in public is the list of the compiler's
 intrinsics, so each name that Clang misses is declared to take any arguments. That checks the
 kernels' calls and the pairs of types that they cast, but not what the intrinsics are given.
+
+The headers of the later chips also use types that only the compiler has, and never compile whole.
+There, only an error in the kernels' own lines or a failed static_assert counts.
 """
 
 import re
@@ -14,9 +17,35 @@ import tempfile
 from pathlib import Path
 
 ASCEND = Path(__file__).parents[2] / "ascend"
-DEFINES = ["ASCENDC_CPU_DEBUG=1", "__NPU_ARCH__=2201", "__CCE_AICORE__=220"]
-# The compiler builds a kernel once for each kind of core.
-CORES = ["__DAV_VEC__", "__DAV_CUBE__"]
+GRAPH_ENTRIES = sorted((ASCEND / "ge/op_kernel").glob("*.cpp"))
+ALL = [ASCEND / "kernels/launch.cc", *GRAPH_ENTRIES]
+ON_KIRIN = [entry for entry in GRAPH_ENTRIES if "rnn" not in entry.name]
+A2 = ["__NPU_ARCH__=2201", "__CCE_AICORE__=220"]
+A5 = ["__NPU_ARCH__=3510", "__CCE_AICORE__=310", "__DAV_C310__"]
+# The compiler builds a kernel once for each kind of core: its headers' folder, macros and entries.
+CORES = {
+    "910B vector": ("dav_c220", [*A2, "__DAV_VEC__"], ALL),
+    "910B Cube": ("dav_c220", [*A2, "__DAV_CUBE__"], ALL),
+    "950 vector": ("dav_3510", [*A5, "__DAV_VEC__"], ALL),
+    "950 Cube": ("dav_3510", [*A5, "__DAV_CUBE__"], ALL),
+    "Kirin X90": (
+        "dav_l300",
+        ["__NPU_ARCH__=3003", "__CCE_AICORE__=300", "__DAV_L300__"],
+        ON_KIRIN,
+    ),
+    "Kirin 9030": (
+        "dav_l311",
+        ["__NPU_ARCH__=3113", "__CCE_AICORE__=311", "__DAV_L311__"],
+        ON_KIRIN,
+    ),
+}
+# The compiler generates what reads a graph's tiling.
+ENTRIES = """#include "kernel_operator.h"
+#undef REGISTER_TILING_DEFAULT
+#define REGISTER_TILING_DEFAULT(type) using Tiling = type
+#define GET_TILING_DATA(name, address) const Tiling name{}
+"""
+SERIOUS = "static_assert failed|static assertion failed|fatal error"
 # The launch syntax is not C++, so a launch is checked as a plain call.
 LAUNCH = [f"ONEPASS_ON_{each}(entry,cores,stream)=entry" for each in ["CORES", "AI_CORES"]]
 # The intrinsics whose absence Clang reports in other words.
@@ -45,6 +74,7 @@ def declarations(names, headers):
 
 
 def check(core, clang, devkit, tools):
+    chip, defines, entries = CORES[core]
     folders = ["", "include", "include/basic_api", "include/utils", "impl", "impl/basic_api"]
     includes = [ASCEND, *(Path(devkit, folder) for folder in folders)]
     includes += [Path(tools, "cpudebug", folder) for folder in ["include", "src/api_check/inc"]]
@@ -55,7 +85,8 @@ def check(core, clang, devkit, tools):
     sources = [
         *basic.glob("*.h"),
         *basic.glob("utils/*.h"),
-        *basic.glob("dav_c220/**/*.h"),
+        *basic.glob(f"{chip}/**/*.h"),
+        *basic.glob("reg_compute/**/*.h"),
         *Path(devkit, "impl/utils").rglob("*.h"),
         *Path(devkit, "include/basic_api").glob("*.h"),
     ]
@@ -66,15 +97,17 @@ def check(core, clang, devkit, tools):
         (stubs / "kernel_operator.h").write_text(
             '#include "kernel_basic_intf.h"\n#include "utils/std/cmath.h"\n'
         )
-        (stubs / "kernel_tiling").mkdir()
-        (stubs / "kernel_tiling/kernel_tiling.h").touch()
+        for empty in [stubs / "kernel_tiling/kernel_tiling.h", stubs / "acl/acl.h"]:
+            empty.parent.mkdir()
+            empty.touch()
         command = [clang, "-std=c++17", "-fsyntax-only", "-w", "-Wno-c++11-narrowing"]
         # A declared intrinsic returns a number, where the real one may return nothing.
         command += ["-Wno-return-type"]
         command += ["-ferror-limit=0", "-fno-spell-checking", "-include", "stub_fun.h"]
-        command += [f"-D{define}" for define in [*DEFINES, core, *LAUNCH]]
+        command += [f"-D{define}" for define in ["ASCENDC_CPU_DEBUG=1", *defines, *LAUNCH]]
         command += [f"-I{include}" for include in [stubs, *includes]]
-        command += [str(ASCEND / "kernels/launch.cc")]
+        (stubs / "all.cc").write_text(ENTRIES + "".join(f'#include "{one}"\n' for one in entries))
+        command += [str(stubs / "all.cc")]
         missing = rf"^{re.escape(devkit)}.*(?:undeclared identifier|unknown type name) '(\w+)'"
         names = set()
         while True:
@@ -84,8 +117,14 @@ def check(core, clang, devkit, tools):
             if found <= names:
                 break
             names |= found
-    print(result.stderr or f"{core} type-checks, with {len(names)} intrinsic names declared.")
-    return result.returncode
+    errors = re.findall(r"^.*: (?:fatal )?error: .*", result.stderr, re.MULTILINE)
+    faults = [
+        error
+        for error in errors
+        if chip == "dav_c220" or error.startswith(str(ASCEND)) or re.search(SERIOUS, error)
+    ]
+    print(*faults, f"{core}: {len(faults)} faults, {len(errors)} errors in all.", sep="\n")
+    return 1 if faults else 0
 
 
 if __name__ == "__main__":

@@ -36,20 +36,22 @@ std::vector<Vertex> describe(const std::vector<ge::GNode>& nodes) {
       throw std::invalid_argument("two nodes are named " + name_of(node));
     }
   }
-  std::vector<Vertex> vertices;
-  for (const ge::GNode& node : nodes) {
-    Vertex vertex{type_of(node), {}, {}};
-    // GE leaves the inputs that are not connected out of their number.
-    for (std::size_t port = 0; port < node.GetInputsSize(); ++port) {
-      const auto [source, output] = node.GetInDataNodesAndPortIndexs(port_of(port));
-      vertex.inputs.emplace_back();
-      if (source)
-        vertex.inputs.back() = End{places.at(name_of(*source)), static_cast<std::size_t>(output)};
-    }
+  std::vector<Vertex> vertices(nodes.size());
+  for (std::size_t place = 0; place < nodes.size(); ++place) {
+    const ge::GNode& node = nodes[place];
+    Vertex& vertex = vertices[place];
+    vertex.type = type_of(node);
     for (std::size_t port = 0; port < node.GetOutputsSize(); ++port) {
       ge::TensorDesc output;
       check(node.GetOutputDesc(port_of(port), output), "describe an output");
       vertex.outputs.push_back({output.GetDataType(), output.GetShape().GetDims()});
+      // Edges are read from their sources, as GE's count of inputs leaves out the absent ones.
+      for (const auto& [reader, input] : node.GetOutDataNodesAndPortIndexs(port_of(port))) {
+        auto& inputs = vertices[places.at(name_of(*reader))].inputs;
+        const auto index = static_cast<std::size_t>(input);
+        inputs.resize(std::max(inputs.size(), index + 1));
+        inputs[index] = End{place, port};
+      }
     }
     for (const ge::GNodePtr& source : node.GetInControlNodes())
       vertex.after.push_back(places.at(name_of(*source)));
@@ -59,7 +61,6 @@ std::vector<Vertex> describe(const std::vector<ge::GNode>& nodes) {
       if (auto value = is_read ? attribute_of(node, attribute) : std::nullopt)
         vertex.attributes.emplace(attribute.name, *value);
     }
-    vertices.push_back(std::move(vertex));
   }
   return vertices;
 }
@@ -75,7 +76,8 @@ ge::TensorDesc tensor_of(const Description& description) {
 void apply(const Fusion& fusion, ge::Graph& graph, std::vector<ge::GNode>& nodes) {
   const Signature& signature = *fusion.node.signature;
   const std::string name = name_of(nodes[fusion.replaced[0]]) + "_onepass";
-  ge::Operator op = ge::OperatorFactory::CreateOperator(name.c_str(), signature.type.data());
+  ge::Operator op =
+      ge::OperatorFactory::CreateOperator(name.c_str(), std::string(signature.type).c_str());
   if (op.IsEmpty()) throw std::runtime_error("the package's prototypes are not loaded");
   for (std::size_t index = 0; index < signature.attributes.size(); ++index) {
     set_attribute(op, signature.attributes[index].name, fusion.node.attributes[index]);

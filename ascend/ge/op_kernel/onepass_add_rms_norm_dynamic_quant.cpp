@@ -5,7 +5,7 @@ extern "C" __global__ __aicore__ void onepass_add_rms_norm_dynamic_quant(
     GM_ADDR beta, GM_ADDR y1, GM_ADDR y2, GM_ADDR y3, GM_ADDR y4, GM_ADDR x, GM_ADDR scale1,
     GM_ADDR scale2, GM_ADDR workspace, GM_ADDR tiling) {
   namespace kernel = onepass::ascend::kernel;
-  ONEPASS_ON_VECTOR_CORES();
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
   REGISTER_TILING_DEFAULT(onepass::ascend::kernel::QuantTiling);
   GET_TILING_DATA(data, tiling);
   const kernel::QuantTensors tensors{x1,

@@ -4,7 +4,7 @@ extern "C" __global__ __aicore__ void onepass_layer_norm(GM_ADDR x, GM_ADDR gamm
                                                          GM_ADDR y, GM_ADDR mean, GM_ADDR variance,
                                                          GM_ADDR /*workspace*/, GM_ADDR tiling) {
   namespace kernel = onepass::ascend::kernel;
-  ONEPASS_ON_VECTOR_CORES();
+  KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY);
   REGISTER_TILING_DEFAULT(onepass::ascend::kernel::LayerNormTiling);
   GET_TILING_DATA(data, tiling);
   if (TILING_KEY_IS(0)) return;

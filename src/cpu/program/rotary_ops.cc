@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/strided.h"
 #include "cpu/program/graph.h"
 #include "cpu/rotary/rotary_kernels.h"
 #include "cpu/rotary/rotary_tables.h"
