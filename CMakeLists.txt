@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(onepass VERSION 0.1.0 LANGUAGES CXX)
+project(onepass VERSION 0.2.0 LANGUAGES CXX)
 
 option(ONEPASS_BUILD_TESTS "Build the C++ tests" OFF)
 option(ONEPASS_BUILD_PYTHON "Build the Python extension" OFF)

@@ -1,11 +1,24 @@
 """What a `fuse` or a `quantize` did."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 QUANTIZED_ALREADY = "it is quantized already"
 """How the reason starts for a layer that is left, but not in float."""
+_LITTLE = 0.75
+"""With a smaller share quantized, a report tells where the rest is."""
+_ADVICE = {
+    "Conv": "Try a static int8 engine for them, such as OpenVINO or ONNX Runtime's quantize_static",
+    "Embedding|Gather": "A table costs memory and little time, so 16 bits will do for it",
+    "Linear|Conv1D|MatMul|Gemm|LSTM|GRU|RNN|Attention|Experts": (
+        "Try removing the cause that is given above, such as a pattern in skip"
+    ),
+}
+"""By the words in a kind's name. The last that matches counts."""
+_OTHER_ADVICE = "If the model multiplies by them, try holding them in linear layers"
 
 
 class Entry(NamedTuple):
@@ -63,11 +76,20 @@ class Report:
     errors: dict[str, float] = field(default_factory=dict)
     """With calibration, the relative error of each int8 layer alone on the sample inputs."""
     int4_weights: int = 0
+    float_weights: Counter[str] = field(default_factory=Counter)
+    """How many are still floats, by the class or the operator that has them."""
 
     @property
     def int8_share(self) -> float:
         """The share of the model's weights that is now in int8 or int4, from 0 to 1."""
         return self.int8_weights / self.weights if self.weights else 0.0
+
+    def _the_rest(self) -> Iterator[str]:
+        for kind, count in self.float_weights.most_common(3):
+            if self.int8_share < _LITTLE and count >= self.weights / 10:
+                fitting = [text for words, text in _ADVICE.items() if re.search(words, kind)]
+                advice = fitting[-1] if fitting else _OTHER_ADVICE
+                yield f"{count / self.weights:.0%} are floats in {kind}. {advice}."
 
     def _lines(self) -> Iterator[str]:
         if self.bytes_before is not None:
@@ -86,6 +108,7 @@ class Report:
             if self.int4_weights:
                 where = f"quantized, {self.int4_weights / self.weights:.1%} in int4"
             yield f"{self.int8_share:.1%} of the weights are {where}. Size: {before} -> {after}."
+            yield from self._the_rest()
         if self.errors:
             name, error = max(self.errors.items(), key=lambda item: item[1])
             where = name or "the model itself"

@@ -30,6 +30,20 @@ np.testing.assert_array_equal(session.run(None, {"x": x.numpy()})[0], onepass.rm
 print(*set(re.findall(r"\\S*/lib[gi]?omp\\S*", open("/proc/self/maps").read())))
 """
 
+SAVE = """
+import onepass.torch, torch, transformers
+
+model = transformers.AutoModel.from_config(transformers.BertConfig(num_hidden_layers=1)).eval()
+onepass.torch.quantize(model)
+model.save_pretrained("int8")
+"""
+LOAD = """
+import onepass.torch, torch, transformers
+
+model = transformers.AutoModel.from_pretrained("int8")
+"""
+RUN = "print(model, model(torch.tensor([[5, 6, 7]])).pooler_output.tolist())"
+
 
 class Environment:
     def __init__(self, folder, *requirements):
@@ -57,7 +71,9 @@ def built(pattern):
 
 @pytest.fixture(scope="module")
 def full(tmp_path_factory):
-    return Environment(tmp_path_factory.mktemp("full"), f"{built('*.whl')}[torch,onnx]", "mypy")
+    return Environment(
+        tmp_path_factory.mktemp("full"), f"{built('*.whl')}[torch,onnx]", "mypy", "transformers"
+    )
 
 
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
@@ -67,6 +83,12 @@ def test_a_new_environment_quantizes_and_runs_a_model(way, tmp_path):
         "onepass", "demo"
     )
     assert re.search(r"onepass, int8 +[\d.]+ +[01]\.\d+%", output), output
+
+
+def test_a_checkpoint_loads_in_another_process(full):
+    saved, loaded = (full.run("python", "-c", start + RUN) for start in (SAVE, LOAD))
+    assert "int8 Linear" in loaded
+    assert saved == loaded
 
 
 def test_the_wheel_needs_only_the_system(full):

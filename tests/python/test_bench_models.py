@@ -12,7 +12,7 @@ import transformers
 import onepass.torch
 from onepass import _timing
 from onepass._cli import main
-from onepass.bench._models import contenders, data
+from onepass.bench._models import chart, contenders, contest, data
 from tiny_models import DECODER, TEXT
 
 
@@ -53,6 +53,16 @@ def test_it_prints_speed_error_and_size_and_says_why_a_peer_is_missing(folder, t
     assert 0 < result["errors"]["onepass"] < 1e-4
     assert result["sizes"]["onepass"] < result["sizes"]["PyTorch"]
     assert set(result["times"]["ragged"]["1"]) == {"PyTorch", "onepass", "onepass, float"}
+
+
+def test_the_chart_shows_the_strongest_peer_even_if_it_wins_or_has_no_error():
+    times = {"PyTorch": [8.0], "onepass": [2.0], "onepass, float": [0.5]}
+    result = contest.Result("owner/model", "KL", {"PyTorch": 0, "onepass": 0.002})
+    result.times = {"greedy": {1: times, 2: times | {"CTranslate2": [1.0]}}, "beams": {2: times}}
+    assert list(chart.bars(result)) == [
+        ("model: greedy", 0.5, "0.50 over CTranslate2"),
+        ("model: beams", 4, "4.00 over PyTorch (error 0.002 against 0)"),
+    ]
 
 
 def test_a_language_model_has_a_long_context_beams_and_a_share_of_the_bandwidth(

@@ -95,3 +95,8 @@ def test_only_an_attention_among_int8_layers_gets_integer_products():
     assert_near(int8, model, batch(200))
     assert not is_on(onepass.onnx.quantize(model, skip=["w?"])[0])
     assert not is_on(onepass.onnx.fuse(model, skip_padding=True)[0])
+
+
+def test_the_report_tells_where_the_floats_are():
+    model, _ = convolution("y = Conv(x, w, b)", (1, 64, 8, 8), (64, 64, 3, 3))
+    assert "are floats in Conv. Try a static int8 engine" in str(onepass.onnx.quantize(model)[1])

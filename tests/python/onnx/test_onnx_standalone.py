@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,17 @@ def test_the_demo_fits_a_screen(capsys):
     assert max(map(len, output.splitlines())) <= 80
     exact, theirs, ours = errors_in(output)
     assert exact == 0 < ours < theirs
+    assert "--skip-padding" in output
+    operators = re.findall(r" ([\d.]+) +([\d.]+) +([\d.]+)x *$", output, re.MULTILINE)
+    assert len(operators) == 5
+    assert all(f"{float(peer) / float(own):.2f}" == ratio for peer, own, ratio in operators)
+
+
+def test_registering_the_library_does_not_import_the_passes():
+    code = "import sys, onepass.onnx; onepass.onnx.session_options(); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "onnxruntime" in modules
+    assert not {"onnx", "onnx_ir", "sympy"} & {*modules}
 
 
 @pytest.mark.usefixtures("untimed")

@@ -369,3 +369,29 @@ def test_quantizing_draws_no_random_numbers():
     quantize(model)
     model(**inputs_for(model))
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_printing_a_model_shows_what_is_quantized():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.GRU(64, 64))
+    quantize(model, skip=["1"])
+    kinds = [line.split(": ")[1].split("(")[0] for line in str(model).splitlines()[1:-1]]
+    assert kinds == ["int8 Linear", "Linear", "int8 GRU"]
+    quantize(model := tiny("gpt2"))
+    assert "(c_attn): int8 Conv1D(" in str(model)
+    quantize(model := tiny("llama"), weights="int4")
+    assert "int4 Linear(" in str(model)
+
+
+def test_a_report_that_quantizes_little_tells_where_the_rest_is():
+    model = nn.ModuleList([nn.Conv2d(64, 64, 3), nn.Linear(192, 96), nn.Linear(64, 64)])
+    model.register_parameter("own", nn.Parameter(torch.ones(96, 96)))
+    assert str(quantize(model, skip=["1"])).splitlines()[-3:] == [
+        "54% are floats in Conv2d. Try a static int8 engine for them, such as OpenVINO or ONNX "
+        "Runtime's quantize_static.",
+        "27% are floats in Linear. Try removing the cause that is given above, such as a pattern "
+        "in skip.",
+        "13% are floats in ModuleList. If the model multiplies by them, try holding them in "
+        "linear layers.",
+    ]
+    most = nn.ModuleList([nn.Linear(64, 64), nn.Linear(64, 320)])
+    assert "are floats" not in str(quantize(most, skip=["0"]))

@@ -3,6 +3,7 @@
 import argparse
 import math
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from rich.console import Console
@@ -34,6 +35,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=_run)
 
 
+def _speed_up(peers: Iterable[str], ours: str) -> str:
+    """From the times as they are printed, so that a reader can check it."""
+    return f"{min(map(float, peers)) / float(ours):.2f}x"
+
+
 def _show_model(console: Console, options: argparse.Namespace, folder: Path) -> None:
     import onnx
 
@@ -51,17 +57,17 @@ def _show_model(console: Console, options: argparse.Namespace, folder: Path) -> 
         batches = encoder.batches()
     figures, report = model.compare(source, batches, onepass.get_num_threads(), folder)
     table = new_table("", [""], ["MB", "error", *(f"{name}, ms" for name in batches)])
+    times = {}
     for name, (size, error, seconds) in figures.items():
-        times = (f"{1e3 * each:.3g}" if each < 1 else f"{1e3 * each:.0f}" for each in seconds)
-        table.add_row(
-            name, f"{size / 1e6:.1f}", "?" if math.isnan(error) else f"{error:.2%}", *times
-        )
-    ours = figures.pop(model.OURS).seconds
-    best = map(min, zip(*(peer.seconds for peer in figures.values()), strict=True))
-    ratios = (f"{theirs / own:.2f}x" for theirs, own in zip(best, ours, strict=True))
+        times[name] = [f"{1e3 * each:.3g}" if each < 1 else f"{1e3 * each:.0f}" for each in seconds]
+        percent = "?" if math.isnan(error) else f"{error:.2%}"
+        table.add_row(name, f"{size / 1e6:.1f}", percent, *times[name])
+    ours = times.pop(model.OURS)
+    ratios = map(_speed_up, zip(*times.values(), strict=True), ours)
     table.add_row("over the faster peer", "", "", *ratios, style="bold")
     console.print(f"{title}: {report.int8_share:.0%} of it is now int8.")
     console.print(table)
+    console.print("A padded batch is timed with --skip-padding, which gives zeros at its padding.")
     for note in report.notes:
         console.print(printable(note))
 
@@ -73,8 +79,8 @@ def _operators() -> Table:
     for name, label in _OPERATORS.items():
         shape = benchmarks[name].shapes[0]
         (result,) = run_case((benchmarks[name], shape, "float32"), method)
-        times = map(microseconds, (result.peers["onnxruntime"], result.ours))
-        table.add_row(label, "x".join(map(str, shape)), *times, f"{result.ratio:.2f}x")
+        theirs, ours = map(microseconds, (result.peers["onnxruntime"], result.ours))
+        table.add_row(label, "x".join(map(str, shape)), theirs, ours, _speed_up([theirs], ours))
     return table
 
 

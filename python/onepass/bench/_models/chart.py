@@ -1,52 +1,50 @@
-"""The results of whole models, as a picture of speed against error."""
+"""The results of whole models, as a picture of the speed-up over each one's strongest peer."""
 
-import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import NamedTuple
 
 from onepass._report import printable
 from onepass.bench._charts import new_figure
-from onepass.bench._models.contenders import ALL_OURS
+from onepass.bench._models.contenders import OURS
 from onepass.bench._models.contest import Result
+from onepass.bench._models.tables import error_text, over_fastest
 
-_ACROSS = 4
-_EXACT = 1e-9
-
-
-def _speed_up(result: Result, name: str) -> float | None:
-    """Over the float model, as a geometric mean over its cases and the thread counts."""
-    stock = next(iter(result.errors))
-    columns = [times for by_threads in result.times.values() for times in by_threads.values()]
-    if not (columns := [times for times in columns if name in times]):
-        return None
-    return statistics.geometric_mean(
-        statistics.median(times[stock]) / statistics.median(times[name]) for times in columns
-    )
+_WIN, _LOSS = "#4c78a8", "#d62728"
 
 
-def _panel(axes: Any, result: Result) -> None:
-    inexact = [error for error in result.errors.values() if error > _EXACT] or [1.0]
-    for name, error in result.errors.items():
-        if error > _EXACT and (speed_up := _speed_up(result, name)):
-            colour = "#d62728" if name in ALL_OURS else "#4c78a8"
-            axes.plot(error, speed_up, "o", color=colour)
-            axes.annotate(name, (error, speed_up), (5, 3), textcoords="offset points", fontsize=7)
-    axes.axhline(1, color="#222222", linewidth=0.8)
-    axes.set_xscale("log")
-    axes.set_xlim(min(inexact) / 3, max(inexact) * 30)
-    axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
-    axes.set_title(printable(result.model).split("/", 1)[-1], fontsize=8, parse_math=False)
-    axes.set_xlabel(f"error: {result.metric}", fontsize=7)
-    axes.set_ylabel("speed-up over float32", fontsize=7)
-    axes.tick_params(which="both", labelsize=7)
+class Bar(NamedTuple):
+    case: str
+    speed_up: float
+    remark: str
+
+
+def bars(result: Result) -> Iterator[Bar]:
+    """One for each case, on the most threads."""
+    model, _, file = printable(result.model).split("/", 1)[-1].partition(":")
+    for case, by_threads in result.times.items():
+        peer, ratios = over_fastest(by_threads[max(by_threads)])
+        remark = f"{median(ratios):.2f} over {peer}"
+        if peer in result.errors:
+            ours, theirs = (error_text(result.errors[name]) for name in (OURS, peer))
+            remark += f" (error {ours} against {theirs})"
+        yield Bar(f"{model}{file and ' in ONNX'}: {case}", median(ratios), remark)
 
 
 def draw(results: Sequence[Result], machine: str, path: Path) -> None:
-    across = min(_ACROSS, len(results))
-    down = -(-len(results) // across)
-    title = f"Models in int8: higher is faster, and further left is more accurate. {machine}"
-    figure = new_figure(max(8, 2.8 * across), 0.4 + 2.4 * down, title)
-    for index, result in enumerate(results, 1):
-        _panel(figure.add_subplot(down, across, index), result)
+    rows = [bar for result in results for bar in bars(result)]
+    title = f"onepass's speed over the fastest peer in each case. {machine}"
+    figure = new_figure(10, 1 + 0.19 * len(rows), title)
+    axes = figure.subplots()
+    for place, (_, speed_up, remark) in enumerate(rows):
+        axes.barh(place, speed_up - 1, left=1, height=0.7, color=_WIN if speed_up >= 1 else _LOSS)
+        axes.text(max(speed_up, 1) * 1.02, place, remark, va="center", fontsize=7)
+    axes.set_yticks(range(len(rows)), [row.case for row in rows], fontsize=7, parse_math=False)
+    axes.axvline(1, color="#222222", linewidth=0.8)
+    axes.set_xscale("log")
+    speed_ups = [1, *(row.speed_up for row in rows)]
+    axes.set_xticks([0.5, 1, 2, 4, 8], ["0.5", "1", "2", "4", "8"], fontsize=7)
+    axes.set(xlim=(min(speed_ups) / 1.1, max(speed_ups) * 4), ylim=(len(rows) - 0.4, -0.6))
+    axes.minorticks_off()
     figure.savefig(path, dpi=100)

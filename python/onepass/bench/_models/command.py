@@ -16,6 +16,8 @@ from onepass.bench._command import check_outputs, positive, sparing_old_files
 MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "Xenova/all-MiniLM-L6-v2:onnx/model.onnx",
+    "answerdotai/ModernBERT-base",
+    "answerdotai/ModernBERT-base:onnx/model.onnx",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "google/vit-base-patch16-224",
@@ -33,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "models",
         nargs="*",
         metavar="model",
-        help="Hugging Face names or folders; NAME:FILE for an ONNX file (default: nine models)",
+        help="Hugging Face names or folders; NAME:FILE for an ONNX file (default: eleven models)",
     )
     add("--peer", action="append", help="default: all that are installed")
     add("--weights", choices=["int8", "int4"], default="int8", help="int4 is not for ONNX files")
@@ -42,7 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--errors-only", action="store_true", help="measure errors and sizes, and time nothing")
     add("--json", type=Path, metavar="FILE", help="write the results as JSON")
     add("--markdown", type=Path, metavar="FILE", help="write the results as Markdown tables")
-    add("--plot", type=Path, metavar="FILE", help="draw speed against error, as .png, .svg or .pdf")
+    add("--plot", type=Path, metavar="FILE", help="draw the speed-ups, as .png, .svg or .pdf")
     parser.set_defaults(run=_run)
 
 

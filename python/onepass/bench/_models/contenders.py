@@ -108,7 +108,8 @@ def _ours(model: Any, workload: Workload, *, calibrates: bool = False) -> None:
     import onepass.torch
 
     samples = list(map(_tensors, workload.calibration)) if calibrates else None
-    onepass.torch.quantize(model, weights=workload.weights, calibration=samples, skip_padding=True)
+    skips = _has_padding(workload) or None
+    onepass.torch.quantize(model, weights=workload.weights, calibration=samples, skip_padding=skips)
 
 
 def _has_padding(workload: Workload) -> bool:

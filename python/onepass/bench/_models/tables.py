@@ -10,11 +10,22 @@ from onepass.bench._models.engines import ENGINES
 from onepass.bench._report import markdown_table
 
 
+def over_fastest(
+    times: dict[str, list[float]], left_out: Collection[str] = ()
+) -> tuple[str, list[float]]:
+    """The fastest peer, and its time over ours in each round."""
+    peers = (name for name in times if name not in (*ALL_OURS, MEMORY, *left_out))
+    peer = min(peers, key=lambda name: statistics.median(times[name]))
+    return peer, [theirs / ours for theirs, ours in zip(times[peer], times[OURS], strict=False)]
+
+
+def error_text(error: float) -> str:
+    return f"{error:.2g}" if error > 1e-9 else "0"
+
+
 def _speed_up(times: dict[str, list[float]], left_out: Collection[str]) -> str:
-    """Over the fastest peer: the median of the rounds' ratios, and their range."""
-    peers = [rounds for name, rounds in times.items() if name not in (*ALL_OURS, MEMORY, *left_out)]
-    fastest = min(peers, key=statistics.median)
-    ratios = [theirs / ours for theirs, ours in zip(fastest, times[OURS], strict=False)]
+    """The median of the rounds' ratios, and their quartiles."""
+    _, ratios = over_fastest(times, left_out)
     low, _, high = statistics.quantiles(ratios, method="inclusive") if ratios[1:] else ratios * 3
     return f"**{statistics.median(ratios):.2f}** ({low:.2f}-{high:.2f})"
 
@@ -30,7 +41,7 @@ def _rows(result: Result, columns: Sequence[dict[str, list[float]]]) -> Iterator
         times = [f"{1e3 * statistics.median(c[name]):.1f}" if name in c else "" for c in columns]
         yield [
             name,
-            "" if error is None else f"{error:.2g}" if error > 1e-9 else "0",
+            "" if error is None else error_text(error),
             f"{size / 1e6:.0f}",
             *times,
         ]

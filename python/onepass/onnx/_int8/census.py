@@ -49,7 +49,9 @@ def count_weights(stored: Stored, report: Report) -> None:
     """Scales and zero points are no weights."""
     in_a_byte: dict[str, int] = {}
     scales: set[str] = set()
+    readers: dict[str, str] = {}
     for node in stored.nodes():
+        readers |= dict.fromkeys(node.input, node.op_type)
         if indices := _WEIGHTS.get(node.op_type):
             own = [name for index, name in enumerate(node.input) if index in indices]
             scales.update(node.input[min(indices) + 1 :])
@@ -66,3 +68,5 @@ def count_weights(stored: Stored, report: Report) -> None:
             each = in_a_byte.get(tensor.name, 1) if is_bytes else 1
             report.weights += each * math.prod(tensor.dims)
             report.int8_weights += math.prod(tensor.dims) if is_bytes and each == 1 else 0
+            if ir.DataType(tensor.data_type).is_floating_point():
+                report.float_weights[readers.get(tensor.name, "Constant")] += math.prod(tensor.dims)

@@ -228,6 +228,10 @@ def _finish(model: nn.Module, fused: Report, report: Report, skip_padding: bool 
     report.int8_weights = sum(p.numel() for p in shown.values() if p.dim() >= 2)
     narrow = (p for p in shown.values() if isinstance(p, StandIn) and p.is_int4())
     report.int4_weights = sum(p.numel() for p in narrow)
+    owners = {id(p): type(m).__name__ for m in model.modules() for p in m._parameters.values()}
+    for weight in _weights(model):
+        if id(weight) not in shown and weight.is_floating_point():
+            report.float_weights[owners[id(weight)]] += weight.numel()
     if int8 and not report.quantized:
         report.notes.append(f"{len(int8)} layers were in int8 already.")
     return report

@@ -90,6 +90,9 @@ class Int8(Fused):
     is_reversible = False
     _onepass_int4 = False
 
+    def __repr__(self) -> str:
+        return f"{'int4' if self._onepass_int4 else 'int8'} {super().__repr__()}"
+
     def _int8_layout(self) -> Layout:
         raise NotImplementedError
 
