@@ -17,7 +17,6 @@ MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "Xenova/all-MiniLM-L6-v2:onnx/model.onnx",
     "answerdotai/ModernBERT-base",
-    "answerdotai/ModernBERT-base:onnx/model.onnx",
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
     "google/vit-base-patch16-224",
@@ -35,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "models",
         nargs="*",
         metavar="model",
-        help="Hugging Face names or folders; NAME:FILE for an ONNX file (default: eleven models)",
+        help="Hugging Face names or folders; NAME:FILE for an ONNX file (default: ten models)",
     )
     add("--peer", action="append", help="default: all that are installed")
     add("--weights", choices=["int8", "int4"], default="int8", help="int4 is not for ONNX files")
