@@ -25,7 +25,10 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.phi3.modeling_phi3 import Phi3MLP
 from transformers.models.t5.modeling_t5 import T5DenseGatedActDense
-from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2GroupNormConvLayer
+from transformers.models.wav2vec2.modeling_wav2vec2 import (
+    Wav2Vec2GroupNormConvLayer,
+    Wav2Vec2NoLayerNormConvLayer,
+)
 from transformers.pytorch_utils import Conv1D
 
 from onepass import _core
@@ -67,6 +70,7 @@ def int8(make, shapes, *, has_gradient=False):
 SIZES = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "pad_token_id": 0}
 T5 = transformers.T5Config(d_model=8, d_ff=12, feed_forward_proj="gated-gelu")
 WAV2VEC2 = transformers.Wav2Vec2Config(conv_dim=[8] * 7)
+WIDE = transformers.Wav2Vec2Config(conv_dim=[128] * 7, conv_kernel=[4] * 7)
 ROWS, STEP, IMAGES = [(3, 2, 8)], [(3, 8)], [(2, 8, 3, 4)]
 
 
@@ -123,6 +127,8 @@ SUBJECTS = {
     "converted_gru_cell": Subject(lambda: quantized(nn.GRUCell(8, 6)), STEP, tolerance=0.1),
     "int8_linear": int8(lambda: nn.Linear(8, 6), ROWS),
     "int8_conv1d": int8(lambda: Conv1D(6, 8), [(3, 8)]),
+    "int8_convolution": int8(lambda: nn.Conv1d(64, 256, 4), [(2, 64, 5)]),
+    "conv_activation": int8(lambda: Wav2Vec2NoLayerNormConvLayer(WIDE, 1), [(2, 128, 7)]),
     "int8_table": int8(Table, ROWS, has_gradient=True),
     "int8_block": int8(lambda: LlamaMLP(transformers.LlamaConfig(**SIZES)), ROWS),
     "int8_multihead_attention": int8(

@@ -25,6 +25,16 @@ def _constant(module: Any, name: str) -> Any:
     return None if array is None else torch.from_numpy(array)
 
 
+def _untraced_floats(*shown: Any) -> list[Tensor | None]:
+    """TorchScript's tracer stays on inside a convolution, where it would meet the dequantizing."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return [None if each is None else each.floats() for each in shown]
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
 class Linear(Int8):
     kind = "int8_linear"
     does = "QuantizedLinear"
@@ -111,6 +121,8 @@ class Convolution(Int8):
         x = computed(x)
         if isinstance(x, Tensor) and x.dim() == len(self.kernel_size) + 1:
             return self._convolve(x[None], activation)[0]
+        if not is_compiling() and torch._C._get_tracing_state() and not self._runs_stock(x):
+            return self._conv_forward(x, *_untraced_floats(self.weight, self.bias))
         if not self._takes(x):
             return stock_forward(self)(x)
         geometry = convolutions.geometry_of(self)
