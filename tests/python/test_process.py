@@ -177,3 +177,9 @@ def test_a_million_calls_do_not_grow_the_process():
         print(resident() - before)
     """
     assert int(run_python(code).stdout) < 1024  # KiB, so about a byte a call
+
+
+def test_an_object_that_is_alive_at_exit_prints_no_warning():
+    code = "import ctypes, numpy, onepass; layer = onepass.QuantizedLinear(numpy.eye(4, dtype='f'))"
+    code += "; ctypes.pythonapi.Py_IncRef(ctypes.py_object(layer))"
+    assert not subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stderr

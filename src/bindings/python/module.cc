@@ -74,6 +74,8 @@ void bind_machine(nb::module_& module) {
 }
 
 void bind(nb::module_& module) {
+  // PyTorch never frees an autograd graph that is alive at exit, nor the layers that it holds.
+  nb::set_leak_warnings(false);
   numpy::initialize();
   nb::register_exception_translator(translate);
   module.attr("version") = ONEPASS_VERSION;
