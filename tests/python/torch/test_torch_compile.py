@@ -252,9 +252,10 @@ def calls(graph):
     ]
 
 
-def test_a_fused_lstm_is_one_node_with_dynamic_batch_and_time(monkeypatch):
+def test_a_fused_lstm_is_one_node_with_dynamic_batch_and_time(request):
     if torch.__version__ < "2.16":  # Its compiler otherwise breaks its graph at any LSTM.
-        monkeypatch.setattr(torch._dynamo.config, "allow_rnn", True)
+        (patch := torch._dynamo.config.patch(allow_rnn=True)).__enter__()
+        request.addfinalizer(lambda: patch.__exit__(None, None, None))
     model, graphs = nn.Sequential(nn.LSTM(4, 6, 2, bidirectional=True)).eval(), []
     onepass.torch.fuse(model)
     sizes = ({0: torch.export.Dim("time"), 1: torch.export.Dim("batch")},)
