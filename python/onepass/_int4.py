@@ -23,8 +23,7 @@ def takes(inputs: int) -> bool:
 
 def smooth_scale(sizes: Sequence[Floats], powers: NDArray[np.float64]) -> Floats:
     """For layers with columns of these sizes, whose inputs have these `channel_powers`."""
-    weights = np.sqrt(np.square(sizes).mean(0))
-    return _suitability.shared_scale(sizes, (np.sqrt(powers).astype(np.float32), weights))
+    return _suitability.shared_scale(sizes, np.sqrt(powers).astype(np.float32))
 
 
 def loss(weight: Floats, seen: Observed, scale: Floats) -> float:

@@ -26,78 +26,6 @@ _FEWEST_FOR_A_SIGN = 256
 """Fewer results may all be positive by chance."""
 
 
-class Survey(NamedTuple):
-    obstacle: str
-    """Why the layer must stay in float, if it must."""
-    sizes: Floats
-    """Those of its columns, relative to each other."""
-
-
-def survey(weight: Array, bias: Array | None, *, is_recurrent: bool = False) -> Survey:
-    """What an `[N, K]` weight tells without data. Of a recurrent layer, give the input's weight."""
-    obstacle, sizes = _core.survey_layer(weight, bias, not is_recurrent)
-    return Survey(obstacle, np.asarray(sizes))
-
-
-def neighbours_scales(sizes: Sequence[Floats]) -> list[Floats]:
-    """The `smooth_scale` of layers of one width, of which neighbours may read the same rows."""
-    return list(_core.balance_layers(np.stack(sizes), False) * smoothing_scale(len(sizes[0])))
-
-
-def shared_scale(sizes: Sequence[Floats], maxima: tuple[Floats, Floats] | None = None) -> Floats:
-    """The one `smooth_scale` of layers that read the same rows.
-
-    `maxima` are each channel's over the sample inputs, and over the weights.
-    """
-    factors = _core.balance_layers(np.stack(sizes), True)[0]
-    balanced = () if maxima is None else (maxima[0] * factors, maxima[1] / factors)
-    scale: Floats = factors * smoothing_scale(len(factors), *balanced)
-    return scale
-
-
-def is_large_table(shape: Sequence[int], weights: int) -> bool:
-    """Among so many weights in all. Code often reads a small one whole, as it does positions."""
-    least = min(_LEAST_TABLE_SHARE * weights, _LARGE_IN_ANY_MODEL)
-    return shape[1] >= _NARROWEST_TABLE and shape[0] * shape[1] >= least
-
-
-def judged_outputs(count: int) -> slice:
-    """Enough of a layer's outputs to choose between two ways of smoothing it."""
-    return slice(None, None, -(-count // _JUDGED_OUTPUTS))
-
-
-def _row_errors(weight: Floats, rows: Floats, scales: Sequence[Floats]) -> list[float]:
-    """For each scale. Every row counts alike, as a first token can be far larger than the rest."""
-    expected = np.einsum("tk,nk->tn", rows, weight)
-    sizes = np.square(expected, dtype=np.float64).sum(1) + np.finfo(np.float64).tiny
-    found = (QuantizedLinear(weight, smooth_scale=scale, rotate=True)(rows) for scale in scales)
-    return [float((np.square(y - expected, dtype=np.float64).sum(1) / sizes).sum()) for y in found]
-
-
-def better_scale(
-    sizes: Sequence[Floats],
-    input_maxima: Floats,
-    weight_maxima: Sequence[Floats],
-    rows: Floats,
-    samples: Sequence[Floats],
-    plain_scales: Sequence[Floats],
-) -> Floats | None:
-    """The calibrated `smooth_scale` of layers that read the same rows, if other rows show a gain.
-
-    `samples` are each layer's `judged_outputs`, and `plain_scales` theirs without data.
-    """
-    if not (np.isfinite(input_maxima).all() and np.isfinite(rows).all() and input_maxima.any()):
-        return None
-    scale = shared_scale(sizes, (input_maxima, np.max(weight_maxima, 0)))
-    pairs = zip(samples, plain_scales, strict=True)
-    after, before = np.sum([_row_errors(w, rows, (scale, plain)) for w, plain in pairs], 0)
-    return scale if after < before else None
-
-
-def self_calibration_note(gaining: int, layers: int) -> str:
-    return f"Random token ids calibrated {gaining} of {layers} layers, where others showed a gain."
-
-
 def channel_powers(rows: Floats) -> NDArray[np.float64]:
     """The sums of their squares. Every row counts alike, as a first token can be far larger."""
     squares = np.square(rows, dtype=np.float64)
@@ -121,6 +49,89 @@ class Observed:
         lots = np.concatenate([self._lots, self._random.random(len(rows))])
         kept = lots.argsort()[:KEPT_ROWS]
         self.rows, self._lots = np.concatenate([self.rows, rows])[kept], lots[kept]
+
+
+class Survey(NamedTuple):
+    obstacle: str
+    """Why the layer must stay in float, if it must."""
+    sizes: Floats
+    """Those of its columns, relative to each other."""
+
+
+def survey(weight: Array, bias: Array | None, *, is_recurrent: bool = False) -> Survey:
+    """What an `[N, K]` weight tells without data. Of a recurrent layer, give the input's weight."""
+    obstacle, sizes = _core.survey_layer(weight, bias, not is_recurrent)
+    return Survey(obstacle, np.asarray(sizes))
+
+
+def neighbours_scales(sizes: Sequence[Floats]) -> list[Floats]:
+    """The `smooth_scale` of layers of one width, of which neighbours may read the same rows."""
+    return list(_core.balance_layers(np.stack(sizes), False) * smoothing_scale(len(sizes[0])))
+
+
+def shared_scale(sizes: Sequence[Floats], inputs: Floats | None = None) -> Floats:
+    """The one `smooth_scale` of layers that read the same rows, given those channels' sizes."""
+    factors = _core.balance_layers(np.stack(sizes), True)[0]
+    weights = np.sqrt(np.square(sizes).mean(0))
+    balanced = () if inputs is None else (inputs * factors, weights / factors)
+    scale: Floats = factors * smoothing_scale(len(factors), *balanced)
+    return scale
+
+
+def calibrated_scale(sizes: Sequence[Floats], seen: Sequence[Observed]) -> Floats:
+    """The same for int8, from what the sample inputs gave any of the layers.
+
+    A channel's RMS sets the error of most tokens, and its maximum that of the few huge ones that
+    attention relies on. Their geometric mean serves both.
+    """
+    if not any(each.maxima.any() for each in seen):
+        return shared_scale(sizes)
+    maxima = np.max([each.maxima for each in seen], 0)
+    # The maxima count as a row, since a rare channel may be silent in those that were kept.
+    rms = np.sqrt(sum((each.powers for each in seen), channel_powers(maxima[None])))
+    return shared_scale(sizes, np.sqrt(maxima * rms).astype(np.float32))
+
+
+def is_large_table(shape: Sequence[int], weights: int) -> bool:
+    """Among so many weights in all. Code often reads a small one whole, as it does positions."""
+    least = min(_LEAST_TABLE_SHARE * weights, _LARGE_IN_ANY_MODEL)
+    return shape[1] >= _NARROWEST_TABLE and shape[0] * shape[1] >= least
+
+
+def judged_outputs(count: int) -> slice:
+    """Enough of a layer's outputs to choose between two ways of smoothing it."""
+    return slice(None, None, -(-count // _JUDGED_OUTPUTS))
+
+
+def _row_errors(weight: Floats, rows: Floats, scales: Sequence[Floats]) -> list[float]:
+    """For each scale. Every row counts alike, as a first token can be far larger than the rest."""
+    expected = np.einsum("tk,nk->tn", rows, weight)
+    sizes = np.square(expected, dtype=np.float64).sum(1) + np.finfo(np.float64).tiny
+    found = (QuantizedLinear(weight, smooth_scale=scale, rotate=True)(rows) for scale in scales)
+    return [float((np.square(y - expected, dtype=np.float64).sum(1) / sizes).sum()) for y in found]
+
+
+def better_scale(
+    sizes: Sequence[Floats],
+    seen: Observed,
+    rows: Floats,
+    samples: Sequence[Floats],
+    plain_scales: Sequence[Floats],
+) -> Floats | None:
+    """The calibrated `smooth_scale` of layers that read the same rows, if other rows show a gain.
+
+    `samples` are each layer's `judged_outputs`, and `plain_scales` theirs without data.
+    """
+    if not (np.isfinite(seen.maxima).all() and np.isfinite(rows).all() and seen.maxima.any()):
+        return None
+    scale = calibrated_scale(sizes, [seen])
+    pairs = zip(samples, plain_scales, strict=True)
+    after, before = np.sum([_row_errors(w, rows, (scale, plain)) for w, plain in pairs], 0)
+    return scale if after < before else None
+
+
+def self_calibration_note(gaining: int, layers: int) -> str:
+    return f"Random token ids calibrated {gaining} of {layers} layers, where others showed a gain."
 
 
 def measured_outputs(count: int) -> slice:

@@ -275,6 +275,17 @@ def test_a_model_calibrates_itself_alike_each_time_and_leaves_no_trace():
     assert errors[0] < 0.8 * errors[1]
 
 
+@pytest.mark.parametrize(("first", "last"), [(1, 2), (None, 10**9)])
+def test_random_ids_are_framed_by_the_special_tokens_that_the_table_has(first, last):
+    model, seen = tiny("llama"), []
+    model.config.bos_token_id, model.config.sep_token_id = first, last
+    model.register_forward_pre_hook(
+        lambda _, args, named: seen.append(named["input_ids"]), with_kwargs=True
+    )
+    assert "Random token ids calibrated" in str(quantize(model))
+    assert (seen[0][:, [0, -1]].tolist() == [[1, 2]] * 2) == (first is not None)
+
+
 def test_a_calibration_that_shows_no_gain_is_dropped():
     stock = with_large_channels()
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onepass import _convolutions, _suitability
+from onepass import _convolutions
 from onepass._convolutions import Geometry
 from onepass._linear import QuantizedLinear
 from onepass._patterns import FLOATS, Term
 from onepass._patterns.products import activated_layers
 from onepass._report import Entry
-from onepass._suitability import Floats, Observed
+from onepass._suitability import Floats
 from onepass.onnx._fuse.fuse import Pass
 from onepass.onnx._fuse.pattern_nodes import begin
 from onepass.onnx._int8.selection import Selection
@@ -77,13 +77,6 @@ def admitted(work: Pass, selection: Selection) -> Iterator[Convolution]:
         is_among = has_filters and kernels[node] == (1, 1)
         if selection.admits([node], reason or (_AMONG_FILTERS if is_among else "")):
             yield convolution(node)
-
-
-def smoothing(product: Product, sizes: Floats, seen: Observed) -> Floats:
-    if not seen.maxima.any():
-        return _suitability.shared_scale([sizes])
-    largest = np.abs(product.arrays()[0]).max(0).astype(np.float32)
-    return _suitability.shared_scale([sizes], (seen.maxima, largest))
 
 
 def write(work: Pass, terms: Sequence[Term], scales: Mapping[Convolution, Floats]) -> set[Term]:

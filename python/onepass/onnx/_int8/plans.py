@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import onnx_ir as ir
 
 from onepass._patterns import Term
-from onepass._suitability import Floats, Observed, Survey, survey
+from onepass._suitability import Floats, Observed, Survey, calibrated_scale, survey
 from onepass.onnx._fuse import cell_nodes, single_nodes, stored_nodes
 from onepass.onnx._fuse.fuse import Pass
 from onepass.onnx._fuse.weights import input_product
@@ -125,7 +125,7 @@ def screened(
 
     def smoothed() -> dict[Convolution, Floats]:
         kept = (each for each in windows if each.product.node not in unsuited)
-        return {c: convolutions.smoothing(c.product, columns[c], windows[c]) for c in kept}
+        return {c: calibrated_scale([columns[c]], [windows[c]]) for c in kept}
 
     seen = {}
     suited = {t: product for t, product in linear.items() if product.node not in unsuited}

@@ -70,8 +70,7 @@ def self_calibrated(
         matrices = [products[term].arrays()[0] for term in readers[rows]]
         scale = _suitability.better_scale(
             [plain.sizes[term.attrs["layer"].key(work.constants)] for term in readers[rows]],
-            seen[rows].maxima,
-            [np.maximum(m.max(0), -m.min(0)).astype(np.float32) for m in matrices],
+            seen[rows],
             judging[rows].rows,
             [
                 m[_suitability.judged_outputs(len(m))].astype(np.float32, order="C")

@@ -10,7 +10,7 @@ from onepass._linear import QuantizedLinear
 from onepass._patterns import Term
 from onepass._quantizers import smoothing_scale
 from onepass._report import Entry, Report
-from onepass._suitability import Floats, Observed, shared_scale
+from onepass._suitability import Floats, Observed, calibrated_scale
 from onepass.onnx._fuse.weights import RecurrentWeights
 from onepass.onnx._model.constants import Constants
 from onepass.onnx._model.editor import Editor
@@ -79,18 +79,15 @@ class LinearWeights:
         while pending:
             for term in self._neighbours[pending.pop()]:
                 family.append(term)
-                pending += (new := {*self._keys(term)} - seen)
-                seen |= new
+                pending += (new := [key for key in self._keys(term) if key not in seen])
+                seen.update(new)
         if len({term.attrs["layer"].shape[1] for term in family}) > 1:
             raise self.constants.view.refuse(f"the layers that read {rows.name} differ in width")
-        found = [self.seen[key].maxima for key in seen if key in self.seen]  # type: ignore[index]
-        distinct = {self._keys(term)[1]: term for term in family}.values()
-        maxima = None
-        if found and (input_max := np.max(found, 0)).any():
-            columns = [np.abs(self._matrix(term)).max(0).astype(np.float32) for term in distinct]
-            maxima = input_max, np.max(columns, 0)
-        sizes = [self.sizes[self._keys(term)[1]] for term in distinct]
-        self._scales |= dict.fromkeys(seen, shared_scale(sizes, maxima))
+        # In the family's order, as that of a set would change the sums from run to run.
+        sources, layers = map(dict.fromkeys, zip(*map(self._keys, family), strict=True))
+        found = [self.seen[source] for source in sources if source in self.seen]
+        scale = calibrated_scale([self.sizes[layer] for layer in layers], found)
+        self._scales |= dict.fromkeys(seen, scale)
         return self._scales[rows]
 
     def smooth_scale(self, rows: Term) -> ir.Value:

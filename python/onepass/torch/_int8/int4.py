@@ -49,7 +49,7 @@ def plans(
             found[module] = Plan(torch.from_numpy(scale))
             reasons[module] = _obstacle(module, heads, layers[module])
             if not reasons[module]:
-                losses[module] = _int4.loss(members[module][1], seen, scale)
+                losses[module] = _int4.loss(members[module], seen, scale)
                 found[module] = found[module]._replace(is_int4=True, rows=seen.rows)
     if not found and not any(vars(m).get("_onepass_int4") for m in model.modules()):
         raise ValueError(

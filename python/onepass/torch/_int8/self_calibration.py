@@ -22,6 +22,7 @@ from onepass.torch._int8.matrix import Matrix, page_out
 
 _TOKENS = 128
 _JUDGING_ROWS = 32
+_FRAME = (0, "bos_token_id"), (0, "cls_token_id"), (-1, "sep_token_id")
 
 
 class Layer(NamedTuple):
@@ -32,18 +33,17 @@ class Layer(NamedTuple):
     scale: Floats
     """Its `smooth_scale` without data."""
 
-    def samples(self) -> tuple[Floats, Floats]:
-        """Its columns' maxima, and a few of its rows."""
-        largest = torch.maximum(self.weight.amax(0), -self.weight.amin(0)).float().numpy()
+    def samples(self) -> Floats:
+        """A few of its rows."""
         some = self.weight[_suitability.judged_outputs(len(self.weight))]
-        return largest, some.to(torch.float32, copy=True).numpy()
+        return some.to(torch.float32, copy=True).numpy()
 
 
 class Readers(NamedTuple):
     """The layers that read one tensor, each with its `samples`."""
 
     seen: Observed
-    layers: dict[nn.Module, tuple[Floats, Floats]]
+    layers: dict[nn.Module, Floats]
 
 
 class _AllSeen(BaseException):
@@ -76,8 +76,9 @@ class _Watch(TorchFunctionMode):
             seen = Observed(rows.shape[1])
             seen.maxima = first.abs().amax(0).numpy()
             seen.rows = second[:: -(-len(second) // _JUDGING_ROWS)].clone().numpy()
-            if self._in_int4 and rows.isfinite().all():
-                seen.powers = _suitability.channel_powers(rows.numpy())
+            if rows.isfinite().all():
+                counted = rows if self._in_int4 else first
+                seen.powers = _suitability.channel_powers(counted.numpy())
             self.groups.append(Readers(seen, {}))
         self._last = x
         self._unseen.discard(module)
@@ -137,7 +138,12 @@ def _random_inputs(model: Any) -> dict[str, Tensor]:
     length = min(_TOKENS, (getattr(config, "max_position_embeddings", 0) or _TOKENS + 2) - 2)
     count = len(model.get_input_embeddings().weight)
     names = ["input_ids", *["decoder_input_ids"] * hasattr(model.base_model, "decoder")]
-    return {n: torch.randint(count, (2, length), generator=generator, device="cpu") for n in names}
+    ids = {n: torch.randint(count, (2, length), generator=generator, device="cpu") for n in names}
+    # Attention gathers on the tokens that frame a text, and their activations are unlike the rest.
+    for place, name in _FRAME:
+        if isinstance(token := getattr(config, name, None), int) and 0 <= token < count:
+            ids["input_ids"][:, place] = token
+    return ids
 
 
 def _run(model: Any, watch: _Watch) -> list[Readers]:
@@ -200,9 +206,8 @@ def better_scales(
     """The `smooth_scale` of each int8 layer that gains by it."""
     scales: dict[nn.Module, Floats] = {}
     for seen, members in groups:
-        largest, samples = zip(*members.values(), strict=True)
         sizes, plain = [layers[m].sizes for m in members], [layers[m].scale for m in members]
-        scale = _suitability.better_scale(sizes, seen.maxima, largest, seen.rows, samples, plain)
+        scale = _suitability.better_scale(sizes, seen, seen.rows, [*members.values()], plain)
         scales.update({} if scale is None else dict.fromkeys(members, scale))
     notes += [_suitability.self_calibration_note(len(scales), len(layers))] if groups else []
     return scales

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -35,10 +34,6 @@ class Product(NamedTuple):
         some = _suitability.measured_outputs(len(self.weight))
         bias = None if self.bias is None else self.bias[some].float().numpy()
         return _suitability.measure(self.weight[some].float().numpy(), bias, rows, scale)
-
-    def largest_weights(self) -> Floats:
-        # Not `abs()`, which would copy the whole matrix.
-        return torch.maximum(self.weight.amax(0), -self.weight.amin(0)).float().numpy()
 
 
 def _product(kind: str, floats: Mapping[str, Tensor]) -> Product | None:
@@ -93,9 +88,8 @@ def _with_data(
     for layer in observer.seen:
         if layer in sizes and layer not in scales:
             group = [member for member in observer.groups[layer] if member in sizes]
-            inputs = np.max([observer.seen[m].maxima for m in group if m in observer.seen], 0)
-            weights = np.max([products[member].largest_weights() for member in group], 0)
-            scale = _suitability.shared_scale([sizes[m] for m in group], (inputs, weights))
+            seen = [observer.seen[member] for member in group if member in observer.seen]
+            scale = _suitability.calibrated_scale([sizes[member] for member in group], seen)
             scales.update(dict.fromkeys(group, scale))
     return scales
 
