@@ -64,6 +64,17 @@ def _saver() -> FrameType | None:
     return None
 
 
+def arguments_of_saving(model: nn.Module) -> dict[str, Any]:
+    """Those of its running `save_pretrained`, which hands none of them to a quantizer."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "save_pretrained" and frame.f_locals.get("self") is model:
+            names = "save_directory", "state_dict", "max_shard_size", "variant"
+            return {name: frame.f_locals[name] for name in names}
+        frame = frame.f_back
+    return {}
+
+
 def is_for_a_float_model() -> bool:
     return _saver() is not None
 

@@ -151,7 +151,7 @@ void Program::run(const Inputs& in, std::span<const Tensor> out, const Context& 
   const Plan plan{teams.count > 1 ? Strategy::kSequences : Strategy::kNormal, teams.tasks(),
                   scratch_size(execution.scratch_bytes())};
   launch(kProgram, in.rows[0], plan, context, [&](std::byte* scratch) {
-    prepare(graph, batch);
+    prepare(compiled_->graph, batch);
     if (runs.empty()) return;
     execution.start(scratch);
     if (rehearsal == nullptr) {

@@ -309,6 +309,7 @@ def halve(_module, _inputs, result):
         lambda block: block.attention.k.register_forward_pre_hook(lambda _, x: x[0] * 4),
         lambda block: block.load_state_dict(Parts().state_dict()),
         lambda block: block.train(),
+        lambda block: setattr(block.norm, "__class__", nn.Tanh),
     ],
 )
 @pytest.mark.parametrize("kind", [PreNorm, Scaled])
@@ -420,6 +421,35 @@ def test_code_that_keeps_changing_is_traced_only_so_often(caplog, monkeypatch):
             assert_alike(block, plain)
     assert len(caplog.messages) == 2
     assert "traced no more" in caplog.messages[1]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda gains: gains.view(-1),
+        lambda gains: gains.view_as(gains.new_empty(10)),
+        lambda gains: gains.as_strided((10,), (1,)),
+    ],
+)
+def test_a_view_of_an_argument_does_not_rely_on_the_strides_of_the_trace(view):
+    class Gated(Parts):
+        def forward(self, x, gains):
+            return x + self.mlp(self.norm(x)) + view(gains.contiguous()).view(2, 5, 1).repeat(1, 1, 16)
+
+    block, plain = twins(Gated)
+    x = torch.randn(2, 5, 16)
+    for gains in (torch.randn(5, 2), torch.randn(2, 5).t()):
+        torch.testing.assert_close(block(x, gains), plain(x, gains), atol=0.02, rtol=0.02)
+
+
+def test_the_trace_of_code_that_makes_windows_stops_early():
+    class Windows(Parts):
+        def forward(self, x):
+            for window in (3, 4, 7):
+                x = functional.pad(x, (0, 0, 0, (window - x.shape[1] % window) % window))
+            return x + self.mlp(self.norm(x))
+
+    assert "into windows or blocks" in str(quantize(Windows().eval()))
 
 
 def test_a_trace_keeps_no_model_alive():

@@ -171,6 +171,19 @@ def test_a_mask_that_shows_what_was_left_out_is_an_error():
 
 
 @newest
+@newest
+def test_a_sources_values_that_are_held_over_a_step_can_still_be_written():
+    results = []
+    for model in pair("t5"):
+        cache = forced(model, TOKENS[:, :2], 1)[1]
+        held = [layer.values.detach() for layer in cache.cross_attention_cache.layers]
+        forced(model, TOKENS[:, 2:3], 1, cache)
+        for values in held:
+            values.zero_()
+        results.append(forced(model, TOKENS[:, 3:4], 1, cache)[0])
+    assert error(results[1], results[0]) < 0.05
+
+
 def test_only_the_last_logits_of_a_prompt_are_computed():
     _, model = pair("llama")
     shapes = []

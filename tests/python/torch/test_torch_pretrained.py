@@ -2,7 +2,6 @@
 
 import copy
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -162,9 +161,9 @@ def edit(folder, change):
     file.write_text(json.dumps(config))
 
 
-def save_floats(folder):
-    tiny("llama").save_pretrained(folder / "float")
-    shutil.copy(folder / "float" / "model.safetensors", folder)
+def drop_the_metadata(folder):
+    file = folder / "model.safetensors"
+    safetensors.torch.save_file(safetensors.torch.load(file.read_bytes()), file)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +172,7 @@ def save_floats(folder):
         (truncate, "is damaged"),
         (flip_a_bit, "is damaged: its tensors are not those that were saved"),
         (drop_a_tensor, "is damaged"),
-        (save_floats, "was not saved from an int8 model"),
+        (drop_the_metadata, "lacks the metadata"),
         (lambda f: edit(f, lambda c: c["quantization_config"].update(version=2)), "newer onepass"),
         (
             lambda f: edit(f, lambda c: c["quantization_config"].update(weights="x")),
@@ -187,13 +186,6 @@ def test_a_damaged_or_newer_checkpoint_is_an_error(damage, words, tmp_path):
     damage(tmp_path)
     with pytest.raises(ValueError, match=words):
         type(model).from_pretrained(tmp_path)
-
-
-def test_a_float_model_with_the_same_config_is_not_marked():
-    model = tiny("llama")
-    twin = type(model)(model.config)
-    quantize(model)
-    assert getattr(twin.config, "quantization_config", None) is None
 
 
 def test_the_checkpoint_of_version_1_loads():

@@ -116,6 +116,15 @@ def test_a_write_that_would_be_lost_is_refused(make):
         assert {type(tensor) for tensor in tensors.values()} == {torch.Tensor}
 
 
+def test_a_swap_of_tensors_is_refused_and_changes_neither():
+    layer, other = quantized(nn.Linear(8, 8)), nn.Parameter(torch.zeros(8, 8))
+    for pair in ((layer.weight, other), (other, layer.weight)):
+        with pytest.raises(RuntimeError, match="cannot be changed in place"):
+            torch.utils.swap_tensors(*pair)
+    assert is_int8(layer)
+    assert type(other) is nn.Parameter
+
+
 def test_a_weight_holds_its_data_and_new_data_takes_effect():
     model = quantized(nn.Sequential(nn.Linear(32, 48), nn.ReLU(), nn.Linear(48, 32)))
     x, weight, new = torch.randn(2, 3, 32), model[0].weight, torch.randn(48, 32)

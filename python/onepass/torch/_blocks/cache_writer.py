@@ -127,7 +127,7 @@ class CacheWriter:
             layers.append(source.let(f"for_writing({', '.join(map(str, given))})"))
             is_unfit = "" if self._is_own[place] else f" or {layers[-1]}.is_sliding"
             source.lines.append(f"if {layers[-1]} is None{is_unfit}: break")
-        source.lines += [f"if not {layer}.is_unchanged(): break" for layer in trace.recalled]
+        source.lines += [f"if not {layer}.can_be_recalled(): break" for layer in trace.recalled]
         layers += trace.recalled
         others = [self.lowering.operands[o] for o in main.segment.operands[len(main.weights) :]]
         operands = [*main.weights, *(source.let(self.host.operand(each)) for each in others)]

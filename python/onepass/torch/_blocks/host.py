@@ -14,10 +14,17 @@ from onepass._patterns.terms import Mismatch
 from onepass.torch._padding import THREAD
 from onepass.torch._tracing.inputs import expression
 from onepass.torch._tracing.source import Source
-from onepass.torch._tracing.terms import is_in_place, value_of
+from onepass.torch._tracing.terms import is_in_place, operation, value_of
 from onepass.torch._tracing.trace import Trace
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# No guard fixes a tensor's strides, and a trace drops the `contiguous()` of one that already is.
+_NEED_STRIDES = "as_strided", "as_strided_copy", "as_strided_scatter", "view_as_complex"
+_FOR_ANY_STRIDES: dict[object, object] = {
+    torch.ops.aten.view.default: torch.reshape,
+    torch.ops.aten._unsafe_view.default: torch.reshape,
+    torch.ops.aten.view_as.default: Tensor.reshape_as,
+}
 
 
 def _as_scores(mask: Tensor, is_seen: bool, hidden: float) -> Tensor:
@@ -111,7 +118,10 @@ class Host:
             return source.let(f"computed({node.target})") if may_be_lazy else str(node.target)
         if node.op == "get_attr":
             return source.constant(operator.attrgetter(str(node.target))(self._trace.module))
-        return source.let(f"{source.constant(node.target)}({self.arguments(node)})")
+        if operation(node) in _NEED_STRIDES:
+            raise Mismatch(f"its {operation(node)} depends on a tensor's strides")
+        target = _FOR_ANY_STRIDES.get(node.target, node.target)
+        return source.let(f"{source.constant(target)}({self.arguments(node)})")
 
     def _mask(self, mask: Mask, *, is_alone: bool) -> str:
         given = self.operand(mask.term)

@@ -43,6 +43,7 @@ class State:
         for member in (member for member in members if hasattr(type(member), "_is_intact")):
             member._is_intact()  # type: ignore[operator]  # It takes in what a loader has left.
         self.hooks = Hooks(members[1:])
+        self._members, self._classes = members[1:], [*map(type, members[1:])]
         self.varying: Sequence[str] = vars(block).get(VARYING, ("layer_idx",))
         self.family: Family[Compiled] = family_of(outline(members, self.varying))
         self.bound: tuple[Bound, ...] = ()
@@ -81,7 +82,8 @@ class State:
         for tables, fingerprint, lists in self._guards:
             if _core.fingerprint(tables) != fingerprint or (lists and not lists.holds()):
                 return False
-        return _core.fingerprint([own]) == self._own
+        has_same_classes = [*map(type, self._members)] == self._classes
+        return has_same_classes and _core.fingerprint([own]) == self._own
 
 
 @contextlib.contextmanager

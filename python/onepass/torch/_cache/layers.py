@@ -5,6 +5,7 @@ anything else does.
 """
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple, SupportsIndex
 
@@ -65,6 +66,19 @@ class Int8Layer(DynamicLayer):  # type: ignore[misc]
                 self._to_float()
                 return False
             self._shown = None
+        return True
+
+    def can_be_recalled(self) -> bool:
+        """For a step that only reads it. Floats that are still held may yet be written."""
+        held = [weakref.ref(floats.untyped_storage()) for floats in self._shown or ()]
+        if not self.is_unchanged():
+            return False
+        alive = [storage() for storage in held]
+        if any(storage is not None for storage in alive):
+            self._shown = self._read()
+            for floats, storage in zip(self._shown, alive, strict=True):
+                if storage is not None:
+                    floats.set_(storage, 0, floats.shape, floats.stride())
         return True
 
     def _settled(self) -> bool:

@@ -96,6 +96,16 @@ def _saved_apart(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
             yield from ((m, "sentence-transformers saves it in float") for m in others)
 
 
+def _never_saved(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Transformers makes these weights again on loading, as it does sinusoidal positions."""
+    for owner in filter(is_pretrained, model.modules()):
+        ignored: Any = owner._keys_to_ignore_on_save or ()
+        named = dict(owner.named_parameters(remove_duplicate=False))
+        saved = {id(weight) for key, weight in named.items() if key not in ignored}
+        for key in (key for key in ignored if key in named and id(named[key]) not in saved):
+            yield owner.get_submodule(key.rpartition(".")[0]), "its checkpoints leave it out"
+
+
 def _routers(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     """A slightly different score would send a token to another expert."""
     for parent in model.modules():
@@ -275,8 +285,8 @@ def convert(
     fuse.check_model("quantize", model)
     report, in_int4 = Report(bytes_before=_size(model)), options.weights == "int4"
     with probe.probing():
-        skipped = dict([*_saved_apart(model), *_routers(model)]) | _skipped(model, options.skip)
-        chosen = _choose(model, skipped, report)
+        skipped = dict([*_saved_apart(model), *_never_saved(model), *_routers(model)])
+        chosen = _choose(model, skipped | _skipped(model, options.skip), report)
         chosen = _with_large_tables(model, chosen, report)
         for name, module, _ in chosen:
             for own, parameter in module.named_parameters(name, recurse=False):

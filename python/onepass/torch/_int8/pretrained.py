@@ -5,15 +5,12 @@ Pickles name this module's two classes, so they may not move.
 
 import copy
 import functools
-import json
 import mmap
 import tempfile
 import warnings
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import safetensors
 import torch
 import transformers
 from torch import Tensor, nn
@@ -21,8 +18,9 @@ from torch.utils import _pytree as pytree
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from onepass.torch._checkpoints import METHOD, without_repeats
-from onepass.torch._int8 import conversion
+from onepass.torch._checkpoints import METHOD, is_pretrained
+from onepass.torch._int8 import conversion, saving
+from onepass.torch._int8.checkpoint_files import are_floats, contents_of, narrow_type
 from onepass.torch._int8.conversion import Options
 from onepass.torch._int8.matrix import page_out
 from onepass.torch._int8.module import Int8
@@ -30,8 +28,6 @@ from onepass.torch._modules import scopes
 
 VERSION = 1
 _IS_SUPPORTED = int(transformers.__version__.partition(".")[0]) >= 5
-_BYTES_AT_ONCE = 8 << 20
-_NARROW = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 @register_quantization_config(METHOD)
@@ -59,47 +55,6 @@ class OnepassConfig(QuantizationConfigMixin):  # type: ignore[misc]
         return cls(**{n: v for n, v in config_dict.items() if n not in ("quant_method", "version")})
 
 
-def _checksum(tensors: Iterator[tuple[str, Tensor]]) -> int:
-    """Of names, shapes and values, in any order. It leaves none of a mapped file resident."""
-    total = 0
-    for name, tensor in tensors:
-        own = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        for part in tensor.detach().reshape(-1).view(torch.uint8).split(_BYTES_AT_ONCE):
-            own = zlib.crc32(part.numpy().data, own)
-        total += own
-    return total % 2**32
-
-
-def _read(files: Sequence[str]) -> Iterator[tuple[str, Tensor]]:
-    for file in files:
-        with safetensors.safe_open(file, "pt") as opened:
-            for name in opened.keys():  # noqa: SIM118 - it is no mapping
-                yield name, (tensor := opened.get_tensor(name))
-                page_out(tensor)
-
-
-def _contents(files: Sequence[str]) -> dict[str, Any]:
-    """What `get_state_dict_and_metadata` has noted, once the files have been found whole."""
-    where = files[0] if files else "the state"
-    try:
-        with safetensors.safe_open(files[0], "pt") as opened:
-            contents: dict[str, Any] = json.loads(opened.metadata()[METHOD])
-        is_whole = contents["checksum"] == _checksum(_read(files))
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"onepass: the checkpoint at {where} is damaged: {error}") from error
-    except (LookupError, TypeError) as error:
-        raise ValueError(
-            f"onepass: {where} was not saved from an int8 model, though its config says so. If it "
-            "holds floats, remove quantization_config from config.json."
-        ) from error
-    if not is_whole:
-        raise ValueError(
-            f"onepass: the checkpoint at {where} is damaged: its tensors are not those that were "
-            "saved. Copy or save it again."
-        )
-    return contents
-
-
 def _modules_by_name(model: Any, prefix: str) -> dict[str, nn.Module]:
     """Under all the names that a checkpoint of the model, or of its base, may have for each."""
     named = dict(model.named_modules(remove_duplicate=False))
@@ -108,16 +63,22 @@ def _modules_by_name(model: Any, prefix: str) -> dict[str, nn.Module]:
     return with_prefix | without | named
 
 
-def _narrow_type(files: Sequence[str]) -> torch.dtype | None:
-    """The type of a float checkpoint's matrices, if they all have the same 16 bits."""
-    kinds = set()
-    for file in files:
-        with safetensors.safe_open(file, "pt") as opened:
-            parts = map(opened.get_slice, opened.keys())
-            kinds |= {
-                p.get_dtype() for p in parts if len(p.get_shape()) == 2 and "F" in p.get_dtype()
-            }
-    return _NARROW.get(kinds.pop()) if len(kinds) == 1 else None
+def _stock_twin(module: nn.Module) -> nn.Module:
+    """It has parameters of its own on the meta device, for Transformers to initialize."""
+    twin = copy.copy(module)
+    vars(twin)["_parameters"] = {
+        name: p if p is None else nn.Parameter(torch.empty_like(p, device="meta"))
+        for name, p in module._parameters.items()
+    }
+    return twin
+
+
+def _initialize_buffers(model: Any, twins: Mapping[nn.Module, nn.Module]) -> None:
+    """The loader leaves int8 modules alone, but no file has buffers such as a table's scale."""
+    for module, twin in twins.items():
+        owners: Any = [m for m in model.modules() if is_pretrained(m) and module in m.modules()]
+        vars(twin)["_buffers"] = module._buffers
+        owners[-1]._init_weights(twin)
 
 
 class _Sources(list[Tensor]):
@@ -166,8 +127,10 @@ def _watch_for_parents() -> None:
 @register_quantizer(METHOD)
 class OnepassQuantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = False
+    pre_quantized: bool
     _ties: Mapping[str, str] = {}
     _is_narrowed = False
+    _stays_float = False
 
     def validate_environment(
         self, *_args: object, device_map: Any = None, **_kwargs: object
@@ -206,17 +169,22 @@ class OnepassQuantizer(HfQuantizer):  # type: ignore[misc]
         self, model: Any, checkpoint_files: Sequence[str] | None = None, **_kwargs: object
     ) -> None:
         files = [str(file) for file in checkpoint_files or () if str(file).endswith(".safetensors")]
-        if self.pre_quantized:
-            contents = _contents(files)
+        if self.pre_quantized and are_floats(files):
+            self.pre_quantized, self._stays_float = False, True
+            message = f"onepass: {files[0]} holds floats, though its config names onepass"
+            warnings.warn(f"{message}. The model is loaded in float.", stacklevel=2)
+        elif self.pre_quantized:
+            contents = contents_of(files)
             named = _modules_by_name(model, contents["prefix"])
             self._ties = {a: b for a, b in contents["ties"].items() if a in named and b in named}
             self._prefix = contents["prefix"]
             narrow = {*contents.get("int4", ())}
             layers = {named[name]: name for name in contents["layers"] if name in named}
+            self._stock_twins = {m: _stock_twin(m) for m in layers if m._buffers}
             for module, name in layers.items():
                 conversion.await_weights(module, is_int4=name in narrow)
                 module._is_hf_initialized = True  # type: ignore[assignment]
-        elif model.dtype == torch.float32 and (dtype := _narrow_type(files)):
+        elif model.dtype == torch.float32 and (dtype := narrow_type(files)):
             # The loader then maps the file, where it would have made a float32 copy of it all.
             self._is_narrowed = True
             for parameter in model.parameters():
@@ -224,10 +192,15 @@ class OnepassQuantizer(HfQuantizer):  # type: ignore[misc]
                     parameter.data = parameter.data.to(dtype)
 
     def _process_model_after_weight_loading(self, model: Any, **_kwargs: object) -> Any:
+        if self._stays_float:
+            self.remove_quantization_config(model)
+            return model
         config = self.quantization_config
         options = Options(config.weights, tuple(config.skip), config.skip_padding)
         make_savable = functools.partial(attach, options=options)
         if self.pre_quantized:
+            _initialize_buffers(model, self._stock_twins)
+            del self._stock_twins
             named = _modules_by_name(model, self._prefix)
             for alias, first in self._ties.items():
                 named[alias].weight = named[first].weight
@@ -246,36 +219,7 @@ class OnepassQuantizer(HfQuantizer):  # type: ignore[misc]
     def get_state_dict_and_metadata(
         self, model: Any, *_args: object, **_kwargs: object
     ) -> tuple[dict[str, Tensor], dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):
-            return model.state_dict(), {}  # Only its adapter is saved.
-        if waiting := [n for n, p in model.named_parameters() if p.is_meta]:
-            raise ValueError(f"onepass: {waiting[0]} has no values yet, so nothing was saved")
-        state = model.state_dict()
-        named = dict(model.named_modules(remove_duplicate=False))
-        left_out = {
-            f"{n}.{b}".lstrip(".") for n, m in named.items() for b in m._non_persistent_buffers_set
-        }
-        left_out.update(model._keys_to_ignore_on_save or ())
-        state = {key: t for key, t in without_repeats(state).items() if key not in left_out}
-        int8: Any = {n: m for n, m in named.items() if isinstance(m, Int8) and m._is_intact()}
-        layers = [
-            n
-            for n, m in int8.items()
-            if all(f"{n}.{key}" in state for key in m._int8_layout().types())
-        ]
-        firsts = {id(int8[name]._parameters.get("weight")): name for name in layers}
-        ties = {
-            n: firsts[id(m.weight)]
-            for n, m in int8.items()
-            if n not in layers and hasattr(m, "weight")
-        }
-        contents = {"prefix": model.base_model_prefix, "layers": layers, "ties": ties}
-        contents["int4"] = [name for name in layers if int8[name]._onepass_int4]
-        contents["checksum"] = _checksum(iter(state.items()))
-        # Not before now, since float models may have the same config object.
-        model.config.quantization_config = copy.deepcopy(self.quantization_config)
-        model._weight_conversions = []  # To undo them would split or permute int8 matrices.
-        return state, {METHOD: json.dumps(contents)}
+        return saving.state_and_metadata(model, self.quantization_config)
 
 
 def attach(module: nn.Module, options: Options) -> None:

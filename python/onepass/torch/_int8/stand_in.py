@@ -189,6 +189,12 @@ class StandIn(Tensor):
         self._learns = bool(named.get("requires_grad", mode))
         return self
 
+    def _use_count(self) -> int:
+        """`swap_tensors` asks this before it changes anything. A swap would not reach the layer."""
+        if any(hasattr(module, "_is_intact") for module, _ in self._holders()):
+            raise RuntimeError(MESSAGE)
+        return super()._use_count()
+
     def _holders(self) -> list[tuple[Any, str]]:
         return [(m, name) for m in self._owners for name, p in m._parameters.items() if p is self]
 

@@ -37,6 +37,8 @@ FAILED = "its trace raises"
 _LOGGERS = "torch._subclasses.fake_tensor", "torch.fx.experimental.symbolic_shapes"
 _MOST_OPERATIONS = 600
 """A layer has up to 200. A loop over the tokens, as in RWKV, would be traced for minutes."""
+_MOST_DIVISIONS = 4
+"""Sizes with more, as Swin's windows have, take SymPy seconds for each operation."""
 _LOCK = threading.Lock()
 """PyTorch's tracer keeps its state for the whole process."""
 os.register_at_fork(
@@ -185,6 +187,12 @@ class _FakeCpu(FakeTensorMode):
     avoid_device_init = False
 
 
+def _divisions(x: Tensor) -> int:
+    """The distinct quotients and remainders in its sizes."""
+    sizes: list[Any] = [size for size in x.shape if isinstance(size, torch.SymInt)]
+    return len({part for size in sizes for part in size.node._expr.atoms(sympy.Function)})
+
+
 class _Unwatched(TorchFunctionMode):
     """Being watched slows Python down, and PyTorch's own code is most of a trace."""
 
@@ -197,7 +205,10 @@ class _Unwatched(TorchFunctionMode):
             raise UntraceableError(f"it has more than {_MOST_OPERATIONS} operations")
         is_theirs = str(getattr(func, "__module__", None) or "torch").startswith("torch")
         with watcher_paused() if is_theirs else contextlib.nullcontext():
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            if isinstance(result, Tensor) and _divisions(result) > _MOST_DIVISIONS:
+                raise UntraceableError("it divides its tokens into windows or blocks")
+            return result
 
 
 def _record(found: Trace, inputs: Inputs, call: _Call) -> None:
