@@ -156,7 +156,8 @@ Call layout(Arguments& a) {
 }
 
 std::int64_t times(std::int64_t count, std::int64_t size) {
-  return size == kUnknown || size > INT64_MAX / count ? size : count * size;
+  std::int64_t product = 0;
+  return size == kUnknown || __builtin_mul_overflow(count, size, &product) ? size : product;
 }
 
 Call recurrent(Arguments& a) {
