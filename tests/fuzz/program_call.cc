@@ -37,8 +37,10 @@ class StepWriter {
     const int heads = all % 2 == 0 && a_.flag() ? 2 : 1;
     const int shared = a_.flag() ? heads : 1;
     const int place = a_.rarely() ? a_.byte() - 1 : static_cast<int>(caches.size());
+    // ASan ends the process where `new` would throw.
+    const std::int64_t sequences = std::min<std::int64_t>(sequences_, 1 << 16);
     KeyValueCache& cache =
-        caches.emplace_back(sequences_, shared, all / heads, a_.flag() ? a_.size() : 0);
+        caches.emplace_back(sequences, shared, all / heads, a_.flag() ? a_.size() : 0);
     const float number = 0.5F;
     const ConstTensor past{
         &number, DType::kFloat32, {sequences_, shared, 2 * a_.byte(), all / heads}, {0, 0, 0, 0}};

@@ -33,6 +33,9 @@ bool needs_every_key(const MaskIndex& index, const QueryBlock& all, const Tensor
 void real_tokens(const RealTokensInputs& in, const Tensor& y, const Context& context) {
   const TensorType type = infer_real_tokens(in);
   kRealTokens.memory({{"mask", in.mask}, {"wanted", in.wanted}}, {{"y", y, type, false}}, context);
+  if (in.mask.shape.elements() == 0 && type.shape.elements() > 0) {
+    kRealTokens.bad_value("mask must have a head and a query, got ", in.mask.shape);
+  }
   const Shape mask = four_axes(in.mask.shape);
   const std::int64_t heads = mask[1];
   const std::int64_t keys = type.shape[1];

@@ -236,6 +236,10 @@ TEST_F(Attention, RealTokens) {
   refused({TensorType{DType::kBool, {3, 4}}}, Error::Kind::kValue, "mask must broadcast");
   refused({square, TensorType{DType::kBool, {2, 5}}}, Error::Kind::kValue, "wanted must be [B, S]");
   refused({square, TensorType{kFloat32, {2, 4}}}, Error::Kind::kType, "wanted must be bool");
+  const Array headless(TensorType{DType::kBool, {2, 0, 4, 4}});
+  Array real(TensorType{DType::kBool, {2, 4}});
+  expect_error([&] { real_tokens({headless.view()}, real.view()); }, Error::Kind::kValue,
+               "mask must have a head");
 }
 
 TEST_F(Attention, LargeScoresAndLongSequences) {
