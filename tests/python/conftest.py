@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -15,6 +16,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    """Walking the frameworks' objects at each collection would take 7% of the run."""
+    gc.freeze()
 
 
 @pytest.fixture(params=_core.supported_instruction_sets())
