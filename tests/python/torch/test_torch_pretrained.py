@@ -76,7 +76,9 @@ def test_a_fresh_process_gets_the_same_bits_and_without_onepass_an_error(tmp_pat
 
 
 def test_options_ties_and_the_generation_config_come_back(tmp_path):
-    model = tiny("llama").bfloat16()
+    model = tiny("llama")
+    for parameter in model.parameters():  # Rotary frequencies always load in float32.
+        parameter.data = parameter.data.bfloat16()
     model.generation_config.max_length = 11
     quantize(model, skip=["*.0.mlp"], skip_padding=True)
     model.save_pretrained(tmp_path / "first")

@@ -1,11 +1,13 @@
 """The parameters of an int8 module: tensors that hold its packed weights, and act as floats."""
 
+import traceback
 import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils import parametrize
 from torch.utils import _pytree as pytree
 
 from onepass import _core
@@ -191,7 +193,9 @@ class StandIn(Tensor):
 
     def _use_count(self) -> int:
         """`swap_tensors` asks this before it changes anything. A swap would not reach the layer."""
-        if any(hasattr(module, "_is_intact") for module, _ in self._holders()):
+        callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+        is_leaving = parametrize.__name__ in callers  # That takes it out of its module next.
+        if not is_leaving and any(hasattr(module, "_is_intact") for module, _ in self._holders()):
             raise RuntimeError(MESSAGE)
         return super()._use_count()
 
