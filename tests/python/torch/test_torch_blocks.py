@@ -434,7 +434,8 @@ def test_code_that_keeps_changing_is_traced_only_so_often(caplog, monkeypatch):
 def test_a_view_of_an_argument_does_not_rely_on_the_strides_of_the_trace(view):
     class Gated(Parts):
         def forward(self, x, gains):
-            return x + self.mlp(self.norm(x)) + view(gains.contiguous()).view(2, 5, 1).repeat(1, 1, 16)
+            shift = view(gains.contiguous()).view(2, 5, 1).repeat(1, 1, 16)
+            return x + self.mlp(self.norm(x)) + shift
 
     block, plain = twins(Gated)
     x = torch.randn(2, 5, 16)
