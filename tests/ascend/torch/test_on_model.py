@@ -101,7 +101,7 @@ def test_dynamic_rnn_v2(quantize):
 
 
 def test_what_a_kernel_lacks_is_refused_by_name():
-    with pytest.raises(ValueError, match="Atlas A2 has no 8-bit floats"):
+    with pytest.raises(ValueError, match="must be int8 or int4 on the ascend910b"):
         on_npu(ops.add_rms_norm_dynamic_quant, noise(2, 8), None, noise(8), dst_type="float8_e5m2")
 
 
