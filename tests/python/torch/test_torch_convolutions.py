@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from architectures import IS_OLDER
-from onepass.torch import quantize
+from onepass.torch import OnepassConfig, quantize
 from torch_helpers import kernel_calls
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -146,7 +146,7 @@ def test_a_speech_model_is_saved_and_loaded(tmp_path):
     assert error(model(x)[0], stock(x)[0]) < 0.03
     model.save_pretrained(tmp_path / "int8")
     load = transformers.AutoModel.from_pretrained
-    read = load(tmp_path / "float", quantization_config=model.config.quantization_config)
+    read = load(tmp_path / "float", quantization_config=OnepassConfig())
     for loaded in (load(tmp_path / "int8"), read):
         assert torch.equal(loaded(x)[0], model(x)[0])
 
