@@ -1,4 +1,4 @@
-// The AMX product on a model of its instructions, so that every machine tests it.
+// The AMX product on a model of its instructions, so that every x86 machine tests it.
 
 #include "cpu/simd/dispatch.h"
 
@@ -42,6 +42,9 @@ void expect_the_baselines_bits(std::int64_t count, std::int64_t depth, std::int6
 }
 
 TEST(AmxOnAModel, GivesTheBitsOfTheVectorKernels) {
+#if !HWY_ARCH_X86
+  GTEST_SKIP() << "AMX takes unsigned weights, and only x86 packs them so";
+#endif
   const InstructionSet& before = active_instruction_set();
   cap_instruction_set(supported_instruction_sets().front()->name);
   for (std::int64_t count = 1; count <= 67; ++count) {
