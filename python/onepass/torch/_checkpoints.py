@@ -33,6 +33,12 @@ def is_pretrained(module: object) -> bool:
     )
 
 
+def pretrained_around(model: nn.Module, module: nn.Module) -> Any:
+    """The innermost of Transformers' models that holds a module, and so initializes it, or None."""
+    owners = [m for m in model.modules() if is_pretrained(m) and module in m.modules()]
+    return owners[-1] if owners else None
+
+
 def is_savable(module: object) -> bool:
     """Whether its `save_pretrained` keeps int8 layers as they are."""
     config = getattr(vars(module).get("hf_quantizer"), "quantization_config", None)
@@ -195,10 +201,9 @@ def _follow_ties(model: nn.Module, ties: Mapping[str, str], state: Any, prefix: 
 
 def _from_config(model: nn.Module, module: nn.Module, name: str) -> Tensor | None:
     """A buffer that Transformers can compute, as it does a rotary embedding's frequencies."""
-    owners = [m for m in model.modules() if is_pretrained(m) and module in m.modules()]
-    old = module._buffers[name]
+    owner, old = pretrained_around(model, module), module._buffers[name]
     if (
-        not owners
+        owner is None
         or old is None
         or not old.is_floating_point()
         or any(True for _ in module.parameters())
@@ -211,7 +216,7 @@ def _from_config(model: nn.Module, module: nn.Module, name: str) -> Tensor | Non
         else torch.full_like(b, torch.nan, device="cpu")
         for own, b in module._buffers.items()
     }
-    owners[-1]._init_weights(twin)  # type: ignore[operator]
+    owner._init_weights(twin)
     found = twin._buffers[name]
     return None if found is None or found.isnan().any() else found
 

@@ -18,13 +18,13 @@ from torch.utils import _pytree as pytree
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from onepass.torch._checkpoints import METHOD, is_pretrained
+from onepass.torch._checkpoints import METHOD, pretrained_around
 from onepass.torch._int8 import conversion, saving
 from onepass.torch._int8.checkpoint_files import are_floats, contents_of, narrow_type
 from onepass.torch._int8.conversion import Options
 from onepass.torch._int8.matrix import page_out
 from onepass.torch._int8.module import Int8
-from onepass.torch._modules import scopes
+from onepass.torch._modules import probe, scopes
 
 VERSION = 1
 _IS_SUPPORTED = int(transformers.__version__.partition(".")[0]) >= 5
@@ -65,7 +65,7 @@ def _modules_by_name(model: Any, prefix: str) -> dict[str, nn.Module]:
 
 def _stock_twin(module: nn.Module) -> nn.Module:
     """It has parameters of its own on the meta device, for Transformers to initialize."""
-    twin = copy.copy(module)
+    twin: nn.Module = probe.bare(module)
     vars(twin)["_parameters"] = {
         name: p if p is None else nn.Parameter(torch.empty_like(p, device="meta"))
         for name, p in module._parameters.items()
@@ -76,9 +76,8 @@ def _stock_twin(module: nn.Module) -> nn.Module:
 def _initialize_buffers(model: Any, twins: Mapping[nn.Module, nn.Module]) -> None:
     """The loader leaves int8 modules alone, but no file has buffers such as a table's scale."""
     for module, twin in twins.items():
-        owners: Any = [m for m in model.modules() if is_pretrained(m) and module in m.modules()]
         vars(twin)["_buffers"] = module._buffers
-        owners[-1]._init_weights(twin)
+        pretrained_around(model, module)._init_weights(twin)
 
 
 class _Sources(list[Tensor]):

@@ -1,5 +1,6 @@
 """The parameters of an int8 module: tensors that hold its packed weights, and act as floats."""
 
+import inspect
 import traceback
 import weakref
 from typing import Any, NamedTuple
@@ -193,7 +194,8 @@ class StandIn(Tensor):
 
     def _use_count(self) -> int:
         """`swap_tensors` asks this before it changes anything. A swap would not reach the layer."""
-        callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None)}
+        stack = traceback.walk_stack(inspect.currentframe())
+        callers = {frame.f_globals.get("__name__") for frame, _ in stack}
         is_leaving = parametrize.__name__ in callers  # That takes it out of its module next.
         if not is_leaving and any(hasattr(module, "_is_intact") for module, _ in self._holders()):
             raise RuntimeError(MESSAGE)

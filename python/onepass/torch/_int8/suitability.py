@@ -80,9 +80,7 @@ def _without_data(chosen: Chosen, sizes: Mapping[nn.Module, Floats]) -> dict[nn.
 
 
 def _with_data(
-    observer: calibration.Observer,
-    products: Mapping[nn.Module, Product],
-    sizes: Mapping[nn.Module, Floats],
+    observer: calibration.Observer, sizes: Mapping[nn.Module, Floats]
 ) -> dict[nn.Module, Floats]:
     scales: dict[nn.Module, Floats] = {}
     for layer in observer.seen:
@@ -147,7 +145,7 @@ def screen(
                 "quantize: calibration needs real weights, not those of the meta device"
             )
         observer = calibration.observe(model, samples, names)
-        scales |= _with_data(observer, products, sizes)
+        scales |= _with_data(observer, sizes)
         for module, seen in observer.seen.items():
             error, reasons[module] = products[module].measure(seen.rows, scales.get(module))
             if not reasons[module]:
