@@ -64,3 +64,7 @@ def saved_bert(folder, name="BertModel", **options):
     config = transformers.BertConfig(**TEXT, initializer_range=0.1, **options)
     getattr(transformers, name)(config).save_pretrained(folder)
     return str(folder)
+
+
+def result_of(model):
+    return model(**inputs_for(model))[0]

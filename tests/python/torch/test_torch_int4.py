@@ -14,7 +14,7 @@ import architectures
 import onepass.torch
 from onepass._cli import main
 from onepass.torch import quantize
-from tiny_models import inputs_for, tiny
+from tiny_models import result_of, tiny
 from torch_helpers import kernel_calls
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -29,10 +29,6 @@ def error(found, expected):
 def in_int4(model, **options):
     model = copy.deepcopy(model)
     return model, quantize(model, weights="int4", **options)
-
-
-def result_of(model):
-    return model(**inputs_for(model))[0]
 
 
 def formats(model):

@@ -14,7 +14,7 @@ import onepass.torch
 from architectures import IS_OLDER
 from onepass._cli import main
 from onepass.torch import quantize
-from tiny_models import DECODER, inputs_for, saved_bert, tiny
+from tiny_models import DECODER, result_of, saved_bert, tiny
 
 transformers = pytest.importorskip("transformers", "5")
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -34,10 +34,6 @@ def saved(family, folder, **options):
     quantize(model, **options)
     model.save_pretrained(folder)
     return model
-
-
-def result_of(model):
-    return model(**inputs_for(model))[0]
 
 
 def is_int8(module):

@@ -6,15 +6,11 @@ import pytest
 import torch
 
 from onepass.torch import quantize
-from tiny_models import DECODER, inputs_for, tiny
+from tiny_models import DECODER, result_of, tiny
 
 transformers = pytest.importorskip("transformers", "5")
 pytestmark = pytest.mark.usefixtures("no_grad")
 TOKENS = torch.arange(3, 15)[None]
-
-
-def result_of(model):
-    return model(**inputs_for(model))[0]
 
 
 def quantized(model):

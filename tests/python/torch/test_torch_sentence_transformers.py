@@ -9,7 +9,7 @@ import pytest
 
 from onepass._cli import main
 from onepass.torch import quantize
-from test_torch_padding import WIDTH, close, rows_computed
+from padding_models import WIDTH, close, rows_computed
 from tiny_models import saved_bert
 
 pytest.importorskip("transformers", "5")

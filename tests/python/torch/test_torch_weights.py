@@ -12,15 +12,11 @@ from torch import nn
 
 import architectures
 from onepass.torch import quantize
-from tiny_models import DECODER, inputs_for, tiny
+from tiny_models import DECODER, result_of, tiny
 from torch_helpers import kernel_calls, randomized
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 newest = pytest.mark.skipif(architectures.IS_OLDER, reason="it needs newer libraries")
-
-
-def result_of(model):
-    return model(**inputs_for(model))[0]
 
 
 def error(found, expected):
