@@ -16,6 +16,7 @@ from onepass.torch._stored import fused_class, has_our_class
 
 _METHODS = "encode", "predict", "generate"
 """Besides `forward`. They pool, score or decode what the model returns, and drop the rest."""
+_PROCESSORS = "_get_logits_processor"
 _MIXIN_NAMES = "kind", "does", "stock_class", "is_reversible"
 _NOTES = {
     None: "Padding is skipped where nothing reads it, as under a classifier or masked pooling. It "
@@ -38,6 +39,17 @@ def _scoped(name: str, stock: type) -> Callable[..., object]:
     return method
 
 
+def _quickened(stock: type) -> Callable[..., object]:
+    @functools.wraps(getattr(stock, _PROCESSORS))
+    def method(self: nn.Module, /, *args: object, **kwargs: object) -> object:
+        from onepass.torch._modules import logits
+
+        found = getattr(stock, _PROCESSORS)(self, *args, **kwargs)
+        return found if is_compiling() else logits.quickened(found)
+
+    return method
+
+
 def _methods(stock: type) -> list[str]:
     return [n for n in _METHODS if inspect.isfunction(inspect.getattr_static(stock, n, None))]
 
@@ -51,6 +63,8 @@ class Scope(Fused):
         if "stock_class" in vars(cls):
             for name in _methods(cls.stock_class):
                 setattr(cls, name, _scoped(name, cls.stock_class))
+            if hasattr(cls, _PROCESSORS):
+                setattr(cls, _PROCESSORS, _quickened(cls.stock_class))
 
     def forward(self: nn.Module, /, *args: object, **kwargs: object) -> object:  # type: ignore[misc]
         if is_compiling() or not is_fused(self):
