@@ -309,6 +309,11 @@ def test_a_calibration_that_shows_no_gain_is_dropped():
     assert [bool((scale == 1).all()) for scale in scales] == [True, False]
 
 
+def test_a_decoder_of_speech_is_run_without_its_encoder_only_for_int4():
+    assert "Random token ids" not in str(quantize(tiny("whisper")))
+    assert quantize(tiny("whisper"), weights="int4").int4_weights
+
+
 def test_a_model_that_needs_other_inputs_says_so():
     model = tiny("llama")
     model.model.register_forward_pre_hook(lambda *_: 1 / 0)

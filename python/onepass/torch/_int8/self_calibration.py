@@ -123,13 +123,16 @@ class _Watch(TorchFunctionMode):
         return Matrix.pack(layer.weight, None, torch.from_numpy(layer.scale)).layer(bias)(x)
 
 
-def _token_models(module: nn.Module, above: frozenset[nn.Module]) -> Iterator[Any]:
-    """The outermost of Transformers' models that take token ids."""
+def _token_models(module: Any, above: frozenset[nn.Module], *, in_int4: bool) -> Iterator[Any]:
+    """The outermost of Transformers' models that take token ids.
+
+    A decoder of speech or images is misled without its encoder, but int4 cannot do without it.
+    """
     if is_pretrained(module) and module.main_input_name == "input_ids":
         yield module
-        return
-    for child in module.children():
-        yield from () if child in above else _token_models(child, above | {module})
+    elif in_int4 or not (is_pretrained(module) and module.config.is_encoder_decoder):
+        for child in (child for child in module.children() if child not in above):
+            yield from _token_models(child, above | {module}, in_int4=in_int4)
 
 
 def _random_inputs(model: Any) -> dict[str, Tensor]:
@@ -186,7 +189,7 @@ def observe(
     in_int4: bool,
 ) -> list[Readers]:
     groups: list[Readers] = []
-    for part in dict.fromkeys(_token_models(model, frozenset())):
+    for part in dict.fromkeys(_token_models(model, frozenset(), in_int4=in_int4)):
         own = {module: layers[module] for module in part.modules() if module in layers}
         if not own or any(parameter.is_meta for parameter in part.parameters()):
             continue
