@@ -2,6 +2,7 @@
 
 #include "arguments.h"
 #include "base/strided.h"
+#include "cpu/linear/experts.h"
 #include "program_call.h"
 #include "runtime/cpu_info.h"
 #include "runtime/instruction_set.h"
@@ -261,6 +262,21 @@ Call mlp(Arguments& a) {
   };
 }
 
+Call experts(Arguments& a) {
+  const auto [tokens, chosen, width, hidden] = std::array{a.size(), a.size(), a.size(), a.size()};
+  const QuantizedLinearWeights up = linear_weights(a, times(2, hidden), width);
+  const QuantizedLinearWeights down = linear_weights(a, width, hidden);
+  const RoutedTokens in{a.floats({tokens, width}), a.tensor({DType::kInt32, {tokens, chosen}}),
+                        a.floats({tokens, chosen})};
+  const Tensor out = a.output({in.x.dtype, in.x.shape}, in.x);
+  const auto count = static_cast<std::size_t>(a.byte() % 5);
+  return [=, function = activation(a)](const Context& context) {
+    if (context.plan_only != nullptr) return;  // Its plan would depend on the indices.
+    const QuantizedMlp member(QuantizedLinear(up), QuantizedLinear(down), function, Gate::kFirst);
+    Experts(std::vector(count, member))(in, out, context);
+  };
+}
+
 Call convolution(Arguments& a) {
   const int axes = 1 + a.byte() % 2;
   const auto small = [&](int count, std::int64_t least) {
@@ -364,8 +380,8 @@ void fuzz(Arguments& a) {
   Call call;
   try {
     call = a.pick({norm, add_norm, fused_quant, quant, norm_quant, activation_quant, gate, groups,
-                   layout, recurrent, dynamic_rnn, linear, mlp, convolution, attend, tokens, rotate,
-                   program_call})(a);
+                   layout, recurrent, dynamic_rnn, linear, mlp, experts, convolution, attend,
+                   tokens, rotate, program_call})(a);
   } catch (const Error&) {
     return;
   }
