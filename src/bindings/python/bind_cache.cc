@@ -32,13 +32,13 @@ nb::object new_cache(handle sequences, handle heads, handle depth, handle window
                              call.input("balance", balance), call.size("forgotten", forgotten)}});
 }
 
-void append_to_cache(handle self, handle keys, handle values) {
+void append_to_cache(handle self, handle keys, handle values, std::int64_t padding_end) {
   CachesInUse caches;
   KeyValueCache& cache = caches.take(self);
   Call call(kCache.op());
   const ConstTensor k = call.input("keys", keys);
   const ConstTensor v = call.input("values", values);
-  call.run([&](const Context& /*context*/) { cache.append(k, v); });
+  call.run([&](const Context& /*context*/) { cache.append(k, v, padding_end); });
 }
 
 /// The results are arrays of the kind and the type of `like`.
@@ -61,6 +61,8 @@ void bind_cache(nb::module_& module) {
       .def_prop_ro("sequences", [](handle self) { return CachesInUse().take(self).sequences(); })
       .def_prop_ro("length", [](handle self) { return CachesInUse().take(self).length(); })
       .def_prop_ro("first", [](handle self) { return CachesInUse().take(self).first(); })
+      .def_prop_ro("padding_end",
+                   [](handle self) { return CachesInUse().take(self).padding_end(); })
       .def_prop_ro("nbytes", [](handle self) { return CachesInUse().take(self).bytes(); })
       .def("copy", [](handle self) { return HeldCache{CachesInUse().take(self)}; })
       .def("crop", [](handle self, std::int64_t length) { CachesInUse().take(self).crop(length); })

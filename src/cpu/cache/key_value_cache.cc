@@ -55,7 +55,42 @@ void for_each_entry(const ConstTensor& keys, const ConstTensor& values, std::int
   }
 }
 
+/// Leaves out those of the first `doubtful` tokens that are all zeros.
+std::vector<KeyValueCache::Arrival> arrivals_of(const ConstTensor& keys, const ConstTensor& values,
+                                                std::int64_t doubtful) {
+  const std::int64_t count = keys.shape[2];
+  const std::int64_t depth = keys.shape[3];
+  std::vector is_real(static_cast<std::size_t>(keys.shape[0] * count), false);
+  const auto real = [&](std::int64_t sequence, std::int64_t token) {
+    return is_real[static_cast<std::size_t>(sequence * count + token)];
+  };
+  std::array<float, kMostCachedDepth> numbers{};
+  for_each_entry(keys, values, 0, [&](const KeyValueCache::Entry& entry, const Line& line) {
+    if (entry.position < doubtful) line.read(depth, numbers.data());
+    if (entry.position >= doubtful ||
+        std::count(numbers.data(), numbers.data() + depth, 0) < depth) {
+      real(entry.sequence, entry.position) = true;
+    }
+  });
+  std::vector<KeyValueCache::Arrival> arrivals;
+  for (std::int64_t sequence = 0; sequence < keys.shape[0]; ++sequence) {
+    auto& [runs, first_real] = arrivals.emplace_back();
+    for (std::int64_t token = 0; token < count; ++token) {
+      if (!real(sequence, token)) continue;
+      if (runs.empty()) first_real = token;
+      if (runs.empty() || runs.back().end() < token) runs.push_back({token, 0});
+      ++runs.back().count;
+    }
+  }
+  return arrivals;
+}
+
 }  // namespace
+
+bool KeyValueCache::Sequence::lacks(std::int64_t position) const {
+  const auto gap = std::ranges::upper_bound(gaps, position, {}, &Range::end);
+  return gap != gaps.end() && gap->first <= position;
+}
 
 KeyValueCache::KeyValueCache(std::int64_t sequences, std::int64_t heads, std::int64_t depth,
                              std::int64_t window, const ConstTensor& balance,
@@ -96,6 +131,14 @@ KeyValueCache::KeyValueCache(std::int64_t sequences, std::int64_t heads, std::in
 
 std::int64_t KeyValueCache::first_needed(std::int64_t position) const {
   return window_ == 0 ? 0 : std::max<std::int64_t>(position - window_ + 1, 0);
+}
+
+std::int64_t KeyValueCache::padding_end() const {
+  std::int64_t end = 0;
+  for (const Sequence& sequence : sequences_) {
+    if (!sequence.gaps.empty()) end = std::max(end, sequence.gaps.back().end());
+  }
+  return end;
 }
 
 std::int64_t KeyValueCache::bytes() const {
@@ -242,15 +285,17 @@ void KeyValueCache::check_heads(const ConstTensor& keys, const ConstTensor& valu
   kCache.memory({{"keys", keys}, {"values", values}}, {}, {});
 }
 
-void KeyValueCache::append(const ConstTensor& keys, const ConstTensor& values) {
+void KeyValueCache::append(const ConstTensor& keys, const ConstTensor& values,
+                           std::int64_t padding_end) {
   check_heads(keys, values, kUnknown);
   const std::int64_t count = keys.shape[2];
   if (count == 0) return;
   const FloatMode mode;
   const Buffer scratch = allocate(kCache.op(), scratch_bytes(layout_.depth));
   std::array<float, kMostCachedDepth> numbers{};
-  extend(count, std::vector(sequences_.size(), Arrival{{{0, count}}}));
+  extend(count, arrivals_of(keys, values, std::max(padding_end, length_) - length_));
   for_each_entry(keys, values, length_ - count, [&](const Entry& entry, const Line& line) {
+    if (sequence(entry.sequence).lacks(entry.position)) return;
     line.read(layout_.depth, numbers.data());
     write(entry, numbers.data(), scratch.get());
   });
@@ -263,9 +308,7 @@ void KeyValueCache::read(const Tensor& keys, const Tensor& values) const {
   alignas(kCacheLine) std::array<float, kMostCachedDepth> rotated{};
   alignas(kCacheLine) std::array<float, kMostCachedDepth> numbers{};
   for_each_entry(keys, values, first_, [&](const Entry& entry, const Line& line) {
-    const std::vector<Range>& gaps = sequence(entry.sequence).gaps;
-    const auto gap = std::ranges::upper_bound(gaps, entry.position, {}, &Range::end);
-    if (gap != gaps.end() && gap->first <= entry.position) return line.clear(depth);
+    if (sequence(entry.sequence).lacks(entry.position)) return line.clear(depth);
     const Place place = place_of(entry);
     const float scale = load_float(place.scale, DType::kFloat32);
     for (std::int64_t index = 0; index < depth; ++index) {

@@ -33,6 +33,7 @@ class KeyValueCache {
     Range slots() const {
       return {first_block * cpu::kBlockTokens, std::ssize(blocks) * cpu::kBlockTokens};
     }
+    bool lacks(std::int64_t position) const;
   };
 
   /// What one sequence gets from a call.
@@ -57,6 +58,8 @@ class KeyValueCache {
   std::int64_t first() const { return first_; }
   /// The first position that the query at `position` needs.
   std::int64_t first_needed(std::int64_t position) const;
+  /// No padding was left out from this position on.
+  std::int64_t padding_end() const;
   /// The memory of its blocks, each counted once.
   std::int64_t bytes() const;
 
@@ -71,8 +74,9 @@ class KeyValueCache {
   /// Sequence i becomes what sequence indices[i] was. No key moves.
   void select(const ConstTensor& indices);
 
-  /// Takes tensors of [sequences, heads, tokens, depth].
-  void append(const ConstTensor& keys, const ConstTensor& values);
+  /// Takes tensors of [sequences, heads, tokens, depth]. Before the `padding_end` of the cache that
+  /// they were read from, a token that is all zeros is left out again.
+  void append(const ConstTensor& keys, const ConstTensor& values, std::int64_t padding_end = 0);
   /// The positions from first() on, in that form. Padding that was left out gives zeros.
   void read(const Tensor& keys, const Tensor& values) const;
 

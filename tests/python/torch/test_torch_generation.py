@@ -160,17 +160,43 @@ def test_padding_that_is_returned_is_right(implementation):
     assert error(found.hidden_states[1][1], expected.hidden_states[1][1]) < 0.03
 
 
+def through_a_pickle(cache):
+    return pickle.loads(pickle.dumps(cache))
+
+
+def through_floats(cache):
+    for layer in cache.layers:
+        layer.keys = layer.keys.clone()
+    return cache
+
+
 @newest
-def test_a_mask_that_shows_what_was_left_out_is_an_error():
-    _, model = pair("llama")
+@pytest.mark.parametrize("passed", [copy.deepcopy, through_a_pickle, through_floats])
+@pytest.mark.parametrize("window", [None, 8])
+def test_a_mask_that_shows_what_was_left_out_is_an_error(window, passed):
+    _, model = pair("mistral", sliding_window=window)
     for _ in range(2):
         cache = generated(model, TOKENS[:, :12], attention_mask=LEFT, max_new_tokens=1)[CACHE]
+    other = passed(copy.deepcopy(cache))
     with pytest.raises(ValueError, match="left out as padding"):
-        forced(model, TOKENS[:, :1], 1, cache)
-    assert [layer.get_seq_length() for layer in cache.layers] == [12, 12]
+        forced(model, TOKENS[:, :1], 1, other)
+    assert [layer.get_seq_length() for layer in other.layers] == [12, 12]
+    step = {"input_ids": TOKENS[:, :1], "attention_mask": torch.cat([LEFT, LEFT[:, -1:]], 1)}
+    assert error(*(model(**step, **{CACHE: each}).logits for each in (other, cache))) < 0.01
 
 
 @newest
+def test_real_tokens_whose_keys_and_values_are_set_to_zeros_are_not_padding():
+    results = []
+    for model in pair("llama"):
+        cache = generated(model, TOKENS[:, :12], attention_mask=LEFT, max_new_tokens=1)[CACHE]
+        for layer in cache.layers:
+            layer.keys[:, :, 7:] = layer.values[:, :, 7:] = 0
+        mask = torch.cat([LEFT, LEFT[:, -1:]], 1)
+        results.append(model(TOKENS[:, :1], attention_mask=mask, **{CACHE: cache}).logits)
+    assert error(*results) < 0.05
+
+
 @newest
 def test_a_sources_values_that_are_held_over_a_step_can_still_be_written():
     results = []

@@ -19,6 +19,8 @@ from onepass.torch._cache.queue import Queue
 
 _LEAST_LIKENESS = 0.9
 """Between the keys of two layers that are the same but for their rounding."""
+_PADDING_END = "_onepass_padding_end"
+"""The attribute of a stock layer that has zeros for skipped padding. Pickles hold it."""
 
 
 class KeyProfile(NamedTuple):
@@ -91,6 +93,8 @@ class Int8Layer(DynamicLayer):  # type: ignore[misc]
         ours += () if twin.is_sliding else ("cumulative_length",)  # type: ignore[assignment]
         own = {name: value for name, value in vars(self).items() if name not in ours}
         vars(twin).update(own, keys=keys, values=values)
+        if padding_end := self.native.padding_end:
+            vars(twin)[_PADDING_END] = padding_end
         return twin
 
     def _to_float(self, floats: tuple[Tensor, Tensor] | None = None) -> DynamicLayer:
@@ -139,7 +143,7 @@ class Int8Layer(DynamicLayer):  # type: ignore[misc]
 
     def reset(self) -> None:
         self._finish()
-        self._to_float(self._empty(0))
+        vars(self._to_float(self._empty(0))).pop(_PADDING_END, None)
         self.__dict__.update(keys=None, values=None, is_initialized=False)
         self.__dict__.update({"cumulative_length": 0} if "cumulative_length" in vars(self) else {})
 
@@ -237,9 +241,10 @@ def _to_int8(layer: DynamicLayer, profile: KeyProfile, sequences: int, dtype: to
     sequences = len(layer.keys) if length else sequences
     forgotten = length - layer.keys.shape[2] if length else 0
     native = _core.new_cache(sequences, *profile.balance.shape, window, profile.balance, forgotten)
-    if length:
-        native.append(layer.keys.detach(), layer.values.detach())
     own = {name: value for name, value in vars(layer).items() if name not in ("keys", "values")}
+    padding_end = own.pop(_PADDING_END, 0)
+    if length:
+        native.append(layer.keys.detach(), layer.values.detach(), padding_end)
     own.update(native=native, profile=profile, sequences=sequences, cumulative_length=length)
     own.update(dtype=dtype, device=torch.device("cpu"), is_initialized=True)
     layer.__class__, layer.__dict__ = _INT8[type(layer)], own
