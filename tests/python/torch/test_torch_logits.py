@@ -23,7 +23,7 @@ def prepared(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "t5", "whisper"])
-def test_tokens_are_suppressed_without_pytorchs_search(name):
+def test_each_processor_searches_the_vocabulary_once(name):
     model, inputs = prepared(name)
     options = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
     with torch.profiler.profile(record_shapes=True) as profile:
@@ -32,8 +32,7 @@ def test_tokens_are_suppressed_without_pytorchs_search(name):
     expected[..., 10:71] = expected[..., 2] = expected[0, :, [5, 80]] = -torch.inf
     assert torch.equal(torch.stack(found.scores), expected)
     searched = [e.input_shapes[0] for e in profile.events() if e.name == "aten::isin"]
-    assert searched
-    assert [expected.shape[-1]] not in searched
+    assert 3 <= searched.count([expected.shape[-1]]) <= 4  # Two may keep the least length.
 
 
 def test_a_users_processor_gets_pytorchs_results():
@@ -41,6 +40,8 @@ def test_a_users_processor_gets_pytorchs_results():
     tokens, wanted = torch.arange(-3, 9), torch.tensor([-2, 4, 4, 2**62])
     calls = [
         ((tokens, wanted), {}),
+        ((tokens, wanted), {}),
+        ((tokens, wanted + 1), {}),
         ((tokens[::2], wanted[:0]), {}),
         ((tokens, wanted), {"invert": True}),
         ((tokens[0], wanted), {}),
@@ -55,9 +56,15 @@ def test_a_users_processor_gets_pytorchs_results():
         def __call__(self, _tokens, scores):
             for args, named in calls:
                 found.append(torch.isin(*args, **named))
+            changed = wanted.clone()
+            for _ in range(2):
+                torch.isin(tokens, changed).fill_(True)
+                found.append(torch.isin(tokens, changed))
+                changed += 1
             found.append(model(**inputs).logits)
             return scores
 
     model.generate(**inputs, max_new_tokens=1, logits_processor=[Searching(), lambda _, x: x])
     expected = [torch.isin(*args, **named) for args, named in calls]
+    expected += [torch.isin(tokens, wanted + step) for step in range(2)]
     torch.testing.assert_close(found, [*expected, model(**inputs).logits], atol=0, rtol=0)
