@@ -16,6 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--weights", choices=["int8", "int4"], default="int8", help="int4 is not for ONNX")
     add("--calibration", type=Path, metavar="FILE", help="an .npz file of sample inputs, by name")
     add("--skip", action="append", metavar="PATTERN", help="a glob of layers to leave in float")
+    add("--class", dest="model_class", metavar="NAME", help="of Transformers, such as AutoModel")
     padding = parser.add_mutually_exclusive_group().add_argument
     padding(
         "--skip-padding", action="store_true", help="give zeros at the outputs' padded positions"
@@ -32,6 +33,8 @@ def _run(options: argparse.Namespace) -> int:
         return _quantize_pretrained.run(options)
     if options.weights != "int8":
         raise ValueError(f"--weights {options.weights} is for Hugging Face models, not for ONNX")
+    if options.model_class:
+        raise ValueError("--class is for Hugging Face models, not for ONNX")
     require_onnx("quantize")
     from onepass.onnx._int8.quantize import quantize_in_place
     from onepass.onnx._runtime import inputs

@@ -29,9 +29,18 @@ def _check_arguments(options: argparse.Namespace) -> None:
             )
 
 
-def _sentence_transformer(name: str, loading: dict[str, Any], folder: str) -> Any:
+def _file_of(name: str, file: str) -> str | None:
+    from transformers.utils import cached_file
+
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)  # type: ignore[no-any-return]
+
+
+def _sentence_transformer(options: argparse.Namespace, config: object, folder: str) -> list[Any]:
     import transformers
 
+    name = str(options.input)
+    if options.model_class:
+        raise ValueError(f"--class is for Transformers, and {name} is for sentence-transformers")
     if importlib.util.find_spec("sentence_transformers") is None:
         raise ValueError(f"{name} needs sentence-transformers: pip install sentence-transformers")
     import sentence_transformers
@@ -39,29 +48,50 @@ def _sentence_transformer(name: str, loading: dict[str, Any], folder: str) -> An
     kind = "SentenceTransformer"
     if file := _file_of(name, "config_sentence_transformers.json"):
         kind = json.loads(Path(file).read_bytes()).get("model_type", kind)
+    loading = {"quantization_config": config}
     whole = getattr(sentence_transformers, kind)(name, device="cpu", model_kwargs=loading)
+    parts = [m for m in whole.modules() if isinstance(m, transformers.PreTrainedModel)]
+    if not (quantized := [part for part in parts if "onepass_report" in vars(part)]):
+        raise ValueError(f"{name} holds no float model of Transformers to quantize")
     whole.save(folder, create_model_card=False)
-    return next(m for m in whole.modules() if isinstance(m, transformers.PreTrainedModel))
+    return quantized
 
 
-def _file_of(name: str, file: str) -> str | None:
-    from transformers.utils import cached_file
-
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)  # type: ignore[no-any-return]
-
-
-def _transformer(name: str, loading: dict[str, Any], folder: str) -> Any:
+def _has_processor(name: str, config: object) -> bool:
+    """A tokenizer may be its vocabulary alone, under a name that its class gives."""
     import transformers
 
-    declared = (transformers.AutoConfig.from_pretrained(name).architectures or [""])[0]
-    model = getattr(transformers, declared or "AutoModel").from_pretrained(name, **loading)
-    model.save_pretrained(folder)
+    tokenizer = transformers.TOKENIZER_MAPPING.get(type(config), None)
     files = "tokenizer_config", "tokenizer", "preprocessor_config", "processor_config"
-    if any(_file_of(name, f"{file}.json") for file in files):
+    vocabularies = getattr(tokenizer, "vocab_files_names", {}).values()
+    return any(_file_of(name, f) for f in (*(f"{file}.json" for file in files), *vocabularies))
+
+
+def _transformer(options: argparse.Namespace, config: object, folder: str) -> list[Any]:
+    import transformers
+
+    name = str(options.input)
+    stock = transformers.AutoConfig.from_pretrained(name)
+    kind = options.model_class or (stock.architectures or ["AutoModel"])[0]
+    found: Any = getattr(transformers, kind, None)
+    if not (kind.startswith("AutoModel") and found) and not hasattr(found, "base_model_prefix"):
+        raise ValueError(f"cannot load {name}: this Transformers has no model class {kind}")
+    model, loading = found.from_pretrained(
+        name, quantization_config=config, output_loading_info=True
+    )
+    if (unused := sorted(loading["unexpected_keys"])) and not options.model_class:
+        raise ValueError(
+            f"{name} holds weights that a {type(model).__name__} would lose, such as {unused[0]}. "
+            "Name the class that you will load it with, as in --class AutoModel."
+        )
+    model.save_pretrained(folder)
+    if _has_processor(name, stock):
         transformers.AutoProcessor.from_pretrained(name).save_pretrained(folder)
     else:
         print(printable(f"{name} has no tokenizer or processor to go with it."))
-    return model
+    if getattr(stock, "adapter_attn_dim", None):
+        print("Its adapters for other languages are files of their own: copy those that you need.")
+    return [model]
 
 
 def run(options: argparse.Namespace) -> int:
@@ -71,18 +101,22 @@ def run(options: argparse.Namespace) -> int:
     import onepass.torch
 
     name, target = str(options.input), options.output.resolve()
-    stock = transformers.AutoConfig.from_pretrained(name)
+    if _file_of(name, "adapter_config.json"):
+        raise ValueError(
+            f"{name} has a PEFT adapter, and Transformers would save that alone. Merge it with "
+            "merge_and_unload(), save the result, and quantize that."
+        )
+    stock = _file_of(name, "config.json") and transformers.AutoConfig.from_pretrained(name)
     if getattr(stock, "quantization_config", None):
         raise ValueError(f"{name} is quantized already; start from the float model")
-    if not hasattr(transformers, declared := (stock.architectures or ["AutoModel"])[0]):
-        raise ValueError(f"{name} is a {declared}, which this Transformers does not have")
     config = onepass.torch.OnepassConfig(
         options.weights, skip=options.skip or (), skip_padding=options.skip_padding
     )
     write = _sentence_transformer if _file_of(name, "modules.json") else _transformer
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as draft:
         (folder := Path(draft, "model")).mkdir()
-        print(write(name, {"quantization_config": config}, str(folder)).onepass_report)
+        for model in write(options, config, str(folder)):
+            print(model.onepass_report)
         folder.replace(target)
     print(printable(f"Wrote {options.output}. {_HOW_TO_LOAD}"))
     return 0

@@ -1,4 +1,4 @@
-"""`save_pretrained`, `from_pretrained` and the command, on int8 models."""
+"""`save_pretrained` and `from_pretrained`, on int8 models."""
 
 import copy
 import json
@@ -12,7 +12,6 @@ import torch
 
 import onepass.torch
 from architectures import IS_OLDER
-from onepass._cli import main
 from onepass.torch import quantize
 from tiny_models import DECODER, result_of, saved_bert, tiny
 
@@ -243,28 +242,3 @@ def test_the_file_is_a_quarter_and_its_weights_are_held_once(tmp_path):
     peak, in_child = map(int, run(MEASURE, tmp_path / "small", tmp_path / "int8").split())
     assert IS_OLDER or peak < 1.2 * int8  # An older loader copies each tensor as it reads it.
     assert in_child < 0.5 * int8
-
-
-def test_the_command_writes_a_folder_with_its_tokenizer(tmp_path, capsys):
-    source = saved_bert(tmp_path / "float", "BertForSequenceClassification")
-    assert main(["quantize", source, str(tmp_path / "int8"), "--skip=classifier"]) == 0
-    assert "weights are in int8" in capsys.readouterr().out
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "int8")
-    stock = type(model).from_pretrained(source)
-    quantize(stock, skip=["classifier"])
-    assert torch.equal(result_of(model), result_of(stock))
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "int8")("a b").input_ids == [
-        2,
-        5,
-        6,
-        3,
-    ]
-    for arguments, words in (
-        ([source, source], "it exists"),
-        ([source, "--check", tmp_path / "new"], "--check is for ONNX files"),
-        ([source, "--skip=nothing", tmp_path / "new"], "matches no module"),
-        ([tmp_path / "int8", tmp_path / "new"], "is quantized already"),
-    ):
-        assert main(["quantize", *map(str, arguments)]) == 1
-        assert words in capsys.readouterr().err
-    assert {path.name for path in tmp_path.iterdir()} == {"float", "int8"}

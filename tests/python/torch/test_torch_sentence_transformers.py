@@ -104,6 +104,26 @@ def test_both_kinds_load_in_one_line_with_the_same_bits_and_skip_their_padding(t
             assert rows == [tokens] * 2
 
 
+def test_the_command_quantizes_each_model_in_the_subfolders(tmp_path, capsys):
+    routes = [
+        [modules.Transformer(saved_bert(tmp_path / name)), modules.Pooling(WIDTH, "mean")]
+        for name in "qd"
+    ]
+    model = library.SentenceTransformer(modules=[modules.Router.for_query_document(*routes)])
+    source, target, again = (str(tmp_path / name) for name in ("float", "int8", "again"))
+    model.save(source, create_model_card=False)
+    assert main(["quantize", source, target]) == 0
+    assert capsys.readouterr().out.count("weights are in int8") == 2
+    quantize(model)
+    loaded = library.SentenceTransformer(target)
+    assert (loaded.encode_query(TEXTS) == model.encode_query(TEXTS)).all()
+    assert (loaded.encode_document(TEXTS) == model.encode_document(TEXTS)).all()
+    assert main(["quantize", target, again]) == 1
+    assert "holds no float model" in capsys.readouterr().err
+    assert main(["quantize", source, again, "--class=AutoModel"]) == 1
+    assert "--class is for Transformers" in capsys.readouterr().err
+
+
 def test_dasks_workers_get_the_bits_of_one_process(tmp_path):
     pytest.importorskip("distributed")
     model = library.SentenceTransformer(saved_bert(tmp_path / "bert"))

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -66,7 +67,9 @@ def state_and_metadata(model: Any, config: object) -> tuple[dict[str, Tensor], d
     arguments = arguments_of_saving(model)
     given, own = arguments.get("state_dict"), model.state_dict()
     if getattr(model, "_hf_peft_config_loaded", False):
-        return own if given is None else given, {}  # Only its adapter is saved.
+        message = "onepass: Transformers saves only this model's adapter, and no int8 layer"
+        warnings.warn(f"{message}. To save those, merge it before you quantize.", stacklevel=3)
+        return own if given is None else given, {}
     if waiting := [n for n, p in model.named_parameters() if p.is_meta]:
         raise ValueError(f"onepass: {waiting[0]} has no values yet, so nothing was saved")
     if given is not None:
