@@ -21,9 +21,11 @@ def takes(inputs: int) -> bool:
     return inputs >= _FEWEST_INPUTS and inputs % 2 == 0
 
 
-def smooth_scale(sizes: Sequence[Floats], powers: NDArray[np.float64]) -> Floats:
+def smooth_scale(
+    sizes: Sequence[Floats], powers: NDArray[np.float64], *, is_random: bool = False
+) -> Floats:
     """For layers with columns of these sizes, whose inputs have these `channel_powers`."""
-    return _suitability.shared_scale(sizes, np.sqrt(powers).astype(np.float32))
+    return _suitability.shared_scale(sizes, np.sqrt(powers).astype(np.float32), is_random=is_random)
 
 
 def loss(weight: Floats, seen: Observed, scale: Floats) -> float:

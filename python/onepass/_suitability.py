@@ -40,6 +40,7 @@ class Observed:
         self.maxima: Floats = np.zeros(width, np.float32)
         self.rows: Floats = np.zeros((0, width), np.float32)
         self.powers = np.zeros(width)
+        self.is_from_random_ids = False
         self._lots = np.zeros(0)
         self._random = np.random.default_rng(0)
 
@@ -69,12 +70,20 @@ def neighbours_scales(sizes: Sequence[Floats]) -> list[Floats]:
     return list(_core.balance_layers(np.stack(sizes), False) * smoothing_scale(len(sizes[0])))
 
 
-def shared_scale(sizes: Sequence[Floats], inputs: Floats | None = None) -> Floats:
-    """The one `smooth_scale` of layers that read the same rows, given those channels' sizes."""
+def shared_scale(
+    sizes: Sequence[Floats], inputs: Floats | None = None, *, is_random: bool = False
+) -> Floats:
+    """The one `smooth_scale` of layers that read the same rows, given those channels' sizes.
+
+    Random ids miss tokens such as a separator, which are huge in channels that are otherwise quiet.
+    So sizes from those shrink the larger channels, and enlarge none.
+    """
     factors = _core.balance_layers(np.stack(sizes), True)[0]
     weights = np.sqrt(np.square(sizes).mean(0))
     balanced = () if inputs is None else (inputs * factors, weights / factors)
-    scale: Floats = factors * smoothing_scale(len(factors), *balanced)
+    smoothing = smoothing_scale(len(factors), *balanced)
+    limit = np.median(np.abs(smoothing)) if is_random else np.inf
+    scale: Floats = factors * smoothing.clip(-limit, limit)
     return scale
 
 
@@ -89,7 +98,8 @@ def calibrated_scale(sizes: Sequence[Floats], seen: Sequence[Observed]) -> Float
     maxima = np.max([each.maxima for each in seen], 0)
     # The maxima count as a row, since a rare channel may be silent in those that were kept.
     rms = np.sqrt(sum((each.powers for each in seen), channel_powers(maxima[None])))
-    return shared_scale(sizes, np.sqrt(maxima * rms).astype(np.float32))
+    is_random = any(each.is_from_random_ids for each in seen)
+    return shared_scale(sizes, np.sqrt(maxima * rms).astype(np.float32), is_random=is_random)
 
 
 def is_large_table(shape: Sequence[int], weights: int) -> bool:
@@ -131,7 +141,9 @@ def better_scale(
 
 
 def self_calibration_note(gaining: int, layers: int) -> str:
-    return f"Random token ids calibrated {gaining} of {layers} layers, where others showed a gain."
+    return (
+        f"Random token ids calibrated {gaining} of {layers} layers: those that gained on more ids."
+    )
 
 
 def measured_outputs(count: int) -> slice:

@@ -92,6 +92,19 @@ def test_a_model_that_takes_token_ids_calibrates_itself():
     assert errors(model, first)[0] < 0.8 * errors(model, plain)[0]
 
 
+def test_a_rare_token_in_channels_that_random_ids_leave_quiet_is_right():
+    random = np.random.default_rng(1)
+    table, weight = (random.standard_normal(shape, "f") for shape in ((20_000, 96), (96, 96)))
+    table[:, 3], weight[3] = 30 * table[:, 3], weight[3] / 5
+    table[:, 8:16], table[0, 8:16] = 0, 100
+    signature = "(int64[B, S] ids) => (float[B, S, 96] y)"
+    model = model_of(signature, "x = Gather(table, ids) y = MatMul(x, w)", table=table, w=weight)
+    int8, report = onepass.onnx.quantize(model)
+    assert "calibrated 1 of 1 layers" in str(report)
+    found, right = (session(m).run(None, {"ids": np.array([[0]])})[0] for m in (int8, model))
+    assert np.linalg.norm(found - right) < 0.02 * np.linalg.norm(right)
+
+
 def test_the_file_of_version_1_runs():
     int8, model = (onnx.load(DATA / f"{name}_table_v1.onnx") for name in ("int8", "float"))
     ids = {"ids": np.array([[0, 5, 23]])}

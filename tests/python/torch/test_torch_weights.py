@@ -280,6 +280,20 @@ def test_a_model_calibrates_itself_alike_each_time_and_leaves_no_trace():
     assert errors[0] < 0.8 * errors[1]
 
 
+@pytest.mark.parametrize(("weights", "most"), [("int8", 0.02), ("int4", 0.2)])
+def test_a_rare_token_in_channels_that_random_ids_leave_quiet_is_right(weights, most):
+    stock = with_large_channels()
+    stock.resize_token_embeddings(20_000, mean_resizing=False)
+    table, first = stock.get_input_embeddings().weight, stock.model.layers[0]
+    table[:, 8:16], table[-1, 8:16] = 0, 100
+    row = first.input_layernorm(table[-1:])
+    model = copy.deepcopy(stock)
+    quantize(model, weights=weights)
+    layer = model.model.layers[0].self_attn.v_proj
+    assert layer.state_dict()["smooth_scale"].abs().std() > 0
+    assert error(layer(row), first.self_attn.v_proj(row)) < most
+
+
 @pytest.mark.parametrize(("first", "last"), [(1, 2), (None, 10**9)])
 def test_random_ids_are_framed_by_the_special_tokens_that_the_table_has(first, last):
     model, seen = tiny("llama"), []

@@ -67,6 +67,7 @@ def self_calibrated(
         readers.setdefault(product.rows, []).append(term)
     gaining = {}
     for rows in (rows for rows in readers if rows in seen and len(judging[rows].rows)):
+        seen[rows].is_from_random_ids = True
         matrices = [products[term].arrays()[0] for term in readers[rows]]
         scale = _suitability.better_scale(
             [plain.sizes[term.attrs["layer"].key(work.constants)] for term in readers[rows]],

@@ -44,7 +44,8 @@ def plans(
     for seen, members in groups:
         if not (np.isfinite(seen.maxima).all() and seen.powers.any()):
             continue
-        scale = _int4.smooth_scale([layers[m].sizes for m in members], seen.powers)
+        columns = [layers[m].sizes for m in members]
+        scale = _int4.smooth_scale(columns, seen.powers, is_random=seen.is_from_random_ids)
         for module in (module for module in members if module in reasons):
             found[module] = Plan(torch.from_numpy(scale))
             reasons[module] = _obstacle(module, heads, layers[module])

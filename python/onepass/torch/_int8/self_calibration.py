@@ -74,6 +74,7 @@ class _Watch(TorchFunctionMode):
             # The first sequence calibrates, and the second judges.
             first, second = rows.chunk(2)
             seen = Observed(rows.shape[1])
+            seen.is_from_random_ids = True
             seen.maxima = first.abs().amax(0).numpy()
             seen.rows = second[:: -(-len(second) // _JUDGING_ROWS)].clone().numpy()
             if rows.isfinite().all():
