@@ -263,7 +263,8 @@ Call mlp(Arguments& a) {
 }
 
 Call experts(Arguments& a) {
-  const auto [tokens, chosen, width, hidden] = std::array{a.size(), a.size(), a.size(), a.size()};
+  const auto [tokens, width, hidden] = std::array{a.size(), a.size(), a.size()};
+  const std::int64_t chosen = a.byte() % 4;  // Each costs a whole MLP.
   const QuantizedLinearWeights up = linear_weights(a, times(2, hidden), width);
   const QuantizedLinearWeights down = linear_weights(a, width, hidden);
   const RoutedTokens in{a.floats({tokens, width}), a.tensor({DType::kInt32, {tokens, chosen}}),
