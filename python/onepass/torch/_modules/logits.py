@@ -16,6 +16,9 @@ from transformers import LogitsProcessorList
 
 from onepass._core import have_same_bits
 
+_SEARCHES = {"isin", "isin_mps_friendly"}
+"""Older releases of Transformers reach the first through the second."""
+
 
 def _are_tokens(value: object) -> bool:
     return type(value) is Tensor and value.is_cpu and (value.dtype, value.dim()) == (torch.int64, 1)
@@ -42,7 +45,7 @@ class _LastSearch(TorchFunctionMode):
 def _searches(processor: object) -> bool:
     """The others are left alone, as some run the model, and a mode would slow that."""
     code = getattr(type(processor).__call__, "__code__", None)
-    return code is not None and "isin" in code.co_names
+    return code is not None and not _SEARCHES.isdisjoint(code.co_names)
 
 
 class _Processors(LogitsProcessorList):  # type: ignore[misc]
