@@ -29,7 +29,7 @@ std::span<Choice> choices_of(const RoutedTokens& in, std::int64_t experts, std::
   auto* const first = reinterpret_cast<Choice*>(memory);
   Choice* end = first;
   const std::int64_t chosen = in.indices.shape[1];
-  for (std::int64_t token = 0; token < in.x.shape[0]; ++token) {
+  for (std::int64_t token = 0; chosen > 0 && token < in.x.shape[0]; ++token) {
     const ConstTensor indices{bytes_of(in.indices) + row_offset(in.indices, token),
                               in.indices.dtype,
                               {chosen},
